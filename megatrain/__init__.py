@@ -1,0 +1,22 @@
+"""Train a language model far larger than the GPU, with its state in host memory."""
+
+from typing import TYPE_CHECKING, Any
+
+from megatrain.batch import Batch
+from megatrain.errors import DoesNotFit, InputError, MegaTrainError, Unsupported
+from megatrain.settings import Settings
+from megatrain.system import StepResult
+
+if TYPE_CHECKING:
+    from megatrain.engine.engine import Engine
+
+__all__ = ["Batch", "DoesNotFit", "Engine", "InputError", "MegaTrainError", "Settings", "StepResult", "Unsupported"]
+
+
+def __getattr__(name: str) -> Any:
+    # PyTorch takes seconds to import, and the process that supervises a run never needs it.
+    if name == "Engine":
+        from megatrain.engine.engine import Engine
+
+        return Engine
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,0 +1,92 @@
+"""The rows of one step, and their division into padded micro-batches."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from megatrain.errors import InputError
+
+IGNORED = -100
+Tokens = NDArray[np.int64]
+
+
+class Batch:
+    """Unpadded rows of token ids, of any lengths.
+
+    `labels` are unshifted, as in transformers, and -100 marks a position that is no target. Without them, every
+    token after a row's first is a target.
+    """
+
+    def __init__(self, input_ids: Iterable[Any], labels: Iterable[Any] | None = None) -> None:
+        self.input_ids = [_tokens(row) for row in input_ids]
+        self.labels = self.input_ids if labels is None else [_tokens(row) for row in labels]
+        self.lengths = [len(row) for row in self.input_ids]
+        if self.lengths != [len(row) for row in self.labels]:
+            raise InputError("labels must have the same rows and lengths as input_ids.")
+        self.tokens = sum(self.lengths)
+        self.targets = sum(count_targets(row) for row in self.labels)
+
+
+@dataclass(frozen=True)
+class MicroBatch:
+    """Rows padded on the right. A causal model needs no mask for that: no real token can see the padding."""
+
+    input_ids: Tokens
+    labels: Tokens
+
+
+def count_targets(labels: Tokens) -> int:
+    return int(np.count_nonzero(labels[1:] != IGNORED))
+
+
+def check_vocabulary(input_ids: Tokens, labels: Tokens, vocabulary: int) -> None:
+    for tokens in (input_ids, labels[labels != IGNORED]):
+        outside = tokens[(tokens < 0) | (tokens >= vocabulary)]
+        if outside.size:
+            raise InputError(f"Token {outside[0]} is outside the model's vocabulary of {vocabulary:,} tokens.")
+
+
+def split(batch: Batch, *, most_rows: int, most_tokens: int, seq_len: int, align: int) -> list[MicroBatch]:
+    """Group rows of like length into micro-batches, leaving out rows without a target.
+
+    Widths are rounded up to `align` tokens or, for long rows, to one of eight sizes between two powers of two.
+    """
+
+    def padded(length: int) -> int:
+        unit = max(align, 2 ** (length.bit_length() - 4))
+        return min(seq_len, -(-length // unit) * unit)
+
+    useful = [row for row, labels in enumerate(batch.labels) if count_targets(labels)]
+    useful.sort(key=lambda row: -batch.lengths[row])
+    groups: list[tuple[int, list[int]]] = []
+    for done, row in enumerate(useful):
+        needed = padded(batch.lengths[row])
+        if groups:
+            width, rows = groups[-1]
+            has_room = len(rows) < most_rows and (len(rows) + 1) * width <= most_tokens
+            # One more micro-batch costs about as much as computing 8 * align tokens of padding.
+            if has_room and (width - needed) * (len(useful) - done) <= 8 * align:
+                rows.append(row)
+                continue
+        groups.append((needed, [row]))
+    return [
+        MicroBatch(_pad(batch.input_ids, rows, width, 0), _pad(batch.labels, rows, width, IGNORED))
+        for width, rows in groups
+    ]
+
+
+def _pad(source: list[Tokens], rows: list[int], width: int, filler: int) -> Tokens:
+    padded = np.full((len(rows), width), filler, dtype=np.int64)
+    for target, row in zip(padded, rows, strict=True):
+        target[: len(source[row])] = source[row]
+    return padded
+
+
+def _tokens(row: Any) -> Tokens:
+    tokens = np.asarray(row)
+    if tokens.ndim != 1 or (tokens.size and tokens.dtype.kind not in "iu"):
+        raise InputError("A batch is a list of rows, each a flat list of whole numbers.")
+    return tokens.astype(np.int64)

@@ -1,0 +1,110 @@
+"""Any dense transformers decoder, seen as an embedding, a chain of layers and a head."""
+
+from collections import defaultdict
+from contextlib import suppress
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedConfig
+
+from megatrain.engine.footprint import ModelSize
+from megatrain.engine.probe import probe
+from megatrain.engine.skeleton import build_skeleton, find_layers, refuse
+from megatrain.engine.stand_ins import Arguments, StandIns
+from megatrain.engine.units import Entry, Unit, list_entries
+from megatrain.errors import InputError
+
+
+class _ReachedLastLayer(Exception):
+    pass
+
+
+class Decoder:
+    """A weightless model and its units. When the head is tied to the embedding, the two are one unit."""
+
+    def __init__(self, config: PreTrainedConfig, dtype: torch.dtype) -> None:
+        self.dtype = dtype
+        self.model = build_skeleton(config, dtype)
+        self.config = self.model.config.get_text_config()
+        stack = find_layers(self.model)
+        self.templates = list(stack)
+        self._stand_ins = StandIns(stack)
+
+        layer_of = {module: index for index, layer in enumerate(stack) for module in layer.modules()}
+        entries: dict[int | None, list[Entry]] = defaultdict(list)
+        for entry in list_entries(self.model):
+            places = {layer_of.get(module) for module, _ in entry.owners}
+            if len(places) > 1:
+                refuse(config, f"{entry.names[0]} is shared between layers")
+            entries[places.pop()].append(entry)
+        outer = entries[None]
+        self._structure = structure = probe(self.model, stack, outer, dtype)
+        for entry in outer:
+            if entry not in structure.before and entry not in structure.after:
+                refuse(config, f"text never reaches {entry.names[0]}, so it is more than a language model")
+
+        self.layers = [Unit(f"layer {index}", entries[index]) for index in range(len(stack))]
+        if structure.before & structure.after:
+            self.embedding = self.head = Unit("embedding", outer)
+        else:
+            self.embedding = Unit("embedding", [entry for entry in outer if entry in structure.before])
+            self.head = Unit("head", [entry for entry in outer if entry in structure.after])
+        self.units = list(dict.fromkeys([self.embedding, *self.layers, self.head]))  # in forward order
+        self.parameters = sum(entry.placeholder.numel() for unit in self.units for entry in unit.entries)
+        self.vocabulary, self._embedding_size = self.model.get_input_embeddings().weight.shape
+
+    def size(self) -> ModelSize:
+        matrices = [[entry.placeholder for entry in unit.entries if entry.decays] for unit in self.layers]
+        fused = self.config._attn_implementation == "sdpa"
+        return ModelSize(
+            embedding=self.embedding.size,
+            layers=tuple(unit.size for unit in self.layers),
+            head=None if self.head is self.embedding else self.head.size,
+            hidden=self._structure.hidden_size,
+            vocabulary=self.vocabulary,
+            activation_width=max(sum(sum(matrix.shape[:2]) for matrix in layer) for layer in matrices),
+            unfused_heads=0 if fused else getattr(self.config, "num_attention_heads", 0),
+            window=getattr(self.config, "sliding_window", None),
+        )
+
+    def check_length(self, seq_len: int) -> None:
+        """Refuse rows that would run past a learned table of positions."""
+        tables = [module for module in self.model.modules() if isinstance(module, torch.nn.Embedding)]
+        limit = getattr(self.config, "max_position_embeddings", None)
+        if limit and seq_len > limit and any(table is not self.model.get_input_embeddings() for table in tables):
+            raise InputError(f"This model has {limit:,} learned positions, so seq_len cannot be {seq_len:,}.")
+
+    def embed(self, input_ids: Tensor) -> tuple[Tensor, list[Arguments]]:
+        """The first layer's input, and every layer's other arguments. The embedding must be bound."""
+        inputs: list[Tensor] = []
+        recorded: list[Arguments] = []
+
+        def record(index: int, hidden: Tensor, arguments: Arguments) -> Any:
+            inputs.append(hidden)
+            recorded.append(arguments)
+            if index == len(self.layers) - 1:
+                raise _ReachedLastLayer
+            return self._as_layer_output(hidden)
+
+        # Some models build no causal mask unless they are given a padding mask.
+        with self._stand_ins.answering(record), suppress(_ReachedLastLayer):
+            self.model(input_ids=input_ids, attention_mask=torch.ones_like(input_ids), use_cache=False)
+        return inputs[0], recorded
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """Logits for a list of the last layer's output vectors. The head must be bound."""
+        if self.head is not self.embedding:
+            self.embedding.poison(self.dtype, hidden.device)
+        # Rows of one token make the masks and positions, which are computed and thrown away, almost free.
+        unused = hidden.new_zeros((len(hidden), 1, self._embedding_size))
+        output = self._as_layer_output(hidden.unsqueeze(1))
+        with self._stand_ins.answering(lambda *_: output):
+            logits = self.model(inputs_embeds=unused, use_cache=False).logits
+        if self.head is not self.embedding:
+            self.embedding.unbind()
+        return logits.reshape(len(hidden), -1)
+
+    def _as_layer_output(self, hidden: Tensor) -> Any:
+        length = self._structure.output_length
+        return hidden if length is None else (hidden, *[None] * (length - 1))

@@ -1,0 +1,224 @@
+"""The engine as a library."""
+
+import math
+import os
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import asdict
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedConfig
+
+from megatrain.batch import Batch, check_vocabulary, split
+from megatrain.engine.decoder import Decoder
+from megatrain.engine.gradients import Gradients
+from megatrain.engine.kernels import Kernels
+from megatrain.engine.optimizer import Optimizer
+from megatrain.engine.passes import Flow, Passes
+from megatrain.engine.plan import Resources, compute_dtype, make_plan
+from megatrain.engine.schedule import run_step, visits
+from megatrain.engine.seeds import own_random_state
+from megatrain.engine.skeleton import load_config, move_buffers
+from megatrain.engine.slots import WeightSlots
+from megatrain.engine.state import UnitState
+from megatrain.engine.streams import Streams
+from megatrain.engine.units import Unit
+from megatrain.engine.weights import RandomWeights, StoredWeights, Weights
+from megatrain.errors import InputError, MegaTrainError, Unsupported, require_range
+from megatrain.machine import free_host_bytes, usable_cores
+from megatrain.settings import Settings
+from megatrain.system import StepResult
+
+DTYPES = {"bf16": torch.bfloat16, "fp32": torch.float32}
+
+
+def choose_device(name: str | None = None) -> torch.device:
+    device = torch.device(name or ("cuda" if torch.cuda.is_available() else "cpu"))
+    if device.type == "cpu":
+        return device
+    if device.type != "cuda" or not torch.cuda.is_available():
+        raise Unsupported(f"The device {name!r} is not available. The engine runs on a CUDA GPU or on the CPU.")
+    return torch.device("cuda", torch.cuda.current_device() if device.index is None else device.index)
+
+
+def free_resources(device: torch.device) -> Resources:
+    if device.type == "cpu":
+        return Resources(free_host_bytes(), None)
+    torch.cuda.empty_cache()
+    return Resources(free_host_bytes(), torch.cuda.mem_get_info(device)[0])
+
+
+class Engine:
+    """Trains every parameter of a transformers decoder with AdamW, streaming it through one GPU.
+
+    `model` is a Hugging Face folder or hub name, or a configuration. A configuration starts from seeded random
+    weights, unless `weights` names a folder or hub repository to read them from.
+    """
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str] | PreTrainedConfig,
+        settings: Settings,
+        *,
+        weights: str | os.PathLike[str] | None = None,
+    ) -> None:
+        if isinstance(model, str | os.PathLike):
+            model, weights = load_config(model), weights or model
+        self.settings = settings
+        self.device = device = choose_device(settings.device)
+        has_gpu = device.type == "cuda"
+        self._decoder = decoder = Decoder(model, DTYPES[compute_dtype(settings.dtype, has_gpu)])
+        decoder.check_length(settings.seq_len)
+        self.plan = make_plan(decoder.size(), settings, free_resources(device))
+        source = RandomWeights(decoder, settings.seed) if weights is None else StoredWeights(decoder, weights)
+
+        with self._on_device():
+            self._states = self._load(source)
+            move_buffers(decoder.model, device)
+            self._streams = Streams(device)
+            # One core stays free to feed the GPU.
+            self._optimizer = Optimizer(self._states, settings, threads=max(1, usable_cores() - has_gpu))
+            self._slots = WeightSlots(settings.weight_slots, self._states, self._optimizer, self._streams)
+            self._gradients = Gradients(settings.gradient_slots, self._states, self._streams)
+        self._kernels = Kernels(self.plan.compiled, (self.plan.policy.micro_batch_size, settings.seq_len))
+        self._batches_seen = 0
+        self._pending: StepResult | None = None
+
+    def step(self, batch: Batch, lr: float | None = None) -> StepResult:
+        """Train on one batch. The update goes on in the background, and the next step starts behind it."""
+        result = self.backward(batch)
+        self.update(lr)
+        return result
+
+    def backward(self, batch: Batch) -> StepResult:
+        """The first half of `step`: compute the batch's gradient, in place of any earlier one."""
+        self._check(batch)
+        self._pending = None
+        policy = self.plan.policy
+        with self._on_device(), own_random_state(self.device), torch.enable_grad():
+            scale = torch.tensor(1 / batch.targets, dtype=torch.float32, device=self.device)
+            seed = (self.settings.seed, self._batches_seen)
+            passes = Passes(self._decoder, self._kernels, policy.loss_slice, seed, scale)
+            try:
+                run_step(self._waves(batch), list(visits(self._decoder, policy, passes)), self._slots, self._gradients)
+            finally:
+                self._streams.drain()  # or the update would read gradients that are still on their way
+            loss, grad_norm = passes.loss_sum.item() / batch.targets, self._gradients.norm()
+        self._batches_seen += 1
+        self._pending = StepResult(loss, grad_norm, skipped=not math.isfinite(grad_norm))
+        return self._pending
+
+    def update(self, lr: float | None = None) -> None:
+        """The second half of `step`: clip and apply the gradient, unless it is not finite."""
+        require_range("lr", lr, 0)
+        result, self._pending = self._require_gradient(), None
+        if not result.skipped:
+            with self._on_device():
+                self._optimizer.start(self.settings.lr if lr is None else lr, result.grad_norm)
+        if not self.settings.overlap_update:
+            self.flush()
+
+    def flush(self) -> None:
+        """Return once every update has been applied."""
+        self._require_open()
+        self._optimizer.flush()
+        self._streams.drain()
+
+    def named_weights(self) -> Iterator[tuple[str, Tensor]]:
+        """fp32 copies of the weights on the CPU, made one unit at a time. A tied weight comes once."""
+        self.flush()
+        for unit, state in self._states.items():
+            yield from ((name, view.clone()) for name, view in unit.named_views(state.master()))
+
+    def named_gradients(self) -> Iterator[tuple[str, Tensor]]:
+        """fp32 copies of the gradients before clipping. They exist between `backward` and `update`."""
+        self._require_gradient()
+        for unit, state in self._states.items():
+            assert state.gradient is not None
+            for name, view in unit.named_views(state.gradient):
+                yield name, view.to("cpu", torch.float32, copy=True)
+
+    def describe(self) -> dict[str, Any]:
+        """The plan, as it appears in a record."""
+        return {
+            **asdict(self.plan.policy),
+            "units": len(self._decoder.units),
+            "compiled": self.plan.compiled,
+            "attention": self._decoder.config._attn_implementation,
+            "planned_device_gb": self.plan.device_bytes / 1e9,
+            "planned_host_gb": self.plan.host_bytes / 1e9,
+        }
+
+    def close(self) -> None:
+        """Stop the update threads and free the state."""
+        if self._states:
+            self._optimizer.close()
+            self._streams.drain()
+            self._states.clear()
+            self._pending = None
+            del self._optimizer, self._slots, self._gradients
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _load(self, source: Weights) -> dict[Unit, UnitState]:
+        decoder = self._decoder
+        by_residence = list(dict.fromkeys([decoder.embedding, decoder.head, *decoder.layers]))
+        resident = by_residence[: self.plan.policy.resident_units]
+        scratch = torch.empty(max(unit.size for unit in decoder.units), dtype=torch.float32, device=self.device)
+        states = {}
+        for unit in decoder.units:
+            master = scratch[: unit.size].zero_()
+            source.fill(unit, master)
+            states[unit] = UnitState(unit.size, decoder.dtype, self.device, unit in resident)
+            states[unit].set_master(master)
+        return states
+
+    def _waves(self, batch: Batch) -> list[list[Flow]]:
+        settings, policy = self.settings, self.plan.policy
+        micro_batches = split(
+            batch,
+            most_rows=settings.micro_batch_size or settings.batch_size,
+            most_tokens=policy.micro_batch_size * settings.seq_len,
+            seq_len=settings.seq_len,
+            align=64 if self.device.type == "cuda" else 4,
+        )
+        waves: list[list[Flow]] = []
+        room = 0
+        for number, micro_batch in enumerate(micro_batches):
+            if micro_batch.input_ids.size > room:
+                waves.append([])
+                room = policy.wave_size * settings.seq_len
+            waves[-1].append(Flow.start(number, micro_batch, self.device))
+            room -= micro_batch.input_ids.size
+        return waves
+
+    def _check(self, batch: Batch) -> None:
+        self._require_open()
+        settings = self.settings
+        if not batch.targets:
+            raise InputError("The batch has no target to learn from.")
+        if len(batch.lengths) > settings.batch_size or max(batch.lengths) > settings.seq_len:
+            raise InputError(
+                f"The batch has {len(batch.lengths)} rows of up to {max(batch.lengths)} tokens, but the engine was "
+                f"planned for batch_size={settings.batch_size} and seq_len={settings.seq_len}."
+            )
+        for input_ids, labels in zip(batch.input_ids, batch.labels, strict=True):
+            check_vocabulary(input_ids, labels, self._decoder.vocabulary)
+
+    def _require_open(self) -> None:
+        if not self._states:
+            raise MegaTrainError("The engine is closed.")
+
+    def _require_gradient(self) -> StepResult:
+        if self._pending is None:
+            raise MegaTrainError("There is no gradient: call backward first.")
+        return self._pending
+
+    def _on_device(self) -> AbstractContextManager[Any]:
+        return torch.cuda.device(self.device) if self.device.type == "cuda" else nullcontext()

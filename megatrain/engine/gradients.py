@@ -1,0 +1,87 @@
+"""Sums a unit's gradient over micro-batches in fp32, and sends it to where the unit's state lives."""
+
+import itertools
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+
+from megatrain.engine.slots import make_slots
+from megatrain.engine.state import UnitState
+from megatrain.engine.streams import Event, Streams
+from megatrain.engine.units import UNIT_ALIGNMENT, Unit
+
+Add = Callable[[Sequence[Tensor | None]], None]
+
+
+def ignore(gradients: Sequence[Tensor | None]) -> None:
+    """The `Add` of a forward pass."""
+
+
+class Gradients:
+    """A unit may get several contributions in a step: one from each wave, and two from a tied embedding."""
+
+    def __init__(self, slots: int, states: dict[Unit, UnitState], streams: Streams) -> None:
+        self._states = states
+        self._streams = streams
+        self._slots = itertools.cycle(make_slots(slots, states, streams.device))
+        self._sum = torch.empty(max(unit.size for unit in states), dtype=torch.float32, device=streams.device)
+        self._square_sum = torch.zeros((), dtype=torch.float64, device=streams.device)
+        self._due: Counter[Unit] = Counter()
+        self._stored: dict[Unit, Event] = {}  # units with a contribution in this step, and when it reaches the host
+
+    def expect(self, contributions: Sequence[Unit]) -> None:
+        self._due = Counter(contributions)
+        self._stored.clear()
+        self._square_sum.zero_()
+        for state in self._states.values():
+            if state.resident:
+                state.gradient = None
+
+    def norm(self) -> float:
+        return self._square_sum.sqrt().item()
+
+    @contextmanager
+    def collecting(self, unit: Unit) -> Iterator[Add]:
+        """Collect one contribution. The yielded function takes the gradients of the unit's parameters."""
+        state, streams = self._states[unit], self._streams
+        total = self._sum[: unit.size].zero_()
+        views = unit.views(total)
+
+        def add(gradients: Sequence[Tensor | None]) -> None:
+            for view, gradient in zip(views, gradients, strict=True):
+                if gradient is not None:
+                    view.add_(gradient)
+
+        if state.resident:
+            yield add
+            if state.gradient is None:
+                state.gradient = torch.empty_like(state.weights)
+            self._finish(unit, total, state.gradient)
+            self._stored[unit] = None
+            return
+
+        assert state.gradient is not None
+        slot = next(self._slots)
+        outgoing = slot.buffer[: unit.size]
+        free = slot.released
+        if unit in self._stored:
+            # Fetch the earlier contributions, once they have reached the host and the slot's last load has left.
+            free = streams.upload(outgoing, state.gradient, self._stored[unit], free)
+        yield add
+        streams.compute_after(free)  # or this would overwrite a gradient that is still being copied
+        self._finish(unit, total, outgoing)
+        # Without the event, the download would take the slot before the gradient is in it.
+        slot.released = self._stored[unit] = streams.download(state.gradient, outgoing, streams.computed())
+
+    def _finish(self, unit: Unit, total: Tensor, stored: Tensor) -> None:
+        if unit in self._stored:
+            total.add_(stored)
+        stored.copy_(total)
+        self._due[unit] -= 1
+        if not self._due[unit]:
+            # One long fp32 sum loses digits on a CPU. Short rows do not, and they are added in fp64.
+            rows = torch.linalg.vector_norm(total.view(-1, UNIT_ALIGNMENT), dim=1)
+            self._square_sum += rows.double().square().sum()

@@ -1,0 +1,96 @@
+"""The arithmetic of a layer and of the loss, compiled when that pays."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from megatrain.engine.stand_ins import Arguments
+
+_FALLBACKS = [SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+_CUDNN_FIRST = [SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION, *_FALLBACKS]
+_FLASH_FIRST = [SDPBackend.FLASH_ATTENTION, *_FALLBACKS]
+
+# Graphs for one function: kinds of layer, with and without gradients, for the planned shape, any shape and one row.
+_MOST_GRAPHS = 32
+
+
+class Kernels:
+    """Layers are passed in as arguments, so all layers of a kind share one compiled graph.
+
+    The planned shape gets a graph of its own and cuDNN attention. All other shapes share a graph with symbolic sizes,
+    and use flash attention, because cuDNN would build a new kernel for each of them.
+    """
+
+    def __init__(self, compiled: bool, planned_shape: tuple[int, int]) -> None:
+        self._compiled = compiled
+        self._planned_shape = planned_shape
+        self._output = {dynamic: self._compile(_output, dynamic) for dynamic in (False, True)}
+        self._anchor = {dynamic: self._compile(_anchor, dynamic) for dynamic in (False, True)}
+        self._cross_entropy = self._compile(_cross_entropy, False)
+
+    def output(self, layer: nn.Module, hidden: Tensor, arguments: Arguments) -> Tensor:
+        with self._choosing(hidden) as dynamic:
+            return self._output[dynamic](layer, hidden, *arguments)
+
+    def anchor(self, layer: nn.Module, hidden: Tensor, arguments: Arguments, gradient: Tensor) -> Tensor:
+        """Recompute the layer, and return a scalar whose backward pass sends `gradient` into the layer's output."""
+        with self._choosing(hidden) as dynamic:
+            return self._anchor[dynamic](layer, hidden, *arguments, gradient)
+
+    def cross_entropy(self, logits: Tensor, targets: Tensor, scale: Tensor) -> tuple[Tensor, Tensor]:
+        """Each target's loss, and the gradient of `scale` times their sum."""
+        if self._compiled:
+            for tensor in (logits, targets):
+                torch._dynamo.maybe_mark_dynamic(tensor, 0)
+        return self._cross_entropy(logits, targets, scale)
+
+    def _compile(self, function: Callable[..., Any], dynamic: bool) -> Callable[..., Any]:
+        # With PyTorch's own generator, the forward graph and the recomputing graph draw the same dropout masks.
+        options: dict[str, Any] = {"fallback_random": True}
+        return torch.compile(function, dynamic=dynamic, options=options) if self._compiled else function
+
+    @contextmanager
+    def _choosing(self, hidden: Tensor) -> Iterator[bool]:
+        dynamic = hidden.shape[:2] != self._planned_shape
+        with ExitStack() as stack:
+            if hidden.is_cuda:
+                stack.enter_context(sdpa_kernel(_FLASH_FIRST if dynamic else _CUDNN_FIRST, set_priority=True))
+            if self._compiled:
+                stack.enter_context(torch._dynamo.config.patch(recompile_limit=_MOST_GRAPHS, specialize_float=True))
+                # Otherwise sizes that happen to be equal at first, such as the width and a head's size, stay tied.
+                stack.enter_context(torch.fx.experimental._config.patch(use_duck_shape=False))  # type: ignore[attr-defined]
+            yield dynamic
+
+
+def _output(layer: nn.Module, hidden: Tensor, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
+    output = layer(hidden, *args, **kwargs)
+    return output if isinstance(output, Tensor) else output[0]
+
+
+class _Inject(torch.autograd.Function):
+    """Takes an output without reading it, so the compiler drops the layer's last matrix product from recomputing."""
+
+    @staticmethod
+    def forward(context: Any, output: Tensor, gradient: Tensor) -> Tensor:
+        context.save_for_backward(gradient)
+        return gradient.new_zeros(())
+
+    @staticmethod
+    def backward(context: Any, *scale: Tensor) -> tuple[Tensor, None]:
+        return context.saved_tensors[0] * scale[0], None
+
+
+def _anchor(layer: nn.Module, hidden: Tensor, args: tuple[Any, ...], kwargs: dict[str, Any], gradient: Tensor) -> Any:
+    return _Inject.apply(_output(layer, hidden, args, kwargs), gradient)
+
+
+def _cross_entropy(logits: Tensor, targets: Tensor, scale: Tensor) -> tuple[Tensor, Tensor]:
+    log_probabilities = logits.float().log_softmax(dim=-1)
+    losses = -log_probabilities.gather(1, targets[:, None])[:, 0]
+    probabilities = log_probabilities.exp_()
+    is_target = torch.arange(logits.shape[1], device=logits.device) == targets[:, None]
+    return losses, probabilities.sub_(is_target.to(torch.int8)).mul_(scale).to(logits.dtype)

@@ -1,0 +1,174 @@
+"""Chooses placement, micro-batch and activation policy from a model, a batch and two memory budgets."""
+
+import bisect
+import itertools
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+from megatrain.engine.footprint import ModelSize, Policy, Workload, device_bytes, host_bytes, relative_seconds
+from megatrain.errors import DoesNotFit
+from megatrain.settings import Settings
+
+_INTERVALS = (1, 2, 4, 8)
+_SMALLEST_COMPILED_LAYER = 2_000_000  # parameters; below this, launching kernels takes longer than running them
+
+
+@dataclass(frozen=True)
+class Resources:
+    """Free memory. Without a GPU the host also plays the compute device, and pays for both."""
+
+    host_bytes: int
+    gpu_bytes: int | None
+
+
+@dataclass(frozen=True)
+class Plan:
+    policy: Policy
+    compiled: bool
+    device_bytes: int
+    host_bytes: int
+
+
+def compute_dtype(chosen: str | None, has_gpu: bool) -> str:
+    return chosen or ("bf16" if has_gpu else "fp32")
+
+
+def make_plan(size: ModelSize, settings: Settings, resources: Resources) -> Plan:
+    """The fastest plan that fits, among those that the settings allow. Raises DoesNotFit if there is none."""
+    search = _Search(size, settings, resources)
+    work = search.work
+    fitting = [search.keeping_more(policy) for policy in search.policies() if search.fits(policy)]
+    if not fitting:
+        raise DoesNotFit(search.shortfall(), _remedies(size, settings, resources))
+    best = min(fitting, key=lambda policy: relative_seconds(work, policy))
+    return Plan(best, work.compiled, device_bytes(work, best), host_bytes(work, best))
+
+
+class _Search:
+    def __init__(self, size: ModelSize, settings: Settings, resources: Resources) -> None:
+        has_gpu = resources.gpu_bytes is not None
+        worth_compiling = has_gpu and max(size.layers) >= _SMALLEST_COMPILED_LAYER
+        self.settings = settings
+        self.work = Workload(
+            size,
+            settings.batch_size,
+            settings.seq_len,
+            element_bytes=2 if compute_dtype(settings.dtype, has_gpu) == "bf16" else 4,
+            has_gpu=has_gpu,
+            compiled=worth_compiling if settings.compile is None else settings.compile,
+            slots=settings.weight_slots + settings.gradient_slots,
+        )
+        self.host_budget = _budget(resources.host_bytes, settings.host_gb)
+        self.device_budget = _budget(resources.gpu_bytes, settings.gpu_gb)
+
+    def policies(self) -> Iterator[Policy]:
+        settings, size = self.settings, self.work.size
+        residents = range(len(size.by_residence()) + 1 if settings.placement == "auto" else 1)
+        intervals = [settings.checkpoint_interval] if settings.checkpoint_interval else _INTERVALS
+        kept = min(settings.kept_layers or 0, len(size.layers))
+        for micro, wave in self._batch_splits():
+            loss_slice = min(max(micro * settings.seq_len // 2, 64), 8192 if self.work.has_gpu else 512)
+            for interval, resident in itertools.product(intervals, residents):
+                yield Policy(resident, micro, wave, interval, kept, loss_slice)
+
+    def needs(self, policy: Policy) -> tuple[int, int]:
+        on_device, on_host = device_bytes(self.work, policy), host_bytes(self.work, policy)
+        return on_device, on_host if self.work.has_gpu else on_host + on_device
+
+    def fits(self, policy: Policy) -> bool:
+        on_device, on_host = self.needs(policy)
+        return on_device <= self.device_budget and on_host <= self.host_budget
+
+    def keeping_more(self, policy: Policy) -> Policy:
+        """Spend spare memory on layers that are not recomputed.
+
+        Waves never qualify. They round the running gradient once each, so they are chosen to fit and not for speed.
+        """
+        settings, depth = self.settings, len(self.work.size.layers)
+        chosen_by_hand = settings.kept_layers is not None or settings.checkpoint_interval is not None
+        if chosen_by_hand or policy.checkpoint_interval > 1 or policy.wave_size < settings.batch_size:
+            return policy
+        kept = _largest(depth, lambda count: self.fits(replace(policy, kept_layers=count)))
+        return replace(policy, kept_layers=kept) if kept >= depth / 10 else policy  # fewer do not repay compiling
+
+    def shortfall(self) -> str:
+        def excess(need: tuple[int, int]) -> tuple[float, int]:
+            return max(0, need[0] - self.device_budget) + max(0, need[1] - self.host_budget), sum(need)
+
+        on_device, on_host = min(map(self.needs, self.policies()), key=excess)
+        needed, present = f"{_gb(on_host)} of host memory", _gb(self.host_budget)
+        if self.device_budget < math.inf:
+            needed, present = f"{needed} and {_gb(on_device)} of GPU memory", f"{present} and {_gb(self.device_budget)}"
+        else:
+            present += ", and there is no GPU"
+        return f"The model does not fit: it needs {needed}, but the budget is {present}."
+
+    def _batch_splits(self) -> Iterator[tuple[int, int]]:
+        """Rows in a micro-batch and in a wave, largest first."""
+        settings = self.settings
+        rows = min(settings.wave_size or settings.batch_size, settings.batch_size)
+        if settings.micro_batch_size:
+            micros = [min(settings.micro_batch_size, rows)]
+        else:
+            most = max(1, (32768 if self.work.has_gpu else 4096) // settings.seq_len)
+            micros = list(dict.fromkeys(_even_share(rows, limit) for limit in _halvings(min(most, rows))))
+        for micro in micros:
+            waves = [rows] if settings.wave_size else [min(n * micro, rows) for n in _halvings(math.ceil(rows / micro))]
+            yield from ((micro, wave) for wave in waves)
+
+
+def _remedies(size: ModelSize, settings: Settings, resources: Resources) -> list[dict[str, Any]]:
+    """Changes that would fit: other settings, a smaller batch, and last a shallower model."""
+
+    def fits(changes: dict[str, Any]) -> bool:
+        others = {key: value for key, value in changes.items() if key != "layers"}
+        model = replace(size, layers=size.layers[: changes.get("layers")])
+        search = _Search(model, replace(settings, **others), resources)
+        return any(map(search.fits, search.policies()))
+
+    def needed(changes: dict[str, Any]) -> dict[str, Any]:
+        for key in list(changes):
+            if fits(fewer := {other: value for other, value in changes.items() if other != key}):
+                changes = fewer
+        return changes
+
+    def deepest(changes: dict[str, Any]) -> int:
+        return _largest(len(size.layers) - 1, lambda layers: fits({"layers": layers, **changes}))
+
+    loosest: dict[str, Any] = {"dtype": "bf16", "micro_batch_size": 1, "placement": "auto"}
+    loosest |= dict.fromkeys(("host_gb", "gpu_gb", "wave_size", "checkpoint_interval", "kept_layers"))
+    remedies = [needed(loosest)] if fits(loosest) else []
+    for key, least in (("seq_len", 128), ("batch_size", 1)):
+        smaller = [value for value in _halvings(getattr(settings, key)) if value >= least]
+        if smaller and fits({key: smaller[-1]}):
+            remedies.append({key: next(value for value in smaller if fits({key: value}))})
+    if layers := deepest({}):
+        remedies.append({"layers": layers})
+    elif not remedies and (layers := deepest(loosest)):
+        remedies.append(needed({"layers": layers, **loosest}))
+    return remedies
+
+
+def _largest(most: int, holds: Callable[[int], bool]) -> int:
+    """The largest count from 1 to `most` for which `holds` is true, or 0."""
+    return bisect.bisect_left(range(1, most + 1), True, key=lambda count: not holds(count))
+
+
+def _halvings(value: int) -> list[int]:
+    return [value] if value == 1 else [value, *_halvings(math.ceil(value / 2))]
+
+
+def _even_share(rows: int, limit: int) -> int:
+    """A micro-batch size up to `limit`. One that divides the batch is preferred, since one shape compiles once."""
+    divisors = (share for share in range(limit, limit // 2, -1) if rows % share == 0)
+    return next(divisors, math.ceil(rows / math.ceil(rows / limit)))
+
+
+def _budget(free_bytes: int | None, stated_gb: float | None) -> float:
+    return min(math.inf if free_bytes is None else free_bytes, math.inf if stated_gb is None else stated_gb * 1e9)
+
+
+def _gb(size_bytes: float) -> str:
+    return f"{size_bytes / 1e9:,.1f} GB" if size_bytes >= 1e9 else f"{size_bytes / 1e9:.2g} GB"

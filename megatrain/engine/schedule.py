@@ -1,0 +1,68 @@
+"""The training step: units are the outer loop and micro-batches the inner one."""
+
+from collections.abc import Callable, Iterator
+from contextlib import nullcontext
+from typing import NamedTuple
+
+from torch.profiler import record_function
+
+from megatrain.engine.decoder import Decoder
+from megatrain.engine.footprint import Policy
+from megatrain.engine.gradients import Gradients, ignore
+from megatrain.engine.passes import Bound, Flow, Passes
+from megatrain.engine.slots import WeightSlots
+from megatrain.engine.units import Unit
+
+
+class Visit(NamedTuple):
+    """One stay of a unit on the compute device, and the pass that every micro-batch of the wave makes meanwhile."""
+
+    unit: Unit
+    run: Callable[[Flow, Bound], None]
+    layer: int = -1
+    yields_gradient: bool = False
+
+
+def visits(decoder: Decoder, policy: Policy, passes: Passes) -> Iterator[Visit]:
+    """One wave's way through the model and back."""
+    layers = decoder.layers
+    recomputed = range(len(layers) - policy.kept_layers)
+    kept = range(len(recomputed), len(layers))
+    blocks = [
+        recomputed[first : first + policy.checkpoint_interval] for first in recomputed[:: policy.checkpoint_interval]
+    ]
+
+    # Forward. Only a block's first layer keeps its input.
+    yield Visit(decoder.embedding, passes.embed)
+    for block in blocks:
+        for layer in block:
+            yield Visit(layers[layer], passes.forward if layer == block[0] else passes.forward_dropping_input, layer)
+    for layer in kept:
+        yield Visit(layers[layer], passes.forward_kept, layer)
+
+    yield Visit(decoder.head, passes.loss, yields_gradient=True)
+
+    # Backward. A block first gets its other inputs back; then each layer is recomputed and differentiated.
+    for layer in reversed(kept):
+        yield Visit(layers[layer], passes.backward_kept, layer, yields_gradient=True)
+    for block in reversed(blocks):
+        for layer in block[:-1]:
+            yield Visit(layers[layer], passes.forward, layer)
+        for layer in reversed(block):
+            yield Visit(layers[layer], passes.backward, layer, yields_gradient=True)
+    yield Visit(decoder.embedding, passes.embed_backward, yields_gradient=True)
+
+
+def run_step(waves: list[list[Flow]], route: list[Visit], slots: WeightSlots, gradients: Gradients) -> None:
+    """Leave the whole batch's gradient with every unit. Transfers overlap the arithmetic, since the route is known."""
+    slots.expect([visit.unit for visit in route] * len(waves))
+    gradients.expect([visit.unit for visit in route if visit.yields_gradient] * len(waves))
+    for wave in waves:
+        for visit in route:
+            with (
+                record_function(f"{visit.run.__name__}: {visit.unit.name}"),
+                slots.bound(visit.unit) as parameters,
+                gradients.collecting(visit.unit) if visit.yields_gradient else nullcontext(ignore) as add,
+            ):
+                for flow in wave:
+                    visit.run(flow, Bound(visit.layer, parameters, add))

@@ -1,0 +1,60 @@
+"""The training state of one unit: master weights, Adam's moments and the gradient.
+
+Under bf16 an fp32 master is stored as its rounded bf16 value and a signed 16-bit remainder. That loses nothing, and
+the half that the GPU needs is ready to upload.
+"""
+
+import torch
+from torch import Tensor
+
+from megatrain.engine.host_memory import allocate_host
+
+CHUNK = 2**24  # elements converted at once, which bounds the temporary memory
+
+
+def split_master(master: Tensor) -> tuple[Tensor, Tensor]:
+    """Ties round away from zero. Rounding them to even could not be undone from a 16-bit remainder."""
+    # Adding to some NaN patterns would carry into the sign and make a zero.
+    bits = torch.where(master.isnan(), torch.nan, master).view(torch.int32)
+    return ((bits + 0x8000) >> 16).to(torch.int16).view(torch.bfloat16), bits.to(torch.int16)
+
+
+def join_master(weights: Tensor, remainder: Tensor) -> Tensor:
+    return ((weights.view(torch.int16).to(torch.int32) << 16) + remainder).view(torch.float32)
+
+
+class UnitState:
+    """A resident unit lives on the compute device. Any other lives on the host, and is streamed."""
+
+    def __init__(self, size: int, dtype: torch.dtype, device: torch.device, resident: bool) -> None:
+        self.resident = resident
+        if resident:
+            memory = torch.zeros(12 * size, dtype=torch.uint8, device=device)
+        else:
+            memory = allocate_host((12 + dtype.itemsize) * size, pinned=device.type == "cuda")
+        self.mean = memory[: 4 * size].view(torch.float32)
+        self.variance = memory[4 * size : 8 * size].view(torch.float32)
+        self.weights = memory[8 * size : (8 + dtype.itemsize) * size].view(dtype)
+        self.remainder = memory[10 * size : 12 * size].view(torch.int16) if dtype == torch.bfloat16 else None
+        # A resident gradient exists only from its backward pass to its update, in memory that activations have left.
+        self.gradient = None if resident else memory[12 * size :].view(dtype)
+
+    def set_master(self, master: Tensor) -> None:
+        if self.remainder is None:
+            self.weights.copy_(master)
+            return
+        parts = (tensor.split(CHUNK) for tensor in (master, self.weights, self.remainder))
+        for source, weights, remainder in zip(*parts, strict=True):
+            high, low = split_master(source)
+            weights.copy_(high)
+            remainder.copy_(low)
+
+    def master(self) -> Tensor:
+        """A copy of the fp32 weights on the CPU."""
+        master = torch.empty(len(self.weights), dtype=torch.float32)
+        if self.remainder is None:
+            return master.copy_(self.weights)
+        parts = (tensor.split(CHUNK) for tensor in (master, self.weights, self.remainder))
+        for target, weights, remainder in zip(*parts, strict=True):
+            target.copy_(join_master(weights, remainder))
+        return master

@@ -1,0 +1,107 @@
+"""Starting weights, made or read one unit at a time."""
+
+import json
+import os
+from pathlib import Path
+from typing import Protocol
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor, nn
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import WeightRenaming, rename_source_key
+from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, cached_file
+
+from megatrain.engine.decoder import Decoder
+from megatrain.engine.seeds import own_random_state, reseed
+from megatrain.engine.units import Unit
+from megatrain.errors import InputError, Unsupported, first_line
+
+
+class Weights(Protocol):
+    def fill(self, unit: Unit, flat: Tensor) -> None:
+        """Write the unit's weights into a zeroed fp32 array."""
+
+
+class RandomWeights:
+    """The model's own initialisation, drawn on the device that holds `flat`. Each unit has its own seed."""
+
+    def __init__(self, decoder: Decoder, seed: int) -> None:
+        self._decoder = decoder
+        self._seed = seed
+        self._in_layers = {module for layer in decoder.templates for module in layer.modules()}
+
+    def fill(self, unit: Unit, flat: Tensor) -> None:
+        decoder = self._decoder
+        is_layer = unit in decoder.layers
+        root = decoder.templates[decoder.layers.index(unit)] if is_layer else decoder.model
+
+        def initialise(module: nn.Module) -> None:
+            if is_layer or module not in self._in_layers:
+                decoder.model._init_weights(module)
+
+        with torch.no_grad(), own_random_state(flat.device):
+            parameters = [parameter.fill_(torch.nan) for parameter in unit.bind(flat)]
+            reseed(flat.device, self._seed, decoder.units.index(unit))
+            root.apply(initialise)
+        unit.unbind()
+        for entry, parameter in zip(unit.entries, parameters, strict=True):
+            if parameter.sum().isnan():
+                raise Unsupported(f"transformers gives {entry.names[0]} no random start. Start from saved weights.")
+
+
+class StoredWeights:
+    """The safetensors files of a Hugging Face folder or hub repository. Names and shapes are checked up front."""
+
+    def __init__(self, decoder: Decoder, path: str | os.PathLike[str]) -> None:
+        self._path = os.fspath(path)
+        model = decoder.model
+        expected = model.state_dict()
+        renamings = [rule for rule in get_model_conversion_mapping(model) if isinstance(rule, WeightRenaming)]
+        self._places: dict[str, tuple[str, str]] = {}
+        try:
+            for file in self._files():
+                with safe_open(file, "pt") as stored:
+                    for key in stored.keys():  # noqa: SIM118 (not a dict)
+                        name = key
+                        if name not in expected:
+                            name, _ = rename_source_key(key, renamings, [], model.base_model_prefix, expected)
+                        if name in expected:
+                            self._check_shape(key, stored.get_slice(key).get_shape(), list(expected[name].shape))
+                            self._places[name] = (file, key)
+        except (OSError, SafetensorError, json.JSONDecodeError, KeyError) as error:
+            raise InputError(f"Cannot read the weights of {self._path}: {first_line(error)}") from error
+        for unit in decoder.units:
+            for entry in unit.entries:
+                if not any(name in self._places for name in entry.names):
+                    raise InputError(f"The weights of {self._path} lack {entry.names[0]}.")
+        for name, buffer in model.named_buffers():
+            if name in self._places:
+                buffer.copy_(self._read(name))
+
+    def fill(self, unit: Unit, flat: Tensor) -> None:
+        for entry, view in zip(unit.entries, unit.views(flat), strict=True):
+            first, *others = [name for name in entry.names if name in self._places]
+            weights = self._read(first)
+            for name in others:
+                if not torch.equal(weights, self._read(name)):
+                    raise InputError(f"The config of {self._path} ties {first} to {name}, but their weights differ.")
+            view.copy_(weights.to(view.device))
+
+    def _files(self) -> list[str]:
+        if single := cached_file(self._path, SAFE_WEIGHTS_NAME, _raise_exceptions_for_missing_entries=False):
+            return [single]
+        if index := cached_file(self._path, SAFE_WEIGHTS_INDEX_NAME, _raise_exceptions_for_missing_entries=False):
+            shards = set(json.loads(Path(index).read_bytes())["weight_map"].values())
+            return [cached_file(self._path, shard) for shard in sorted(shards)]
+        raise InputError(f"{self._path} has no safetensors weights. Pickled weights (.bin) are never loaded.")
+
+    def _check_shape(self, key: str, stored: list[int], expected: list[int]) -> None:
+        if stored != expected:
+            raise InputError(f"{key} in {self._path} has the shape {stored}, but its config calls for {expected}.")
+
+    def _read(self, name: str) -> Tensor:
+        # Opened anew each time: a file that stays mapped would add its whole size to the process's memory.
+        file, key = self._places[name]
+        with safe_open(file, "pt") as stored:
+            return stored.get_tensor(key)

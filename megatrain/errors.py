@@ -1,0 +1,45 @@
+"""Errors whose message tells the user what to change, so they are shown without a traceback."""
+
+import math
+from collections.abc import Collection, Mapping, Sequence
+
+
+class MegaTrainError(Exception):
+    """Base of every error that MegaTrain raises on purpose."""
+
+
+class InputError(MegaTrainError, ValueError):
+    """A setting, a file or a batch is wrong."""
+
+
+class Unsupported(MegaTrainError):
+    """The request is well formed, but cannot run with this model or on this machine."""
+
+
+class DoesNotFit(MegaTrainError):
+    """No plan fits the memory budgets. Each of `remedies` is a set of changed settings that would fit."""
+
+    def __init__(self, shortfall: str, remedies: Sequence[Mapping[str, object]] = ()) -> None:
+        self.shortfall = shortfall
+        self.remedies = remedies
+        choices = [" ".join(f"{key}={value}" for key, value in remedy.items()) for remedy in remedies]
+        advice = f"It would fit with {', or with '.join(choices)}" if choices else "Use a smaller model."
+        super().__init__(f"{shortfall} {advice}")
+
+
+def first_line(error: BaseException) -> str:
+    """A library's message without the advice and detail that follow it."""
+    return next(iter(str(error).strip().splitlines()), type(error).__name__)
+
+
+def require_range(name: str, value: float | None, least: float, most: float = math.inf) -> None:
+    """Refuse a number outside [least, most]. None stands for a default and passes."""
+    if value is not None and not (least <= value <= most and value != math.inf):
+        allowed = f"a finite number, {least:,} or more" if most == math.inf else f"between {least:,} and {most:,}"
+        raise InputError(f"{name} must be {allowed}, not {value}.")
+
+
+def require_choice(name: str, value: str | None, choices: Collection[str]) -> None:
+    """Refuse a word that is not among `choices`. None stands for a default and passes."""
+    if value is not None and value not in choices:
+        raise InputError(f"{name} must be one of {', '.join(choices)}, not {value!r}.")

@@ -1,0 +1,50 @@
+"""What this process may really use of the machine, with container limits counted."""
+
+import math
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+import psutil
+
+# The files that hold a control group's limit and use, and the prefix of its totals in memory.stat: version 2, then 1.
+_MEMORY_FILES = (("memory.max", "memory.current", ""), ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"))
+
+
+def free_host_bytes(root: Path = Path("/")) -> int:
+    """The memory that can still be taken before the kernel kills something."""
+    free_bytes = psutil.virtual_memory().available
+    for group in _control_groups(root, "memory"):
+        for limit_file, usage_file, prefix in _MEMORY_FILES:
+            limit = _words(group / limit_file)
+            if limit and limit != ["max"]:
+                words = _words(group / "memory.stat")
+                stat = dict(zip(words[::2], words[1::2], strict=True))
+                # Cached files count as used, but the kernel drops them before it kills.
+                cache_bytes = sum(int(stat.get(f"{prefix}{state}_file", 0)) for state in ("active", "inactive"))
+                used_bytes = sum(map(int, _words(group / usage_file))) - cache_bytes
+                free_bytes = min(free_bytes, max(0, int(limit[0]) - used_bytes))
+    return free_bytes
+
+
+def usable_cores(root: Path = Path("/")) -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    for group in _control_groups(root, "cpu"):
+        share = _words(group / "cpu.max") or _words(group / "cpu.cfs_quota_us") + _words(group / "cpu.cfs_period_us")
+        if share and share[0].isdigit():
+            cores = min(cores, math.ceil(int(share[0]) / int(share[1])))
+    return cores
+
+
+def _control_groups(root: Path, controller: str) -> Iterator[Path]:
+    """The folders of this process's control group and of its ancestors, whose limits bind it too."""
+    listing = root / "proc/self/cgroup"
+    for line in listing.read_text().splitlines() if listing.exists() else []:
+        _, controllers, name = line.split(":", 2)
+        if not controllers or controller in controllers.split(","):
+            group = Path(name.lstrip("/"))
+            yield from (root / "sys/fs/cgroup" / controllers / folder for folder in (group, *group.parents))
+
+
+def _words(file: Path) -> list[str]:
+    return file.read_text().split() if file.exists() else []

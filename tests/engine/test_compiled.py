@@ -1,0 +1,62 @@
+"""Compiled layers, through the same compiler front end as on a GPU."""
+
+import pytest
+import torch
+from torch._dynamo.utils import counters
+
+from megatrain import Batch
+from tests.reference import (
+    ROWS,
+    WIDTH,
+    assert_same_gradients,
+    assert_trains_like,
+    cpu_engine,
+    saved_model,
+    small_config,
+    uneven_batch,
+)
+
+
+@pytest.fixture(autouse=True)
+def fresh_compiler():
+    torch._dynamo.reset()
+    counters.clear()
+
+
+@pytest.fixture
+def without_code_generation(monkeypatch):
+    compile_ = torch.compile
+    monkeypatch.setattr(torch, "compile", lambda f, dynamic, options: compile_(f, dynamic=dynamic, backend="aot_eager"))
+
+
+def full_batch(step):
+    return Batch(torch.randint(97, (ROWS, WIDTH), generator=torch.Generator().manual_seed(step)))
+
+
+def test_compiled_training_is_exact_and_all_layers_share_their_graphs(tmp_path):
+    model = saved_model(tmp_path)
+    with cpu_engine(tmp_path, compile=True, placement="host", micro_batch_size=3, kept_layers=3, lr=1e-3) as engine:
+        assert_trains_like(engine, model, batches=full_batch)
+    assert counters["stats"]["unique_graphs"] == 4  # forward, kept forward, recomputing, and the loss
+    assert not counters["graph_break"]
+
+
+def test_compiled_recomputing_draws_the_same_dropout_masks():
+    config = small_config("gpt2", num_hidden_layers=2, resid_pdrop=0.3, scale_attn_by_inverse_layer_idx=False)
+    gradients = []
+    for compiled in (False, True):
+        with cpu_engine(config, compile=compiled, kept_layers=0) as engine:
+            engine.backward(full_batch(0))
+            gradients.append(dict(engine.named_gradients()))
+    assert_same_gradients(*gradients)
+
+
+@pytest.mark.usefixtures("without_code_generation")
+def test_rows_of_varying_length_stop_recompiling(tmp_path):
+    model = saved_model(tmp_path)
+    with cpu_engine(tmp_path, compile=True, batch_size=12, seq_len=64, kept_layers=0) as engine:
+        assert_trains_like(
+            engine, model, steps=25, batches=lambda step: uneven_batch(step, 1 + step % 12, 64 - 2 * step)
+        )
+    # Forward and recomputing, each for many rows and for one; and the loss, for many targets and for one.
+    assert counters["stats"]["unique_graphs"] <= 6

@@ -1,0 +1,108 @@
+"""The CUDA path: streams, pinned memory, cuDNN attention and compiled layers."""
+
+import numpy as np
+import pytest
+import torch
+
+from megatrain import Batch, Engine, Settings
+from megatrain.engine.streams import Streams
+from tests.engine.test_exactness import force_policy
+from tests.reference import PlainTrainer, assert_same_gradients, saved_model, small_config, uneven_batch, whole_state
+
+pytestmark = pytest.mark.gpu
+
+WIDE = {"hidden_size": 256, "intermediate_size": 512, "vocab_size": 512, "max_position_embeddings": 256}
+DELAY_CYCLES = 20_000_000  # about 10 ms, far longer than any kernel or copy here
+
+
+def counting_rows(step):
+    """Rows that count in small strides, which a model can learn in a few steps."""
+    random = np.random.default_rng(step)
+    return Batch((random.integers(64, size=(8, 1)) + random.integers(1, 4, size=(8, 1)) * np.arange(128)) % 64)
+
+
+@pytest.mark.parametrize(("resident", "compiled"), [(0, True), (4, True), (7, False)])
+def test_bf16_tracks_plain_mixed_precision_for_50_steps(tmp_path, monkeypatch, resident, compiled):
+    plain = PlainTrainer(saved_model(tmp_path, **WIDE).cuda(), lr=2e-4, autocast=True)
+    force_policy(monkeypatch, resident_units=resident)
+    settings = Settings(batch_size=8, seq_len=128, lr=2e-4, micro_batch_size=4, kept_layers=2, compile=compiled)
+    losses = []
+    with Engine(tmp_path, settings) as engine:
+        for step in range(50):
+            loss, norm, gradients = plain.step(counting_rows(step))
+            result = engine.backward(counting_rows(step))
+            if step == 0:
+                assert_same_gradients(dict(engine.named_gradients()), gradients, tolerance=5e-2)
+            engine.update()
+            assert result.loss == pytest.approx(loss, rel=1e-2)
+            assert result.grad_norm == pytest.approx(norm, rel=5e-2)
+            losses.append(result.loss)
+    assert losses[-1] < 0.7 * losses[0]
+
+
+@pytest.mark.parametrize("family", ["qwen2", "gemma2", "gpt2"])
+def test_fp32_gradients_equal_plain_transformers(tmp_path, family):
+    _, _, gradients = PlainTrainer(saved_model(tmp_path, family), lr=0).step(uneven_batch(0))
+    with Engine(tmp_path, Settings(batch_size=6, seq_len=14, dtype="fp32", placement="host", wave_size=2)) as engine:
+        engine.backward(uneven_batch(0))
+        assert_same_gradients(dict(engine.named_gradients()), gradients)
+
+
+def state_after_training(choices, tied):
+    settings = Settings(batch_size=4, seq_len=64, placement="host", micro_batch_size=2, lr=1e-3, **choices)
+    with Engine(small_config(**WIDE, tie_word_embeddings=tied), settings) as engine:
+        for step in range(3):
+            engine.step(Batch(np.random.default_rng(step).integers(512, size=(4, 64))))
+        return whole_state(engine)
+
+
+def delay(monkeypatch, stream):
+    """Hold one stream back before each of its jobs. An upload's slot holds NaN meanwhile."""
+    copy, compute_after = Streams._copy, Streams.compute_after
+
+    def late_copy(self, on, target, source, after):
+        if on is getattr(self, f"_{stream}"):
+            for event in filter(None, after):
+                on.wait_event(event)
+            with torch.cuda.stream(on):
+                if target.is_cuda:
+                    target.fill_(torch.nan)
+                torch.cuda._sleep(DELAY_CYCLES)
+        return copy(self, on, target, source, after)
+
+    def late_compute(self, event):
+        compute_after(self, event)
+        torch.cuda._sleep(DELAY_CYCLES)
+
+    monkeypatch.setattr(Streams, *(("compute_after", late_compute) if stream == "compute" else ("_copy", late_copy)))
+
+
+@pytest.mark.parametrize("stream", ["uploads", "downloads", "compute"])
+@pytest.mark.parametrize(
+    ("choices", "tied"),
+    [
+        ({"checkpoint_interval": 1}, False),
+        ({"checkpoint_interval": 2, "kept_layers": 2, "wave_size": 2}, True),
+        ({"checkpoint_interval": 1, "weight_slots": 1, "gradient_slots": 1, "wave_size": 2}, False),
+    ],
+)
+def test_delaying_a_stream_changes_nothing(monkeypatch, stream, choices, tied):
+    undisturbed = state_after_training(choices, tied)
+    delay(monkeypatch, stream)
+    assert torch.equal(state_after_training(choices, tied), undisturbed)
+
+
+@pytest.mark.parametrize("stream", ["uploads", "downloads", "compute"])
+def test_the_delays_would_expose_a_missing_wait(monkeypatch, stream):
+    undisturbed = state_after_training({"checkpoint_interval": 1}, False)
+    if stream == "compute":
+        monkeypatch.setattr(Streams, "computed", lambda *_: None)
+    else:
+        monkeypatch.setattr(Streams, "compute_after", lambda *_: None)
+    delay(monkeypatch, stream)
+    assert not torch.equal(state_after_training({"checkpoint_interval": 1}, False), undisturbed)
+
+
+def test_host_state_is_pinned_where_it_lies():
+    with Engine(small_config(), Settings(batch_size=2, seq_len=8, placement="host")) as engine:
+        assert all(state.weights.is_pinned() and state.gradient.is_pinned() for state in engine._states.values())

@@ -1,0 +1,128 @@
+"""Small models of many families, and plain transformers with torch's AdamW to compare against."""
+
+import numpy as np
+import torch
+from torch.nn.utils.rnn import pad_sequence
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from megatrain import Batch, Engine, Settings
+
+VOCABULARY = 97
+ROWS, WIDTH = 6, 14
+
+_COMMON = {"vocab_size": VOCABULARY, "hidden_size": 32, "num_hidden_layers": 5, "num_attention_heads": 4}
+_COMMON |= {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
+_LLAMA = {"intermediate_size": 48, "num_key_value_heads": 2, "max_position_embeddings": 64}
+_ALTERNATING = {"sliding_window": 3, "layer_types": ["sliding_attention", "full_attention"] * 2 + ["sliding_attention"]}
+
+FAMILIES = {
+    "llama": _LLAMA,
+    "qwen2": {**_LLAMA, **_ALTERNATING, "use_sliding_window": True, "tie_word_embeddings": True},
+    "qwen3": {**_LLAMA, "head_dim": 16},
+    "mistral": {**_LLAMA, "sliding_window": 4},
+    # Caps this low bite on small random weights.
+    "gemma2": {**_LLAMA, **_ALTERNATING, "head_dim": 8, "attn_logit_softcapping": 0.05, "final_logit_softcapping": 1.0},
+    "gemma3_text": {**_LLAMA, **_ALTERNATING, "head_dim": 8, "query_pre_attn_scalar": 2},
+    "granite": {**_LLAMA, "embedding_multiplier": 3.0, "logits_scaling": 0.5, "attention_multiplier": 2.0},
+    "granite_swa": {**_LLAMA, **_ALTERNATING},  # has attention sinks
+    "cohere": {**_LLAMA, "logit_scale": 0.5, "use_qk_norm": True},
+    "phi3": _LLAMA,
+    "gpt2": {"resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0, "scale_attn_by_inverse_layer_idx": True},
+    "gpt_neox": {"intermediate_size": 48},
+    "bloom": {},
+    "opt": {"ffn_dim": 48, "word_embed_proj_dim": 16, "dropout": 0.0},
+}
+
+
+def small_config(family="llama", **changes):
+    return AutoConfig.for_model(family, **{**_COMMON, **FAMILIES.get(family, {}), **changes})
+
+
+def saved_model(folder, family="llama", **changes):
+    """A plain model with no parameter left at a round starting value, saved in `folder`."""
+    torch.manual_seed(0)
+    model = AutoModelForCausalLM.from_config(small_config(family, **changes), attn_implementation="eager").train()
+    with torch.no_grad():
+        for parameter in model.parameters():
+            parameter.add_(0.05 * torch.randn_like(parameter))
+    model.save_pretrained(folder)
+    return model
+
+
+def cpu_engine(model, **settings):
+    return Engine(model, Settings(**{"batch_size": ROWS, "seq_len": WIDTH, "device": "cpu", **settings}))
+
+
+def uneven_batch(seed, rows=ROWS, width=WIDTH, vocabulary=VOCABULARY):
+    """Rows of several lengths, each with a prompt that holds no targets."""
+    random = np.random.default_rng(seed)
+    lengths = [width, *random.integers(3, width + 1, size=rows - 1)]
+    input_ids = [random.integers(vocabulary, size=length) for length in lengths]
+    return Batch(input_ids, [np.where(np.arange(len(row)) < random.integers(len(row)), -100, row) for row in input_ids])
+
+
+def plain_loss(model, batch):
+    def padded(rows, filler):
+        return pad_sequence([torch.tensor(row) for row in rows], True, filler).to(model.device)
+
+    mask = padded([[1] * length for length in batch.lengths], 0)
+    logits = model(input_ids=padded(batch.input_ids, 0), attention_mask=mask, use_cache=False).logits
+    return torch.nn.functional.cross_entropy(
+        logits[:, :-1].flatten(0, 1).float(), padded(batch.labels, -100)[:, 1:].flatten()
+    )
+
+
+class PlainTrainer:
+    def __init__(self, model, lr, weight_decay=0.01, clip=1.0, autocast=False):
+        self.model, self.clip, self.autocast = model, clip, autocast
+        groups = {True: [], False: []}
+        for name, parameter in model.named_parameters():
+            groups[parameter.ndim > 1 and "norm" not in name].append(parameter)
+        self.optimizer = torch.optim.AdamW(
+            [{"params": groups[True], "weight_decay": weight_decay}, {"params": groups[False], "weight_decay": 0}], lr
+        )
+
+    def step(self, batch):
+        """The loss, and the norm and gradients before clipping."""
+        self.optimizer.zero_grad()
+        with torch.autocast(self.model.device.type, torch.bfloat16, enabled=self.autocast):
+            loss = plain_loss(self.model, batch)
+        loss.backward()
+        gradients = {name: parameter.grad.to("cpu", copy=True) for name, parameter in self.model.named_parameters()}
+        norm = torch.nn.utils.clip_grad_norm_(self.model.parameters(), self.clip or torch.inf)
+        self.optimizer.step()
+        return loss.item(), norm.item(), gradients
+
+
+def assert_same_gradients(ours, theirs, tolerance=2e-5):
+    """Each within `tolerance` of its own norm. The floor is for gradients that are zero but for rounding."""
+    assert ours.keys() == theirs.keys()
+    floor = 1e-2 * torch.cat([gradient.flatten() for gradient in theirs.values()]).norm()
+    for name, gradient in theirs.items():
+        assert (ours[name] - gradient).norm() <= tolerance * (gradient.norm() + floor), name
+
+
+def assert_trains_like(engine, model, steps=3, batches=uneven_batch):
+    settings = engine.settings
+    plain = PlainTrainer(model, settings.lr, settings.weight_decay, settings.clip)
+    for step in range(steps):
+        before = {name: parameter.detach().clone() for name, parameter in model.named_parameters()}
+        loss, norm, gradients = plain.step(batches(step))
+        result = engine.backward(batches(step))
+        assert abs(result.loss - loss) <= 2e-6 * loss
+        assert abs(result.grad_norm - norm) <= 1e-5 * norm
+        assert_same_gradients(dict(engine.named_gradients()), gradients)
+        engine.update()
+        # Adam turns a gradient that is only rounding into a real step. So weights are judged against the size of the
+        # whole step, and both sides go on from the same weights, each with its own moments.
+        ours = dict(engine.named_weights())
+        moved = torch.cat([(ours[name] - weight).flatten() for name, weight in before.items()]).norm()
+        for name, parameter in model.named_parameters():
+            assert (ours[name] - parameter).norm() <= 1e-3 * moved, name
+            parameter.data.copy_(ours[name])
+
+
+def whole_state(engine):
+    engine.flush()
+    parts = (part for state in engine._states.values() for part in (state.master(), state.mean, state.variance))
+    return torch.cat([part.cpu() for part in parts])
