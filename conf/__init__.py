@@ -1,0 +1,1 @@
+"""Hydra configuration. It is a package so that it travels in a wheel."""

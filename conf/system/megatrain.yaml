@@ -1,0 +1,2 @@
+# The streaming engine.
+name: megatrain

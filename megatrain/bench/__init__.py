@@ -1,0 +1,1 @@
+"""Runs a configuration in a child process, measures it, and writes its record."""

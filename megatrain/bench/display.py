@@ -1,0 +1,80 @@
+"""What the user sees of a run: a progress bar on a terminal, a line a step elsewhere, and then a summary."""
+
+import statistics
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
+
+from megatrain.bench.record import Record
+
+_RECENT_STEPS = 20  # that the shown speed is taken from
+
+
+class Display:
+    def __init__(self, record: Record) -> None:
+        self._record = record
+        options: dict[str, Any] = {"markup": False, "emoji": False, "highlight": False, "soft_wrap": True}
+        self._console, self._errors = Console(**options), Console(stderr=True, **options)
+        columns = (BarColumn(bar_width=20), MofNCompleteColumn(), TextColumn("{task.description}", markup=False))
+        self._progress = Progress(
+            *columns, console=self._console, auto_refresh=False, disable=not self._console.is_terminal
+        )
+        self._task = self._progress.add_task("first step")
+
+    def show(self, fields: dict[str, Any]) -> None:
+        """Show what the child has just reported."""
+        record = self._record
+        if "parameters" in fields:
+            config, device = record.config, record.environment["gpu"] or "the CPU"
+            self._console.print(
+                f"{config['system']['name']}: {config['model']['name']}, {record.parameters:,} parameters, "
+                f"{config['train']['dtype']} on {device}"
+            )
+        if "rows" in fields:
+            self._console.print(
+                "Rows: {kept:,} kept ({cut:,} of them cut), {dropped:,} dropped".format(**fields["rows"])
+            )
+        if "plan" in fields:
+            self._console.print("Plan: " + ", ".join(f"{key}={_short(value)}" for key, value in fields["plan"].items()))
+            self._progress.update(self._task, total=record.config["train"]["steps"])
+            self._progress.start()
+        if "step" in fields:
+            self._show_step(fields["step"])
+
+    def close(self) -> None:
+        if self._progress.live.is_started:
+            self._progress.stop()
+
+    def summarise(self, path: Path) -> None:
+        record = self._record
+        if record.status == "ok":
+            gpu = f", {record.peak_gpu_gb:.1f} GB on the GPU" if record.peak_gpu_gb else ""
+            self._console.print(
+                f"Loss {record.losses[0]:.4f} -> {record.losses[-1]:.4f} in {len(record.losses)} steps. "
+                f"{record.tokens_per_second:,.0f} tokens a second, {record.tflops:.3g} TFLOPS. "
+                f"Peak memory: {record.peak_host_gb:.1f} GB on the host{gpu}."
+            )
+        else:
+            self._errors.print(f"error: {record.error}")
+        self._console.print(f"Record: {path}")
+
+    def _show_step(self, step: dict[str, Any]) -> None:
+        record = self._record
+        done, steps = len(record.losses), record.config["train"]["steps"]
+        recent = slice(-min(max(record.timed_steps, 1), _RECENT_STEPS), None)
+        seconds = statistics.fmean(record.step_seconds[recent])
+        speed = statistics.fmean(record.step_tokens[recent]) / seconds
+        left = timedelta(seconds=round(seconds * (steps - done)))
+        text = f"loss {step['loss']:.4f}  {speed:,.0f} tokens/s  {left} left"
+        if step["skipped"]:
+            self._console.print(f"Step {done} was skipped: its gradient is not finite.")
+        self._progress.update(self._task, completed=done, description=text, refresh=True)
+        if self._progress.disable:
+            self._console.print(f"step {done}/{steps}  {text}")
+
+
+def _short(value: Any) -> str:
+    return f"{value:.1f}" if isinstance(value, float) else str(value)

@@ -1,0 +1,63 @@
+"""Describes the machine and the software, without naming the user or the host."""
+
+import hashlib
+import json
+import platform
+import re
+import subprocess
+from contextlib import suppress
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from megatrain.machine import usable_cores
+
+PACKAGE_PARENT = Path(__file__).parents[2]
+
+_LIBRARIES = ("megatrain", "torch", "transformers", "numba", "triton")
+
+
+def describe_environment() -> dict[str, Any]:
+    """The child process fills in `gpu`, since it is the one that loads PyTorch."""
+    versions = {}
+    for library in _LIBRARIES:
+        with suppress(metadata.PackageNotFoundError):
+            versions[library] = metadata.version(library)
+    return {
+        "gpu": None,
+        "cpu": _processor("model name") or platform.machine(),
+        "cpu_cache": _processor("cache size"),
+        "cores": usable_cores(),
+        "host_memory_gb": psutil.virtual_memory().total / 1e9,
+        "python": platform.python_version(),
+        "versions": versions,
+        "commit": _commit(),
+    }
+
+
+def machine_id() -> str:
+    """Virtual machines restored from one snapshot share a boot id, so the processor and the GPUs are hashed too."""
+    files = [*Path("/proc/sys/kernel/random").glob("boot_id"), *Path("/proc/driver/nvidia/gpus").glob("*/information")]
+    facts = [file.read_text() for file in sorted(files)] or [platform.node(), str(psutil.boot_time())]
+    return hashlib.sha256(repr([facts, _processor("model name")]).encode()).hexdigest()[:16]
+
+
+def _processor(key: str) -> str | None:
+    info = Path("/proc/cpuinfo")
+    found = re.search(rf"^{key}\s*: (.*)$", info.read_text(), re.MULTILINE) if info.exists() else None
+    return found[1] if found else None
+
+
+def _commit() -> str | None:
+    """The commit of a checkout, with "-dirty" if tracked files differ, or the one that pip installed from."""
+    with suppress(OSError, subprocess.CalledProcessError, metadata.PackageNotFoundError):
+        if (PACKAGE_PARENT / ".git").exists():
+            command = ["git", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
+            return subprocess.run(
+                command, cwd=PACKAGE_PARENT, capture_output=True, text=True, check=True
+            ).stdout.strip()
+        origin = json.loads(metadata.distribution("megatrain").read_text("direct_url.json") or "{}")
+        return origin.get("vcs_info", {}).get("commit_id")
+    return None

@@ -1,0 +1,39 @@
+"""Counts the useful arithmetic of a step. Recomputing and padding earn nothing."""
+
+from collections import Counter
+
+from megatrain.batch import Batch
+from megatrain.engine.decoder import Decoder
+
+
+class FlopCounter:
+    """A multiply-add is 2 FLOPs and backward costs twice forward, so each weight of a matrix costs 6 a token.
+
+    Attention does two products, QK' and PV, for each pair of a token and one that it sees. Each is a multiply-add for
+    every head dimension, which makes 12 FLOPs a pair and dimension. Logits are computed for targets only.
+    """
+
+    def __init__(self, decoder: Decoder) -> None:
+        config = decoder.config
+        matrices = (entry for unit in decoder.layers for entry in unit.entries if entry.decays)
+        self._layer_weights = sum(entry.placeholder.numel() for entry in matrices)
+        self._head_weights = decoder.model.get_output_embeddings().weight.numel()
+        heads = getattr(config, "num_attention_heads", 0)
+        self._head_dimensions = heads and heads * (getattr(config, "head_dim", None) or config.hidden_size // heads)
+        window = getattr(config, "sliding_window", None)
+        kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * len(decoder.layers)
+        reach = {"full_attention": None, "sliding_attention": window}
+        self._windows = Counter(reach[kind] for kind in kinds if kind in reach)
+
+    def count(self, batch: Batch) -> int:
+        pairs = sum(
+            layers * _pairs(length, min(length, window or length))
+            for window, layers in self._windows.items()
+            for length in batch.lengths
+        )
+        matrices = self._layer_weights * batch.tokens + self._head_weights * batch.targets
+        return 6 * matrices + 12 * self._head_dimensions * pairs
+
+
+def _pairs(length: int, window: int) -> int:
+    return window * (window + 1) // 2 + (length - window) * window

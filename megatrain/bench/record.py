@@ -1,0 +1,87 @@
+"""The record of one run. docs/records.md describes the format."""
+
+import json
+import math
+import os
+import re
+import secrets
+from dataclasses import asdict, dataclass, field
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+SCHEMA_VERSION = 1
+
+_ABSOLUTE_PATH = re.compile(r"(?<![\w.:/~])/(?:[^\s/'\"]+/)+")
+
+
+@dataclass(kw_only=True)
+class Record:
+    schema_version: int = SCHEMA_VERSION
+    kind: str = "measured"
+    status: str = "failed"
+    error: str | None = None
+    started: str = field(default_factory=lambda: datetime.now(UTC).isoformat(timespec="seconds"))
+    config: dict[str, Any]
+    environment: dict[str, Any]
+    machine_id: str
+    plan: dict[str, Any] | None = None
+    rows: dict[str, int] | None = None
+    parameters: int | None = None
+    startup_seconds: float | None = None
+    tokens_per_second: float | None = None
+    tflops: float | None = None
+    tflops_paper: float | None = None
+    peak_gpu_gb: float | None = None
+    peak_host_gb: float | None = None
+    timed_steps: int = 0
+    skipped_steps: list[int] = field(default_factory=list)
+    losses: list[float] = field(default_factory=list)
+    grad_norms: list[float] = field(default_factory=list)
+    step_seconds: list[float] = field(default_factory=list)
+    step_tokens: list[int] = field(default_factory=list)
+    step_flops: list[int] = field(default_factory=list)
+
+    def add_step(
+        self, *, loss: float, grad_norm: float, skipped: bool, seconds: float, tokens: int, flops: int, timed: bool
+    ) -> None:
+        self.losses.append(loss)
+        self.grad_norms.append(grad_norm)
+        self.step_seconds.append(seconds)
+        self.step_tokens.append(tokens)
+        self.step_flops.append(flops)
+        self.timed_steps += timed
+        if skipped:
+            self.skipped_steps.append(len(self.losses))
+
+    def compute_rates(self) -> None:
+        """Only for a run that ended well: any other has an update that no clock saw."""
+        assert self.parameters is not None
+        timed = slice(-self.timed_steps, None)
+        seconds = sum(self.step_seconds[timed])
+        self.tokens_per_second = sum(self.step_tokens[timed]) / seconds
+        self.tflops = sum(self.step_flops[timed]) / seconds / 1e12
+        self.tflops_paper = 6 * self.parameters * self.tokens_per_second / 1e12
+
+    def write(self, folder: Path) -> Path:
+        """Write a new file, whole or not at all."""
+        words = (
+            f"{re.sub('[-:]', '', self.started[:19])}-{self.config['system']['name']}-{self.config['model']['name']}"
+        )
+        path = folder / f"{re.sub(r'[^A-Za-z0-9.-]', '_', words)[:100]}-{secrets.token_hex(3)}.json"
+        values = _portable(asdict(self))
+        values["error"] = self.error and _ABSOLUTE_PATH.sub("", self.error)
+        unfinished = path.with_suffix(".tmp")
+        unfinished.write_text(json.dumps(values, indent=1, allow_nan=False) + "\n", encoding="utf-8")
+        return unfinished.replace(path)
+
+
+def _portable(value: Any) -> Any:
+    """Records are shared, so an absolute path keeps only its last part. JSON has no NaN, so that becomes null."""
+    if isinstance(value, dict):
+        return {key: _portable(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_portable(item) for item in value]
+    if isinstance(value, float) and not math.isfinite(value):
+        return None
+    return Path(value).name if isinstance(value, str) and value.startswith(os.sep) else value

@@ -1,0 +1,155 @@
+"""A run's configuration. docs/configuration.md describes every key."""
+
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from megatrain.errors import InputError, first_line, require_choice, require_range
+from megatrain.settings import Settings, check_setting
+
+SYSTEMS = ("megatrain",)
+TASKS = ("train",)
+SCHEDULES = ("constant", "linear", "cosine")
+MOST_LAYERS = 4096
+
+
+@dataclass
+class SystemConfig:
+    name: str = "megatrain"
+    placement: str = Settings.placement
+    wave_size: int | None = None
+    checkpoint_interval: int | None = None
+    kept_layers: int | None = None
+    compile: bool | None = None
+    weight_slots: int = Settings.weight_slots
+    gradient_slots: int = Settings.gradient_slots
+    overlap_update: bool = Settings.overlap_update
+
+
+@dataclass
+class ModelConfig:
+    name: str = "tiny"
+    path: str | None = None
+    layers: int | None = None
+    shape: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass
+class DataConfig:
+    path: str | None = None
+    tokenizer: str | None = None
+    shuffle: bool = True
+
+
+@dataclass
+class TrainConfig:
+    steps: int | None = None
+    batch_size: int | None = None
+    seq_len: int | None = None
+    micro_batch_size: int | None = None
+    seed: int = Settings.seed
+    dtype: str | None = None
+
+
+@dataclass
+class OptimConfig:
+    lr: float | None = None
+    weight_decay: float = Settings.weight_decay
+    clip: float = Settings.clip
+    schedule: str = "constant"
+    warmup_steps: int = 0
+
+
+@dataclass
+class MemoryConfig:
+    gpu_gb: float | None = None
+    host_gb: float | None = None
+
+
+@dataclass
+class MeasureConfig:
+    warmup_steps: int = 1
+
+
+@dataclass
+class Config:
+    task: str = "train"
+    system: SystemConfig = field(default_factory=SystemConfig)
+    model: ModelConfig = field(default_factory=ModelConfig)
+    data: DataConfig = field(default_factory=DataConfig)
+    train: TrainConfig = field(default_factory=TrainConfig)
+    optim: OptimConfig = field(default_factory=OptimConfig)
+    memory: MemoryConfig = field(default_factory=MemoryConfig)
+    measure: MeasureConfig = field(default_factory=MeasureConfig)
+    results_dir: str = "results"
+
+    @property
+    def is_tiny(self) -> bool:
+        return self.model.path is None and self.model.name == "tiny"
+
+    def settings(self) -> Settings:
+        values = asdict(self)
+        return Settings(**{name: values[group][name] for name, group in SETTING_GROUPS.items()})
+
+
+# The group that holds each of the engine's settings, under the same name.
+SETTING_GROUPS = {
+    name: group
+    for group in ("system", "train", "optim", "memory")
+    for name in vars(getattr(Config(), group))
+    if name in Settings.__dataclass_fields__
+}
+
+
+def parse_config(values: Any) -> Config:
+    """Check a nested mapping against the schema, and fill in the defaults that depend on the kind of model."""
+    try:
+        # A fresh schema also catches the keys that Hydra lets a user add with "+".
+        plain = OmegaConf.to_container(values, resolve=True) if OmegaConf.is_config(values) else values
+        config = OmegaConf.to_object(OmegaConf.merge(OmegaConf.structured(Config), plain))
+    except OmegaConfBaseException as error:
+        raise InputError(f"Bad setting {error.full_key}: {first_line(error)}") from error
+    assert isinstance(config, Config)
+    _check(config)
+    return _with_defaults(config)
+
+
+def _check(config: Config) -> None:
+    for name, group in SETTING_GROUPS.items():
+        check_setting(name, getattr(getattr(config, group), name), f"{group}.{name}")
+    require_choice("task", config.task, TASKS)
+    require_choice("system", config.system.name, SYSTEMS)
+    require_choice("optim.schedule", config.optim.schedule, SCHEDULES)
+    require_range("model.layers", config.model.layers, 1, MOST_LAYERS)
+    require_range("train.steps", config.train.steps, 1)
+    require_range("optim.warmup_steps", config.optim.warmup_steps, 0)
+    require_range("measure.warmup_steps", config.measure.warmup_steps, 0)
+    for group, name in (("model", "path"), ("data", "path"), ("data", "tokenizer")):
+        if getattr(getattr(config, group), name) == "":
+            raise InputError(f"{group}.{name} is empty. Give it a value, or leave it out.")
+
+
+def _with_defaults(config: Config) -> Config:
+    model, train = config.model, config.train
+    if model.path:
+        # The steps of one epoch and the model's longest row are known only once the run has read them.
+        steps, batch_size, seq_len, lr = None, 8, None, 1e-5
+        model = replace(model, name=Path(model.path).resolve().name, shape={})
+    elif config.is_tiny:
+        steps, batch_size, seq_len, lr = 40, 8, 256, 2e-3
+    else:
+        steps, batch_size, seq_len, lr = 5, 96, 1024, 1e-5
+    return replace(
+        config,
+        model=replace(model, layers=model.layers or model.shape.get("num_hidden_layers")),
+        train=replace(
+            train,
+            steps=train.steps or steps,
+            batch_size=train.batch_size or batch_size,
+            seq_len=train.seq_len or seq_len,
+        ),
+        optim=replace(config.optim, lr=lr if config.optim.lr is None else config.optim.lr),
+    )

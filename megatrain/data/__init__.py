@@ -1,0 +1,1 @@
+"""Turns files, built-in text or random tokens into batches."""
