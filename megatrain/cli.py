@@ -23,8 +23,12 @@ from megatrain.errors import MegaTrainError, first_line
 _INTERRUPTED = 130
 
 
-def main() -> None:
+def register_schema() -> None:
     ConfigStore.instance().store(name="schema", node=Config)
+
+
+def main() -> None:
+    register_schema()
     os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then raises its errors, and they are worded below
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:

@@ -42,7 +42,17 @@ class Record:
     step_tokens: list[int] = field(default_factory=list)
     step_flops: list[int] = field(default_factory=list)
 
-    def add_step(
+    def update(self, fields: dict[str, Any]) -> None:
+        """Take in one of the child's reports."""
+        for name, value in fields.items():
+            if name == "step":
+                self._add_step(**value)
+            elif name == "environment":
+                self.environment.update(value)
+            else:
+                setattr(self, name, value)
+
+    def _add_step(
         self, *, loss: float, grad_norm: float, skipped: bool, seconds: float, tokens: int, flops: int, timed: bool
     ) -> None:
         self.losses.append(loss)

@@ -30,7 +30,7 @@ def supervise(config: Config) -> Record:
                 for fields in reports:
                     if "plan" in fields:
                         record.startup_seconds = time.perf_counter() - started
-                    _merge(record, fields)
+                    record.update(fields)
                     display.show(fields)
         except KeyboardInterrupt:
             record.status, record.error = "interrupted", f"Interrupted after {len(record.losses)} steps."
@@ -49,16 +49,6 @@ def _records_folder(results_dir: str) -> Path:
     except OSError as error:
         raise InputError(f"Cannot write to results_dir={results_dir}: {error.strerror}.") from error
     return folder
-
-
-def _merge(record: Record, fields: dict[str, Any]) -> None:
-    for name, value in fields.items():
-        if name == "step":
-            record.add_step(**value)
-        elif name == "environment":
-            record.environment.update(value)
-        else:
-            setattr(record, name, value)
 
 
 def _reports(config: Config) -> Generator[dict[str, Any], None, None]:

@@ -97,7 +97,8 @@ class Engine:
         self._check(batch)
         self._pending = None
         policy = self.plan.policy
-        with self._on_device(), own_random_state(self.device), torch.enable_grad():
+        one_thread = torch.autograd.set_multithreading_enabled(False)  # handing over short graphs only costs time
+        with one_thread, self._on_device(), own_random_state(self.device), torch.enable_grad():
             scale = torch.tensor(1 / batch.targets, dtype=torch.float32, device=self.device)
             seed = (self.settings.seed, self._batches_seen)
             passes = Passes(self._decoder, self._kernels, policy.loss_slice, seed, scale)

@@ -12,7 +12,7 @@ from tests.reference import PlainTrainer, assert_same_gradients, saved_model, sm
 pytestmark = pytest.mark.gpu
 
 WIDE = {"hidden_size": 256, "intermediate_size": 512, "vocab_size": 512, "max_position_embeddings": 256}
-DELAY_CYCLES = 20_000_000  # about 10 ms, far longer than any kernel or copy here
+DELAY_CYCLES = 100_000_000  # about 50 ms, in which the other streams get several layers ahead
 
 
 def counting_rows(step):

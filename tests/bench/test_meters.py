@@ -1,0 +1,33 @@
+import pytest
+import torch
+from torch.utils.flop_counter import FlopCounterMode
+
+from megatrain import Batch
+from megatrain.bench.flops import FlopCounter
+from megatrain.bench.record import Record
+from megatrain.engine.decoder import Decoder
+from tests.reference import plain_loss, saved_model, small_config
+
+
+def test_flops_equal_pytorchs_count_less_the_masked_scores_and_the_last_logits(tmp_path):
+    batch, model = Batch([range(10)]), saved_model(tmp_path)
+    with FlopCounterMode(display=False) as counter:
+        plain_loss(model, batch).backward()
+    masked, last_logits, rotary = 5 * 12 * 32 * 45, 6 * 97 * 32, 2 * 4 * 10
+    ours = FlopCounter(Decoder(small_config(), torch.float32)).count(batch)
+    assert ours == pytest.approx(counter.get_total_flops() - masked - last_logits, abs=rotary)
+
+
+def test_a_sliding_window_earns_fewer_flops():
+    sliding, full = (FlopCounter(Decoder(small_config("mistral", sliding_window=w), torch.float32)) for w in (4, None))
+    batch = Batch([range(10)])
+    assert full.count(batch) - sliding.count(batch) == 5 * 12 * 32 * (55 - 34)
+
+
+def test_neither_padding_nor_warm_up_counts_as_throughput():
+    record = Record(config={}, environment={}, machine_id="", parameters=10**12)
+    step = {"loss": 1, "grad_norm": 1, "skipped": False, "tokens": Batch([[1] * 3, [1] * 5]).tokens, "flops": 6e12}
+    record.update({"step": {**step, "seconds": 50, "timed": False}})
+    record.update({"step": {**step, "seconds": 2, "timed": True}})
+    record.compute_rates()
+    assert (record.tokens_per_second, record.tflops, record.tflops_paper) == (4, 3, 24)

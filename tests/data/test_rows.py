@@ -1,0 +1,114 @@
+import numpy as np
+import pytest
+from transformers import ByT5Tokenizer
+
+from megatrain import InputError
+from megatrain.data import files
+from megatrain.data.encoding import Encoder, load_tokenizer
+from megatrain.data.files import read_rows
+from megatrain.data.sources import Epochs, RandomTokens, Rows
+from tests.command import write_rows
+from tests.reference import saved_model
+
+END = 1  # of the byte tokenizer, whose other tokens are bytes plus 3
+
+
+def load(path, seq_len=100, tokenizer=None):
+    return Rows(read_rows(str(path)), Encoder(lambda: tokenizer or load_tokenizer(None)), seq_len, 50_000)
+
+
+def contents(rows):
+    batch = rows.take(range(len(rows)))
+    return [(ids.tolist(), labels.tolist()) for ids, labels in zip(batch.input_ids, batch.labels, strict=True)]
+
+
+def test_each_layout_gives_its_tokens_and_targets(tmp_path):
+    rows = [{"text": "ab"}, {"question": "a", "answer": 7}, {"input_ids": [5, 6, 7], "labels": [-100, -100, 7]}]
+    assert contents(load(write_rows(tmp_path / "rows.jsonl", rows))) == [
+        ([100, 101, END], [100, 101, END]),
+        ([100, 13, 58, END], [-100, -100, 58, END]),
+        ([5, 6, 7], [-100, -100, 7]),
+    ]
+
+
+def test_the_end_token_is_a_target_even_if_it_is_also_the_padding(tmp_path):
+    path = write_rows(tmp_path / "rows.jsonl", [{"question": "a", "answer": "b"}])
+    ((_, labels),) = contents(load(path, tokenizer=ByT5Tokenizer(pad_token="</s>", extra_ids=0)))
+    assert labels == [-100, -100, 101, END]
+
+
+@pytest.mark.hub
+def test_a_question_is_asked_as_at_inference_and_the_answer_ends_its_turn(tmp_path):
+    tokenizer = load_tokenizer("HuggingFaceTB/SmolLM2-135M-Instruct")
+    path = write_rows(tmp_path / "rows.jsonl", [{"question": "Two and two?", "answer": "Four."}])
+    ((input_ids, labels),) = contents(load(path, tokenizer=tokenizer))
+    prompt = tokenizer.apply_chat_template([{"role": "user", "content": "Two and two?"}], add_generation_prompt=True)
+    assert input_ids[: labels.count(-100)] == prompt["input_ids"]
+    assert tokenizer.decode([label for label in labels if label != -100]) == "Four.<|im_end|>"
+
+
+def test_a_row_whose_targets_are_cut_off_is_dropped_and_counted(tmp_path):
+    lost, cut = {"question": "x" * 12, "answer": "y"}, {"question": "x", "answer": "y" * 12}
+    rows = load(write_rows(tmp_path / "rows.jsonl", [lost, cut, {"text": " "}]), seq_len=8)
+    assert (len(rows), rows.cut, rows.dropped) == (1, 1, 2)
+    with pytest.raises(InputError, match="seq_len=8"):
+        load(write_rows(tmp_path / "rows.jsonl", [lost]), seq_len=8)
+
+
+def test_a_file_as_people_save_it_reads_the_same(tmp_path):
+    (tmp_path / "saved").write_bytes(b'\xef\xbb\xbf\r\n{"Text ": "ab", "input_ids": null}\r\n \r\n{"TEXT": "c"}')
+    assert contents(load(tmp_path / "saved")) == contents(
+        load(write_rows(tmp_path / "clean", [{"text": "ab"}, {"text": "c"}]))
+    )
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b'{"title": "a", "body": "b"}', "line 1: found the columns title, body, but a row needs text"),
+        (b'{"text": "a"}\n\n{"text": ', "line 3: not valid JSON"),
+        (b"[1, 2]", "one JSON object a line"),
+        (b'{"text": ["a"]}', "text must be text"),
+        (b'{"text": "\\ud800"}', "surrogate"),
+        (b'{"text": "a", "Text": "b"}', "same name"),
+        (b'{"input_ids": [1, 2.5]}', "list of token ids"),
+        (b'{"input_ids": [1, 2], "labels": [1]}', "2 input_ids but 1 labels"),
+        (b'{"input_ids": [1, 50000]}', "Token 50000 is outside"),
+        ('{"text": "a"}'.encode("utf-16"), "not UTF-8"),
+        (b'{"text": "' + b"a" * 200 + b'"}', "100 characters at most"),
+        (b"\n", "no rows"),
+    ],
+)
+def test_a_bad_file_gets_a_message_that_names_the_cause(tmp_path, monkeypatch, content, message):
+    monkeypatch.setattr(files, "MOST_ROW_CHARACTERS", 100)
+    (tmp_path / "rows.jsonl").write_bytes(content)
+    with pytest.raises(InputError, match=message):
+        load(tmp_path / "rows.jsonl")
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen2", "gpt2", "gemma2"])
+def test_a_model_folder_without_a_tokenizer_is_noticed(tmp_path, family):
+    saved_model(tmp_path, family)
+    with pytest.raises(InputError, match="tokenizer"):
+        load_tokenizer(str(tmp_path))
+
+
+def test_every_epoch_sees_every_row_once_in_a_seeded_order(tmp_path):
+    rows = load(write_rows(tmp_path / "rows.jsonl", [{"input_ids": [number, 0]} for number in range(10)]))
+
+    def order(shuffle, seed, steps):
+        epochs = Epochs(rows, 4, shuffle, seed)
+        return [[row[0] for row in epochs.batch(step).input_ids] for step in steps]
+
+    assert order(False, 0, range(4)) == [[0, 1, 2, 3], [4, 5, 6, 7], [8, 9], [0, 1, 2, 3]]
+    first, second = order(True, 0, range(3)), order(True, 0, range(3, 6))
+    assert sorted(np.concatenate(first)) == sorted(np.concatenate(second)) == list(range(10))
+    assert order(True, 0, range(6)) == first + second
+    assert second != first != order(True, 1, range(3))
+
+
+def test_random_tokens_differ_by_step_and_repeat_by_seed():
+    first, again, second = (np.array(RandomTokens(100, 2, 8, seed=0).batch(step).input_ids) for step in (0, 0, 1))
+    assert first.shape == (2, 8)
+    assert (first == again).all()
+    assert (first != second).any()

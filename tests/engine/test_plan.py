@@ -1,0 +1,84 @@
+from dataclasses import replace
+from functools import cache
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from transformers import AutoConfig
+
+from megatrain import DoesNotFit, Settings
+from megatrain.engine.decoder import Decoder
+from megatrain.engine.plan import Resources, make_plan
+from tests.command import composed
+
+H100, H200 = Resources(131 * 10**9, 84 * 10**9), Resources(131 * 10**9, 149 * 10**9)
+REFERENCE = Settings(batch_size=96, seq_len=1024)
+
+
+@cache
+def decoder(name):
+    return Decoder(AutoConfig.for_model(**composed(f"model={name}").model.shape), torch.bfloat16)
+
+
+@pytest.mark.parametrize(
+    ("name", "parameters"),
+    [
+        ("3b", 3_085_938_688),
+        ("7b", 7_615_616_512),
+        ("14b", 14_770_033_664),
+        ("32b", 32_763_876_352),
+        ("72b", 72_706_203_648),
+    ],
+)
+def test_shapes_have_the_published_parameter_counts(name, parameters):
+    assert decoder(name).parameters == parameters
+
+
+def test_14b_fits_an_h200_only_by_keeping_state_on_it():
+    size = decoder("14b").size()
+    policy = make_plan(size, REFERENCE, H200).policy
+    assert policy.resident_units > 0
+    assert (policy.wave_size, policy.checkpoint_interval) == (96, 1)
+    with pytest.raises(DoesNotFit, match="fit with placement=auto, or with layers="):
+        make_plan(size, replace(REFERENCE, placement="host"), H200)
+
+
+def test_host_placement_takes_14_bytes_a_parameter_and_keeps_nothing_on_the_gpu():
+    plan = make_plan(decoder("7b").size(), replace(REFERENCE, placement="host"), H100)
+    assert plan.policy.resident_units == 0
+    assert 14 < plan.host_bytes / decoder("7b").parameters < 15
+
+
+def test_spare_memory_is_spent_on_recomputing_less():
+    settings = replace(REFERENCE, placement="host", batch_size=8)
+    assert make_plan(decoder("7b").size(), settings, H200).policy.kept_layers == 28
+
+
+@given(
+    name=st.sampled_from(["3b", "7b", "14b"]),
+    host_gb=st.integers(8, 300),
+    gpu_gb=st.integers(4, 150),
+    settings=st.builds(
+        Settings,
+        batch_size=st.integers(1, 200),
+        seq_len=st.sampled_from([100, 1024, 32768]),
+        placement=st.sampled_from(["auto", "host"]),
+        micro_batch_size=st.none() | st.integers(1, 64),
+        gpu_gb=st.none() | st.integers(4, 150),
+    ),
+)
+def test_a_plan_keeps_its_budgets_and_every_remedy_fits(name, host_gb, gpu_gb, settings):
+    size, resources = decoder(name).size(), Resources(host_gb * 10**9, gpu_gb * 10**9)
+    try:
+        attempts = [(make_plan(size, settings, resources), settings)]
+    except DoesNotFit as error:
+        attempts = []
+        for remedy in map(dict, error.remedies):
+            model = replace(size, layers=size.layers[: remedy.pop("layers", None)])
+            attempts.append((make_plan(model, replace(settings, **remedy), resources), replace(settings, **remedy)))
+    for plan, asked in attempts:
+        assert plan.host_bytes <= resources.host_bytes
+        assert plan.device_bytes <= min(gpu_gb, asked.gpu_gb or gpu_gb) * 1e9
+        assert plan.policy.micro_batch_size <= plan.policy.wave_size <= asked.batch_size
+        assert asked.placement == "auto" or plan.policy.resident_units == 0
