@@ -10,8 +10,26 @@ from omegaconf.errors import OmegaConfBaseException
 from megatrain.errors import InputError, first_line, require_choice, require_range
 from megatrain.settings import Settings, check_setting
 
-SYSTEMS = ("megatrain",)
-TASKS = ("train",)
+# Each system, and the keys under `system` that it reads.
+SYSTEMS = {
+    "megatrain": (
+        "placement",
+        "wave_size",
+        "checkpoint_interval",
+        "kept_layers",
+        "compile",
+        "weight_slots",
+        "gradient_slots",
+        "overlap_update",
+    ),
+    "zero3": (),
+    "zero3_tuned": ("liger", "offload_ratio"),
+    "reflow": ("liger",),
+    "infinity": ("disk_dir",),
+    "fsdp": (),
+    "native": (),
+}
+TASKS = ("train", "report")
 SCHEDULES = ("constant", "linear", "cosine")
 MOST_LAYERS = 4096
 
@@ -27,6 +45,9 @@ class SystemConfig:
     weight_slots: int = Settings.weight_slots
     gradient_slots: int = Settings.gradient_slots
     overlap_update: bool = Settings.overlap_update
+    offload_ratio: float = 1.0
+    liger: bool = False
+    disk_dir: str | None = None
 
 
 @dataclass
@@ -34,6 +55,7 @@ class ModelConfig:
     name: str = "tiny"
     path: str | None = None
     layers: int | None = None
+    width: float = 1.0
     shape: dict[str, Any] = field(default_factory=dict)
 
 
@@ -72,11 +94,13 @@ class MemoryConfig:
 @dataclass
 class MeasureConfig:
     warmup_steps: int = 1
+    timeout_seconds: float | None = None
 
 
 @dataclass
 class Config:
     task: str = "train"
+    experiment: str | None = None
     system: SystemConfig = field(default_factory=SystemConfig)
     model: ModelConfig = field(default_factory=ModelConfig)
     data: DataConfig = field(default_factory=DataConfig)
@@ -85,6 +109,7 @@ class Config:
     memory: MemoryConfig = field(default_factory=MemoryConfig)
     measure: MeasureConfig = field(default_factory=MeasureConfig)
     results_dir: str = "results"
+    skip_done: bool = False
 
     @property
     def is_tiny(self) -> bool:
@@ -124,6 +149,11 @@ def _check(config: Config) -> None:
     require_choice("system", config.system.name, SYSTEMS)
     require_choice("optim.schedule", config.optim.schedule, SCHEDULES)
     require_range("model.layers", config.model.layers, 1, MOST_LAYERS)
+    require_range("model.width", config.model.width, 0.125, 64)
+    require_range("system.offload_ratio", config.system.offload_ratio, 0, 1)
+    require_range("measure.timeout_seconds", config.measure.timeout_seconds, 0)
+    if config.model.path and config.model.width != 1:
+        raise InputError("model.width scales a shape, so it cannot be used with model.path.")
     require_range("train.steps", config.train.steps, 1)
     require_range("optim.warmup_steps", config.optim.warmup_steps, 0)
     require_range("measure.warmup_steps", config.measure.warmup_steps, 0)
@@ -142,8 +172,11 @@ def _with_defaults(config: Config) -> Config:
         steps, batch_size, seq_len, lr = 40, 8, 256, 2e-3
     else:
         steps, batch_size, seq_len, lr = 5, 96, 1024, 1e-5
+    # A sweep gives one set of overrides to all its systems. Each takes only its own, and its record shows no other.
+    own = {name: getattr(config.system, name) for name in SYSTEMS[config.system.name]}
     return replace(
         config,
+        system=SystemConfig(config.system.name, **own),
         model=replace(model, layers=model.layers or model.shape.get("num_hidden_layers")),
         train=replace(
             train,

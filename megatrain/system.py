@@ -22,6 +22,3 @@ class System(Protocol):
 
     def describe(self) -> dict[str, Any]:
         """The choices that the system made for this run, for the record."""
-
-    def close(self) -> None:
-        """Stop threads and free memory."""

@@ -25,7 +25,7 @@ from megatrain.engine.slots import WeightSlots
 from megatrain.engine.state import UnitState
 from megatrain.engine.streams import Streams
 from megatrain.engine.units import Unit
-from megatrain.engine.weights import RandomWeights, StoredWeights, Weights
+from megatrain.engine.weights import Weights, open_weights
 from megatrain.errors import InputError, MegaTrainError, Unsupported, require_range
 from megatrain.machine import free_host_bytes, usable_cores
 from megatrain.settings import Settings
@@ -72,7 +72,7 @@ class Engine:
         self._decoder = decoder = Decoder(model, DTYPES[compute_dtype(settings.dtype, has_gpu)])
         decoder.check_length(settings.seq_len)
         self.plan = make_plan(decoder.size(), settings, free_resources(device))
-        source = RandomWeights(decoder, settings.seed) if weights is None else StoredWeights(decoder, weights)
+        source = open_weights(decoder, weights, settings.seed)
 
         with self._on_device():
             self._states = self._load(source)

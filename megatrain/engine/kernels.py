@@ -1,7 +1,7 @@
 """The arithmetic of a layer and of the loss, compiled when that pays."""
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -18,11 +18,17 @@ _FLASH_FIRST = [SDPBackend.FLASH_ATTENTION, *_FALLBACKS]
 _MOST_GRAPHS = 32
 
 
+def fastest_attention(device: torch.device, fixed_shape: bool) -> AbstractContextManager[Any]:
+    """cuDNN's attention is the fastest, but it builds a new kernel for every shape."""
+    if device.type != "cuda":
+        return nullcontext()
+    return sdpa_kernel(_CUDNN_FIRST if fixed_shape else _FLASH_FIRST, set_priority=True)
+
+
 class Kernels:
     """Layers are passed in as arguments, so all layers of a kind share one compiled graph.
 
-    The planned shape gets a graph of its own and cuDNN attention. All other shapes share a graph with symbolic sizes,
-    and use flash attention, because cuDNN would build a new kernel for each of them.
+    The planned shape gets a graph of its own. All other shapes share a graph with symbolic sizes.
     """
 
     def __init__(self, compiled: bool, planned_shape: tuple[int, int]) -> None:
@@ -57,8 +63,7 @@ class Kernels:
     def _choosing(self, hidden: Tensor) -> Iterator[bool]:
         dynamic = hidden.shape[:2] != self._planned_shape
         with ExitStack() as stack:
-            if hidden.is_cuda:
-                stack.enter_context(sdpa_kernel(_FLASH_FIRST if dynamic else _CUDNN_FIRST, set_priority=True))
+            stack.enter_context(fastest_attention(hidden.device, fixed_shape=not dynamic))
             if self._compiled:
                 stack.enter_context(torch._dynamo.config.patch(recompile_limit=_MOST_GRAPHS, specialize_float=True))
                 # Otherwise sizes that happen to be equal at first, such as the width and a head's size, stay tied.

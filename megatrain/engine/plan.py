@@ -113,7 +113,7 @@ class _Search:
             micros = [min(settings.micro_batch_size, rows)]
         else:
             most = max(1, (32768 if self.work.has_gpu else 4096) // settings.seq_len)
-            micros = list(dict.fromkeys(_even_share(rows, limit) for limit in _halvings(min(most, rows))))
+            micros = list(dict.fromkeys(even_share(rows, limit) for limit in _halvings(min(most, rows))))
         for micro in micros:
             waves = [rows] if settings.wave_size else [min(n * micro, rows) for n in _halvings(math.ceil(rows / micro))]
             yield from ((micro, wave) for wave in waves)
@@ -160,7 +160,7 @@ def _halvings(value: int) -> list[int]:
     return [value] if value == 1 else [value, *_halvings(math.ceil(value / 2))]
 
 
-def _even_share(rows: int, limit: int) -> int:
+def even_share(rows: int, limit: int) -> int:
     """A micro-batch size up to `limit`. One that divides the batch is preferred, since one shape compiles once."""
     divisors = (share for share in range(limit, limit // 2, -1) if rows % share == 0)
     return next(divisors, math.ceil(rows / math.ceil(rows / limit)))

@@ -23,6 +23,10 @@ class Weights(Protocol):
         """Write the unit's weights into a zeroed fp32 array."""
 
 
+def open_weights(decoder: Decoder, path: str | os.PathLike[str] | None, seed: int) -> Weights:
+    return RandomWeights(decoder, seed) if path is None else StoredWeights(decoder, path)
+
+
 class RandomWeights:
     """The model's own initialisation, drawn on the device that holds `flat`. Each unit has its own seed."""
 

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 from functools import cache
+from typing import Any
 
 import torch
 from transformers import AutoConfig, PreTrainedConfig
@@ -64,7 +65,19 @@ def _model_config(model: ModelConfig) -> PreTrainedConfig:
         config = load_config(model.path)
     else:
         try:
-            config = AutoConfig.for_model(**model.shape)
+            config = AutoConfig.for_model(**_widened(model.shape, model.width))
+        except InputError:
+            raise
         except Exception as error:  # each config class validates in its own way
             raise InputError(f"Bad model.shape: {first_line(error)[:200]}") from error
     return with_depth(config, model.layers) if model.layers else config
+
+
+def _widened(shape: dict[str, Any], width: float) -> dict[str, Any]:
+    """Heads keep their size and grow in number."""
+    keys = ("hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads")
+    scaled = {key: shape[key] * width for key in keys if key in shape}
+    for key, value in scaled.items():
+        if value != int(value):
+            raise InputError(f"model.width={width:g} would make {key} {value:g}, which is not a whole number.")
+    return {**shape, **{key: int(value) for key, value in scaled.items()}}

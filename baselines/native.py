@@ -1,0 +1,75 @@
+"""Plain PyTorch with everything on the device: fp32 weights, autocast, and fused AdamW."""
+
+import math
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from megatrain.baselines.plain import PlainModel, Setup, set_learning_rate
+from megatrain.baselines.sizing import free_gpu_bytes, micro_batch_size, token_bytes
+from megatrain.batch import Batch
+from megatrain.system import StepResult
+
+_FEWEST_TOKENS_WITHOUT_RECOMPUTING = 4096  # below this, casting weights and adding gradients cost more than it saves
+
+
+class TorchOptimizer:
+    """Clipping and AdamW, as a PyTorch user writes them."""
+
+    def __init__(self, model: PlainModel, setup: Setup) -> None:
+        groups, options = model.adamw_arguments()
+        self._parameters = list(model.module.parameters())
+        self._adamw = torch.optim.AdamW(groups, **options, fused=True)
+        self._clip = setup.settings.clip
+
+    def step(self, loss: Tensor, lr: float) -> StepResult:
+        gradients = [parameter.grad for parameter in self._parameters if parameter.grad is not None]
+        norm = torch.nn.utils.get_total_norm(gradients)
+        result = StepResult(loss.item(), norm.item(), skipped=not math.isfinite(norm.item()))
+        if not result.skipped:
+            if 0 < self._clip < result.grad_norm + 1e-6:
+                torch.nn.utils.clip_grads_with_norm_(self._parameters, self._clip, norm)
+            set_learning_rate(self._adamw, lr)
+            self._adamw.step()
+        self._adamw.zero_grad()
+        return result
+
+
+class Native:
+    def __init__(self, setup: Setup) -> None:
+        self._setup = setup
+        self._model = model = PlainModel(setup, torch.float32)
+        settings, size = setup.settings, model.decoder.size()
+        # Weights, gradients and two moments in fp32, and autocast's copy of the weights.
+        spare_bytes = free_gpu_bytes(setup) - 18 * model.decoder.parameters
+        per_token = partial(token_bytes, setup, size, fused_loss=False, residual_bytes=4)
+        wanted_tokens = min(settings.batch_size * settings.seq_len, _FEWEST_TOKENS_WITHOUT_RECOMPUTING)
+        if settings.micro_batch_size:
+            wanted_tokens = settings.micro_batch_size * settings.seq_len
+        kept_bytes = max(wanted_tokens, settings.seq_len) * per_token(recomputes=False)
+        self._recomputes = setup.has_gpu and kept_bytes > spare_bytes
+        self._rows = micro_batch_size(setup, spare_bytes, per_token(recomputes=self._recomputes))
+        if self._recomputes:
+            model.recompute_layers()
+        for _ in model.load():
+            pass
+        self._optimizer = TorchOptimizer(model, setup)
+
+    def step(self, batch: Batch, lr: float) -> StepResult:
+        device, dtype = self._setup.device, self._setup.dtype
+        total = torch.zeros((), device=device)
+        for inputs, share, _ in self._model.micro_batches(batch, self._rows):
+            with torch.autocast(device.type, dtype, enabled=dtype != torch.float32):
+                loss = self._model.module(**inputs).loss * share
+            loss.backward()
+            total += loss.detach()
+        return self._optimizer.step(total, lr)
+
+    def flush(self) -> None:
+        if self._setup.has_gpu:
+            torch.cuda.synchronize()
+
+    def describe(self) -> dict[str, Any]:
+        return {"micro_batch_size": self._rows, "recomputes": self._recomputes}

@@ -1,0 +1,101 @@
+"""What every baseline shares: an ordinary transformers model with the engine's weights, and its micro-batches."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedConfig
+
+from megatrain.batch import IGNORED, Batch, split
+from megatrain.engine.decoder import Decoder
+from megatrain.engine.kernels import fastest_attention
+from megatrain.engine.skeleton import move_buffers
+from megatrain.engine.units import Unit
+from megatrain.engine.weights import open_weights
+from megatrain.settings import BETAS, EPSILON, Settings
+
+
+@dataclass(frozen=True)
+class Setup:
+    model: PreTrainedConfig
+    weights: str | None  # None for a random start
+    settings: Settings
+    device: torch.device
+    dtype: torch.dtype
+    scratch: Path  # an empty folder on disk, removed after the run
+    micro_batch_limit: int | None  # set when a larger micro-batch has run out of memory
+
+    @property
+    def has_gpu(self) -> bool:
+        return self.device.type == "cuda"
+
+
+class PlainModel:
+    """The model's parameters have the type `stored`, and get their values from `load`."""
+
+    def __init__(self, setup: Setup, stored: torch.dtype) -> None:
+        self._setup = setup
+        self.decoder = Decoder(setup.model, stored)
+        self.module = self.decoder.model
+        self._weights = open_weights(self.decoder, setup.weights, setup.settings.seed)
+
+    def load(self) -> Iterator[tuple[Unit, list[nn.Parameter]]]:
+        """Put one unit at a time on the compute device, so that the caller can offload it before the next."""
+        for unit in self.decoder.units:
+            master = torch.zeros(unit.size, dtype=torch.float32, device=self._setup.device)
+            self._weights.fill(unit, master)
+            parameters = [nn.Parameter(view.to(self.decoder.dtype, copy=True)) for view in unit.views(master)]
+            del master
+            for entry, parameter in zip(unit.entries, parameters, strict=True):
+                entry.assign(parameter)
+            yield unit, parameters
+        move_buffers(self.module, self._setup.device)
+        torch.manual_seed(self._setup.settings.seed)  # for dropout
+
+    def recompute_layers(self) -> None:
+        self.module.gradient_checkpointing_enable(gradient_checkpointing_kwargs={"use_reentrant": False})
+
+    def adamw_arguments(self) -> tuple[list[dict[str, Any]], dict[str, Any]]:
+        """The parameter groups and options that make an AdamW equal the engine's."""
+        settings = self._setup.settings
+        groups: dict[bool, list[nn.Parameter]] = {True: [], False: []}
+        for unit in self.decoder.units:
+            for entry in unit.entries:
+                groups[entry.decays].append(getattr(*entry.owners[0]))
+        return (
+            [
+                {"params": group, "weight_decay": settings.weight_decay if decays else 0.0}
+                for decays, group in groups.items()
+                if group
+            ],
+            {"lr": settings.lr, "betas": BETAS, "eps": EPSILON},
+        )
+
+    def micro_batches(self, batch: Batch, rows: int) -> Iterator[tuple[dict[str, Any], float, bool]]:
+        """Each micro-batch's arguments, its share of the step's targets, and whether it is the last.
+
+        The caller's forward and backward passes run with the attention kernel that the engine would choose.
+        """
+        settings, device = self._setup.settings, self._setup.device
+        parts = split(
+            batch,
+            most_rows=settings.micro_batch_size or settings.batch_size,
+            most_tokens=rows * settings.seq_len,
+            seq_len=settings.seq_len,
+            align=64 if self._setup.has_gpu else 4,
+        )
+        for part in parts:
+            tensors: dict[str, Tensor] = {
+                name: torch.from_numpy(array).to(device) for name, array in vars(part).items()
+            }
+            share = int((part.labels[:, 1:] != IGNORED).sum()) / batch.targets
+            with fastest_attention(device, fixed_shape=part.input_ids.shape == (rows, settings.seq_len)):
+                yield {**tensors, "use_cache": False}, share, part is parts[-1]
+
+
+def set_learning_rate(optimizer: Any, lr: float) -> None:
+    for group in optimizer.param_groups:
+        group["lr"] = lr

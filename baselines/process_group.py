@@ -1,0 +1,14 @@
+"""A process group of one, which DeepSpeed and FSDP need, without a launcher or a port."""
+
+import os
+import sys
+
+import torch.distributed as dist
+
+
+def join_alone(backend: str) -> None:
+    os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1")  # DeepSpeed reads them
+    if sys.platform == "linux":  # there are no peers, so nothing should listen beyond this machine
+        os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
+    if not dist.is_initialized():
+        dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)

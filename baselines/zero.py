@@ -1,0 +1,118 @@
+"""DeepSpeed ZeRO-3: offloaded to the CPU, tuned with Liger, with Reflow's overlapped optimizer, or on disk."""
+
+import logging
+import math
+import os
+import shutil
+from typing import Any
+
+import deepspeed
+import torch
+from torch import nn
+
+from megatrain.baselines.plain import PlainModel, Setup, set_learning_rate
+from megatrain.baselines.process_group import join_alone
+from megatrain.baselines.sizing import free_gpu_bytes, micro_batch_size, token_bytes
+from megatrain.baselines.zero_config import BUCKET, PREFETCH, zero_config
+from megatrain.baselines.zero_operators import build_operators
+from megatrain.batch import Batch
+from megatrain.config import SystemConfig
+from megatrain.errors import Unsupported
+from megatrain.system import StepResult
+
+
+class Zero:
+    def __init__(self, setup: Setup, system: SystemConfig) -> None:
+        self._setup = setup
+        self._system = system
+        self._model = model = PlainModel(setup, setup.dtype)
+        decoder = model.decoder
+        self._check(decoder.parameters)
+        if system.liger:
+            _apply_liger(model.module)
+        model.recompute_layers()
+        deepspeed.utils.logger.setLevel(logging.ERROR)
+        if setup.has_gpu:
+            # PyTorch's pinned allocator rounds up to a power of two, which would nearly double the host memory.
+            os.environ["DS_PIN_MEMORY_BACKEND"] = "native"
+        build_operators(system.name, setup.has_gpu)
+
+        self._rows = self._micro_batch_size()
+        self._config = zero_config(system, setup, self._rows, decoder.parameters)
+        backend = "nccl" if setup.has_gpu else "gloo"
+        join_alone(backend)
+        deepspeed.init_distributed(backend, verbose=False)
+        partitioned: Any = None
+        for _, parameters in model.load():  # partitioned as they come, so the model never has to fit the GPU
+            if partitioned is None:
+                deepspeed.zero.Init(module=nn.ParameterList(parameters), config_dict_or_path=self._config)
+                partitioned = parameters[0]
+            else:
+                partitioned.convert_to_zero_parameters(param_list=parameters)
+        groups, options = model.adamw_arguments()
+        self._config["optimizer"] = {"type": "AdamW", "params": options}
+        self._engine, *_ = deepspeed.initialize(model=model.module, model_parameters=groups, config=self._config)
+
+    def step(self, batch: Batch, lr: float) -> StepResult:
+        engine = self._engine
+        set_learning_rate(engine.optimizer, lr)  # now, because Reflow starts to update during backward
+        total = torch.zeros((), device=self._setup.device)
+        for inputs, share, last in self._model.micro_batches(batch, self._rows):
+            engine.set_gradient_accumulation_boundary(last)
+            loss = engine(**inputs).loss * share
+            engine.backward(loss, scale_wrt_gas=False)
+            engine.step()
+            total += loss.detach()
+        applied = engine.was_step_applied()
+        return StepResult(total.item(), float(engine.get_global_grad_norm()) if applied else math.inf, not applied)
+
+    def flush(self) -> None:
+        if self._system.name == "reflow":  # it commits its moments behind the next forward pass
+            self._engine.optimizer._wait_for_pending_state_updates()
+        if self._setup.has_gpu:
+            torch.cuda.synchronize()
+
+    def describe(self) -> dict[str, Any]:
+        return {
+            "micro_batch_size": self._rows,
+            "liger": self._system.liger,
+            "optimizer": type(self._engine.optimizer).__name__,
+            "deepspeed": self._config,
+        }
+
+    def _check(self, parameters: int) -> None:
+        setup, system = self._setup, self._system
+        if system.name == "reflow" and not setup.has_gpu:
+            raise Unsupported("Reflow needs a GPU.")
+        if system.liger and not setup.has_gpu:
+            raise Unsupported(f"{system.name} uses Liger kernels, which need a GPU. system.liger=false runs without.")
+        if system.name == "reflow" and setup.dtype == torch.float32:
+            raise Unsupported("Reflow does not train in fp32. Set train.dtype=bf16.")
+        needed_bytes, free_bytes = 16 * parameters, shutil.disk_usage(setup.scratch).free
+        if system.name == "infinity" and needed_bytes > free_bytes:
+            raise Unsupported(
+                f"ZeRO-Infinity needs {needed_bytes / 1e9:,.0f} GB of disk, and there is {free_bytes / 1e9:,.0f} GB. "
+                "Point system.disk_dir at a larger one."
+            )
+
+    def _micro_batch_size(self) -> int:
+        setup, system, decoder = self._setup, self._system, self._model.decoder
+        largest = max(entry.placeholder.numel() for unit in decoder.units for entry in unit.entries)
+        element = setup.dtype.itemsize
+        # Buckets and prefetched weights; the largest parameter with its gradient; and the state that stays here.
+        fixed_bytes = element * (BUCKET + PREFETCH + 3 * largest) + 18 * (1 - system.offload_ratio) * decoder.parameters
+        if system.name == "reflow":
+            fixed_bytes += element * decoder.parameters
+        per_token = token_bytes(setup, decoder.size(), recomputes=True, fused_loss=system.liger, residual_bytes=element)
+        return micro_batch_size(setup, free_gpu_bytes(setup) - fixed_bytes, per_token)
+
+
+def _apply_liger(module: Any) -> None:
+    try:
+        from liger_kernel.transformers import monkey_patch
+    except ImportError as error:
+        raise Unsupported('Liger kernels are not installed. Install the extra: pip install ".[liger]"') from error
+    family = module.config.model_type
+    if family not in monkey_patch.MODEL_TYPE_TO_APPLY_LIGER_FN:
+        raise Unsupported(f"Liger has no kernels for {family!r}. system.liger=false runs without.")
+    monkey_patch.MODEL_TYPE_TO_APPLY_LIGER_FN[family](model=module)

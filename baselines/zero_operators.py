@@ -1,0 +1,36 @@
+"""Builds the C++ operators that DeepSpeed compiles on first use, and says what is missing if it cannot."""
+
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+from deepspeed.ops import op_builder
+from filelock import FileLock
+from torch.utils.cpp_extension import _get_build_directory
+
+from megatrain.errors import Unsupported, first_line
+
+
+def build_operators(system: str, has_gpu: bool) -> None:
+    builders = [op_builder.CPUAdamBuilder() if system != "reflow" else op_builder.ReflowCPUAdamBuilder()]
+    builders.append(op_builder.PinMemoryBuilder() if has_gpu else op_builder.ShareMemCommBuilder())
+    if system == "infinity":
+        builders.append(op_builder.AsyncIOBuilder())
+        if not builders[-1].is_compatible(verbose=False):
+            raise Unsupported("ZeRO-Infinity needs libaio, which is missing. On Debian, install libaio-dev.")
+    with ThreadPoolExecutor() as pool:  # side by side, since each takes up to a minute
+        list(pool.map(_build, builders))
+
+
+def _build(builder: Any) -> None:
+    folder = Path(_get_build_directory(builder.name, verbose=False))
+    with FileLock(folder / "megatrain.lock"):
+        # A run that was killed while building leaves PyTorch's lock file, on which the next would wait for ever.
+        (folder / "lock").unlink(missing_ok=True)
+        try:
+            builder.load(verbose=False)
+        except Exception as error:  # DeepSpeed raises plain Exceptions too
+            raise Unsupported(
+                f"DeepSpeed cannot build its operator {builder.name}, for which it needs g++, and with a GPU the CUDA "
+                f"toolkit: {first_line(error)[:300]}"
+            ) from error

@@ -1,0 +1,2 @@
+# PyTorch FSDP2 with CPU offload.
+name: fsdp

@@ -1,0 +1,2 @@
+# ZeRO-Infinity, with master weights, moments and gradients on disk.
+name: infinity

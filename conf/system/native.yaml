@@ -1,0 +1,2 @@
+# Plain PyTorch with everything on the device.
+name: native

@@ -1,0 +1,83 @@
+"""The real libraries, started by the harness, train as the engine does."""
+
+import importlib.util
+
+import pytest
+import torch
+
+from tests.command import read_records, run_command, write_rows
+from tests.reference import saved_model, uneven_batch
+
+TRAINING = (
+    "train.steps=4",
+    "train.batch_size=7",
+    "train.micro_batch_size=3",
+    "optim.lr=1e-3",
+    "optim.weight_decay=0.5",
+)
+SCHEDULE = ("optim.clip=0.3", "optim.schedule=linear")
+
+
+def sweep(folder, systems, *overrides, **model):
+    """11 rows make steps of 7 and 4, so micro-batches differ in rows, in targets, and in number from step to step."""
+    saved_model(folder / "model", **model)
+    batch = uneven_batch(0, rows=11)
+    rows = [{"input_ids": i.tolist(), "labels": t.tolist()} for i, t in zip(batch.input_ids, batch.labels, strict=True)]
+    inputs = ("model.path=model", f"data.path={write_rows(folder / 'rows.jsonl', rows)}")
+    done = run_command(folder, "-m", f"system=megatrain,{systems}", *inputs, *TRAINING, *SCHEDULE, *overrides)
+    assert done.returncode == 0, done.stderr
+    engine, *others = read_records(folder)
+    assert [record["config"]["system"]["name"] for record in others] == systems.split(",")
+    assert min(engine["grad_norms"]) > 0.3  # clipping fires
+    return engine, others
+
+
+def assert_agree(engine, others, loss, norm):
+    for record in others:
+        name = record["config"]["system"]["name"]
+        assert (name, record["status"], record["error"]) == (name, "ok", None)
+        assert record["losses"] == pytest.approx(engine["losses"], rel=loss), name
+        assert record["grad_norms"] == pytest.approx(engine["grad_norms"], rel=norm), name
+        assert record["step_tokens"] == engine["step_tokens"]
+
+
+@pytest.mark.parametrize("tied", [False, True])
+def test_fp32_losses_and_norms_equal_the_engines(tmp_path, tied):
+    engine, others = sweep(tmp_path, "zero3,fsdp,native", "train.dtype=fp32", tie_word_embeddings=tied)
+    assert_agree(engine, others, loss=2e-6, norm=2e-5)
+    assert others[0]["plan"]["optimizer"] == "DeepSpeedZeroOptimizer_Stage3"
+
+
+def test_infinity_equals_the_engine_or_names_libaio(tmp_path):
+    engine, (infinity,) = sweep(tmp_path, "infinity", "train.dtype=fp32", intermediate_size=16384)
+    if infinity["status"] == "unsupported":
+        assert "libaio" in infinity["error"]
+        pytest.skip("libaio is missing")
+    assert_agree(engine, [infinity], loss=2e-6, norm=2e-5)
+    assert [path.suffix for path in (tmp_path / "results/records").iterdir() if path.suffix != ".lock"] == [".json"] * 2
+
+
+def test_partial_offloading_equals_the_engine(tmp_path):
+    overrides = ("train.dtype=fp32", "system.liger=false", "system.offload_ratio=0.5")
+    engine, (tuned,) = sweep(tmp_path, "zero3_tuned", *overrides)
+    assert_agree(engine, [tuned], loss=2e-6, norm=2e-5)
+    assert tuned["plan"]["deepspeed"]["zero_optimization"]["offload_optimizer"]["ratio"] == 0.5
+
+
+def test_bf16_tracks_the_engine(tmp_path):
+    assert_agree(*sweep(tmp_path, "zero3,fsdp,native", "train.dtype=bf16"), loss=3e-3, norm=3e-2)
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="they run on a GPU")
+def test_a_baseline_that_cannot_run_says_why_and_does_not_fall_back(tmp_path):
+    _, (tuned, reflow) = sweep(tmp_path, "zero3_tuned,reflow")
+    for record, cause in ((tuned, "Liger kernels, which need a GPU"), (reflow, "Reflow needs a GPU")):
+        assert (record["status"], record["losses"]) == ("unsupported", [])
+        assert cause in record["error"]
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not importlib.util.find_spec("liger_kernel"), reason="needs the liger extra")
+@pytest.mark.parametrize("system", ["zero3", "zero3_tuned", "reflow", "fsdp", "native"])
+def test_bf16_tracks_the_engine_on_a_gpu(tmp_path, system):
+    assert_agree(*sweep(tmp_path, system, family="qwen2"), loss=3e-3, norm=3e-2)
