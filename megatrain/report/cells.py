@@ -1,0 +1,123 @@
+"""How runs are named, ordered, compared and written in a table."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import pandas as pd
+
+from megatrain.config import SYSTEMS
+from megatrain.report.runs import plain_text
+
+MISSING = "not run"
+EMPTY = "-"
+PAPER = "paper, second-hand"
+GROUP = ["machine", "workload"]  # ratios are formed only among runs that agree on these
+
+HEADINGS = {
+    "batch": "Batch",
+    "tokens_per_second": "Tokens/s",
+    "step_seconds": "Step seconds",
+    "tflops": "TFLOPS",
+    "tflops_paper": "TFLOPS (paper's count)",
+    "host_gb": "Host GB",
+    "gpu_gb": "GPU GB",
+    "micro_batch": "Micro-batch",
+}
+_ALWAYS_SHOWN = ("model.width", "data.path", "memory.gpu_gb", "memory.host_gb")
+
+
+@dataclass(frozen=True)
+class Table:
+    name: str  # of its files
+    title: str
+    note: str
+    cells: pd.DataFrame  # of text
+    label_columns: int  # how many of the first columns say what a row is
+    plot: bytes | None = None  # SVG
+
+
+def number(value: float) -> str:
+    if math.isnan(value):
+        return EMPTY
+    return f"{value:,.0f}" if abs(value) >= 100 or value == int(value) else f"{value:.3g}"
+
+
+def cell(run: Any, metric: str) -> str:
+    """A run's figure, with the spread of its steps, or why there is none."""
+    if run.status != "ok":
+        return run.status.replace("_", " ")
+    value = getattr(run, metric)
+    text = number(value)
+    if (spread := step_spread(run, metric)) and spread[0] != spread[1]:
+        text += f" ({number(spread[0])} to {number(spread[1])})"
+    caveat = getattr(run, "caveat", None)
+    return f"{text} ({caveat})" if isinstance(caveat, str) and not math.isnan(value) else text
+
+
+def metric_cells(run: Any, metrics: tuple[str, ...], spread_of: str = "step_seconds") -> dict[str, str]:
+    """One row's figures. A run without a result says so once."""
+    if run.status != "ok":
+        return {HEADINGS[metric]: cell(run, metric) if metric == metrics[0] else EMPTY for metric in metrics}
+    return {
+        HEADINGS[metric]: cell(run, metric) if metric == spread_of else number(getattr(run, metric))
+        for metric in metrics
+    }
+
+
+def step_spread(run: Any, metric: str) -> tuple[float, float] | None:
+    """The metric at the pace of the run's fastest and slowest timed step, the lower first."""
+    if math.isnan(run.fastest_step) or metric.endswith("_gb"):
+        return None
+    if metric == "step_seconds":
+        return run.fastest_step, run.slowest_step
+    work = getattr(run, metric) * run.step_seconds
+    return work / run.slowest_step, work / run.fastest_step
+
+
+def system_order(system: str) -> tuple[int, bool, str]:
+    name = system.replace(",", " ").partition(" ")[0]
+    return [*SYSTEMS, name].index(name), system.startswith("megatrain auto"), system
+
+
+def speed_ups(runs: pd.DataFrame, placement: str, speed: str = "tokens_per_second") -> pd.Series:
+    """For each run, how many times as fast the engine was on the same machine and workload."""
+    finished = runs[runs["status"] == "ok"]
+    engines = finished[finished["system"].str.startswith(f"megatrain {placement}")]
+    # Among several, the one with the least set by hand stands for the engine.
+    plainest = engines.sort_values("system", key=lambda labels: labels.str.len(), kind="stable").drop_duplicates(GROUP)
+    engine_speed = {(run.machine, run.workload): (run.Index, getattr(run, speed)) for run in plainest.itertuples()}
+    ratios = pd.Series(math.nan, index=runs.index)
+    for run in finished.itertuples():
+        index, engine = engine_speed.get((run.machine, run.workload), (run.Index, math.nan))
+        if index != run.Index:
+            ratios[run.Index] = engine / getattr(run, speed)
+    return ratios
+
+
+def ratio(value: float) -> str:
+    return EMPTY if math.isnan(value) else f"{value:.2f}x"
+
+
+def labelled(runs: pd.DataFrame) -> pd.DataFrame:
+    """Add `source` and `setting`, which between them tell apart any two groups of runs."""
+    plain = pd.Series([_setting(run) for run in runs.itertuples()], index=runs.index)
+    settings = plain.copy()
+    for _, alike in runs.groupby([runs["machine"], plain]):
+        keys = sorted({key for values in alike["settings"] for key in values})
+        differing = [key for key in keys if len({repr(values.get(key)) for values in alike["settings"]}) > 1]
+        for index, values in alike["settings"].items():
+            settings[index] += "".join(f", {key}={values.get(key, 'default')}" for key in differing)
+    return runs.assign(
+        source=runs["hardware"] + ", machine " + runs["machine"].str[:6], setting=settings.map(plain_text)
+    )
+
+
+def _setting(run: Any) -> str:
+    settings = run.settings
+    parts = [run.model]
+    if settings.get("model.layers") not in (None, settings.get("model.shape.num_hidden_layers")):
+        parts.append(f"{number(run.layers)} layers")
+    parts.append(f"{number(run.batch)} x {number(run.seq_len)} tokens")
+    parts += [f"{key}={settings[key]}" for key in _ALWAYS_SHOWN if key in settings]
+    return ", ".join(parts + [settings["kind"]] * (settings["kind"] != "measured"))

@@ -1,0 +1,135 @@
+"""The paper's tables: their shapes, their values, and which of our runs belong in each."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from importlib.resources import files
+from typing import Any
+
+import pandas as pd
+
+from megatrain.report.cells import PAPER, number
+
+CITATION = (
+    'The paper is "MegaTrain: Full Precision Training of 100B+ Parameter Large Language Models on a Single GPU" (Yuan '
+    "et al., arXiv 2604.05091). Its values here are second-hand: they come from published summaries, and not from the "
+    "paper's text."
+)
+_MODELS = ("7b", "14b", "32b", "72b", "120b")
+_SWITCHES = {
+    ("weight_slots", 1): "no double buffering",
+    ("gradient_slots", 1): "no gradient buffers",
+    ("overlap_update", False): "no update overlap",
+    ("compile", False): "no compilation",
+}
+
+
+@dataclass(frozen=True)
+class Shape:
+    """With one metric, a table has a column for each system. With several, it has a row for each."""
+
+    experiment: str
+    title: str
+    axis: str
+    case: Callable[[Any], str]  # a run's place on the axis
+    metrics: tuple[str, ...]
+    note: str
+    numeric: bool = False
+    takes_other_runs: bool = False  # whether a run outside the experiment counts, if it has the paper's setting
+
+    def select(self, runs: pd.DataFrame) -> pd.DataFrame:
+        chosen = runs["experiment"] == self.experiment
+        if self.takes_other_runs:
+            chosen |= pd.Series([_is_plain_shape(run) for run in runs.itertuples()], index=runs.index)
+        return runs[chosen]
+
+
+def paper_values(experiment: str) -> pd.DataFrame:
+    """The paper's figures, with the columns that tables read from our own runs."""
+    with files("megatrain.report").joinpath("paper.csv").open() as file:
+        values = pd.read_csv(file, dtype={"case": str})
+    values = values[values["experiment"] == experiment]
+    batches = values["batch"].map(lambda batch: "" if pd.isna(batch) else f"batch {number(batch)}").astype(str)
+    source = values["hardware"] + f" ({PAPER})"
+    return values.assign(source=source, machine=source, setting=batches, workload=values["case"] + batches)
+
+
+def _is_plain_shape(run: Any) -> bool:
+    settings = run.settings
+    changed = settings.keys() & {"model.path", "model.width", "data.path", "memory.gpu_gb", "memory.host_gb"}
+    full_depth = run.layers == settings.get("model.shape.num_hidden_layers")
+    return not run.experiment and run.model in _MODELS and full_depth and run.seq_len == 1024 and not changed
+
+
+def _switched(run: Any) -> str:
+    names = [name for (key, value), name in _SWITCHES.items() if run.options.get(key) == value]
+    if run.options.get("checkpoint_interval") not in (None, 1):
+        names.append(f"checkpoint interval {run.options['checkpoint_interval']}")
+    return ", ".join(names) or "everything on"
+
+
+SHAPES = (
+    Shape(
+        "throughput",
+        "Throughput by model size (Figures 1 and 7)",
+        "Model",
+        lambda run: run.model,
+        ("tflops_paper",),
+        "TFLOPS by the paper's count, 6 a token for every parameter.",
+        takes_other_runs=True,
+    ),
+    Shape(
+        "host_memory",
+        "Host memory by model size (Figure 4)",
+        "Model",
+        lambda run: run.model,
+        ("host_gb",),
+        "Peak host memory in GB. The paper's values for this figure were not recovered.",
+        takes_other_runs=True,
+    ),
+    Shape(
+        "ablation",
+        "Ablation (Table 4)",
+        "Variant",
+        _switched,
+        ("tflops_paper", "step_seconds", "gpu_gb"),
+        "With everything on, the paper keeps every fourth layer's input and this engine keeps every layer's. Without "
+        "gradient buffers, the paper has no pool of pinned slabs, and this engine has one gradient slot.",
+    ),
+    Shape(
+        "depth",
+        "Depth at the 7B width (Table 5, Figure 5)",
+        "Layers",
+        lambda run: f"{run.layers:g}",
+        ("tflops_paper",),
+        "TFLOPS by the paper's count. Its hardware for this figure is inferred.",
+        numeric=True,
+    ),
+    Shape(
+        "width",
+        "Width at 28 layers (Figure 6)",
+        "Width",
+        lambda run: f"{run.width:g}",
+        ("tflops_paper",),
+        "TFLOPS by the paper's count. Its widths are unknown and its hardware is inferred. Ours scale the 3B shape's "
+        "hidden and MLP sizes, so compare trends and not cells.",
+        numeric=True,
+    ),
+    Shape(
+        "long_context",
+        "Long context (Table 7)",
+        "Context",
+        lambda run: f"{run.seq_len:.0f}",
+        ("tflops_paper", "step_seconds", "tokens_per_second", "gpu_gb"),
+        "This table's count of FLOPs adds attention, its masked half included. Only the paper's last two rows fit that "
+        "count, and its 128K step is not possible on its GPU, so compare step seconds.",
+        numeric=True,
+    ),
+    Shape(
+        "small_gpu",
+        "Small GPUs (Table 9)",
+        "Model",
+        lambda run: run.model,
+        ("tflops_paper", "tokens_per_second", "gpu_gb", "host_gb"),
+        "The paper used 48 GB and 24 GB cards. Ours cap the memory of the card that is there, which keeps its speed.",
+    ),
+)

@@ -1,0 +1,133 @@
+"""Plots, as SVG. The paper's values are hatched or dashed, and whiskers span the fastest and the slowest step."""
+
+import io
+import math
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import matplotlib
+import pandas as pd
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from megatrain.report.cells import HEADINGS, PAPER, number, step_spread
+from megatrain.report.paper import Shape
+
+MOST_PANELS = 12
+MOST_BARS = 60
+
+_STYLE: Any = {
+    "font.size": 9,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "text.parse_math": False,  # a name with dollar signs is text
+    "svg.hashsalt": "megatrain",  # the same records give the same file
+}
+_COLOURS = {
+    "megatrain host": "#0b62b8",
+    "megatrain auto": "#56b4e9",
+    "zero3_tuned": "#d55e00",
+    "zero3": "#e69f00",
+    "reflow": "#cc79a7",
+    "infinity": "#8c6d31",
+    "fsdp": "#009e73",
+}
+
+Panel = tuple[str, list[str], pd.DataFrame]  # a title, a label for each bar, and its runs
+
+
+@matplotlib.rc_context(_STYLE)
+def comparison_plot(groups: Sequence[pd.DataFrame]) -> bytes | None:
+    panels = [(f"{runs['setting'].iloc[0]}\n{runs['source'].iloc[0]}", list(runs["system"]), runs) for runs in groups]
+    return _bars(panels, "tokens_per_second", same_scale=False)
+
+
+@matplotlib.rc_context(_STYLE)
+def experiment_plot(runs: pd.DataFrame, shape: Shape) -> bytes | None:
+    if shape.numeric:
+        return _lines(runs, shape)
+    panels = []
+    for source, group in runs.sort_values("ours", ascending=False, kind="stable").groupby("source", sort=False):
+        labels = list(group["case"] if shape.experiment == "ablation" else group["case"] + "  " + group["system"])
+        if len(set(labels)) < len(labels):
+            labels = [f"{label} ({setting})" for label, setting in zip(labels, group["setting"], strict=True)]
+        panels.append((str(source), labels, group))
+    return _bars(panels, shape.metrics[0], same_scale=True)
+
+
+def _bars(panels: list[Panel], metric: str, same_scale: bool) -> bytes | None:
+    panels = [panel for panel in panels if (panel[2]["status"] == "ok").any()][:MOST_PANELS]
+    if not panels:
+        return None
+    rows = [panels[first : first + 2] for first in range(0, len(panels), 2)]
+    slots = [min(MOST_BARS, max(len(labels) for _, labels, _ in row)) for row in rows]
+    figure = Figure(figsize=(5.5 * len(rows[0]), sum(0.26 * count + 1 for count in slots)), layout="constrained")
+    grid = figure.add_gridspec(len(rows), len(rows[0]), height_ratios=slots)
+    for index, (title, labels, runs) in enumerate(panels):
+        axes = figure.add_subplot(grid[divmod(index, 2)])
+        ends = [_bar(axes, place, run, metric) for place, run in enumerate(runs.head(MOST_BARS).itertuples())]
+        longest = max(panel[2][metric].max() for panel in panels) if same_scale else 0
+        axes.set_yticks(range(len(ends)), [_fitted(label, 44) for label in labels[:MOST_BARS]])
+        axes.set(
+            ylim=(slots[index // 2] - 0.4, -0.6), xlim=(0, 1.2 * max(*ends, longest) or 1), xlabel=HEADINGS[metric]
+        )
+        axes.set_title(
+            "\n".join(_fitted(line, 60) for line in title.splitlines()), loc="left", fontsize=9, weight="bold"
+        )
+        axes.tick_params(axis="y", length=0)
+    return _svg(figure)
+
+
+def _bar(axes: Axes, place: int, run: Any, metric: str) -> float:
+    """Draw one run, and return where its bar ends."""
+    value, end, text = getattr(run, metric), 0.0, run.status.replace("_", " ")
+    if run.status == "ok" and not math.isnan(value):
+        hatch = "///" if PAPER in run.source else None
+        axes.barh(place, value, color=_colour(run.system), hatch=hatch, edgecolor="white", linewidth=0)
+        end, text = value, number(value)
+        if spread := step_spread(run, metric):
+            axes.plot(spread, [place, place], color="#222222", linewidth=1, marker="|", markersize=5)
+            end = spread[1]
+    axes.annotate(text, (end, place), xytext=(4, 0), textcoords="offset points", va="center", fontsize=8)
+    return end
+
+
+def _lines(runs: pd.DataFrame, shape: Shape) -> bytes | None:
+    metric = shape.metrics[0]
+    runs = runs[(runs["status"] == "ok") & runs[metric].notna()]
+    if runs.empty:
+        return None
+    figure = Figure(figsize=(10, 3.4), layout="constrained")
+    axes = figure.add_subplot()
+    for (source, system), series in list(runs.groupby(["source", "system"], sort=False))[:MOST_PANELS]:
+        places = series["case"].astype(float)
+        style: dict[str, Any] = {"linestyle": "--", "markerfacecolor": "white"} if PAPER in source else {}
+        axes.plot(
+            places, series[metric], marker="o", color=_colour(system), label=_fitted(f"{system}, {source}", 70), **style
+        )
+        for place, run in zip(places, series.itertuples(), strict=True):
+            if spread := step_spread(run, metric):
+                axes.vlines(place, *spread, color="#222222", linewidth=1)
+    if shape.experiment == "long_context":
+        axes.set_xscale("log", base=2)
+    ticks = sorted(set(runs["case"].astype(float)))
+    axes.set_xticks(ticks, [number(tick) for tick in ticks])
+    axes.set(xlabel=shape.axis, ylabel=HEADINGS[metric], ylim=(0, None))
+    figure.legend(loc="outside right upper", frameon=False)
+    return _svg(figure)
+
+
+def _colour(system: str) -> str:
+    return next((colour for name, colour in _COLOURS.items() if system.startswith(name)), "#888888")
+
+
+def _fitted(text: str, most: int) -> str:
+    return text if len(text) <= most else text[: most - 3] + "..."
+
+
+def _svg(figure: Figure) -> bytes:
+    image = io.BytesIO()
+    with warnings.catch_warnings(action="ignore", category=UserWarning):  # about glyphs that the font lacks
+        figure.savefig(image, format="svg", metadata={"Date": None, "Creator": None})
+    return image.getvalue()

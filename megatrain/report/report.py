@@ -1,0 +1,88 @@
+"""`task=report`, and the table that ends a sweep."""
+
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import pandas as pd
+
+from megatrain.errors import InputError
+from megatrain.report import formats
+from megatrain.report.cells import Table
+from megatrain.report.comparison import comparison_table, groups, problems_table
+from megatrain.report.paper import CITATION, SHAPES
+from megatrain.report.plots import comparison_plot
+from megatrain.report.reproduction import paper_tables
+from megatrain.report.runs import find_files, plain_text, read_runs
+
+_TITLE = "MegaTrain report"
+
+
+def write_report(results_dir: Path) -> Path:
+    """Rebuild `results_dir/report` from the records under `results_dir`, and return its page."""
+    runs, skipped = read_runs(find_files(results_dir))
+    notes = [plain_text(f"Skipped {path.relative_to(results_dir)}: {reason}.") for path, reason in skipped.items()]
+    for note in notes:
+        print(note, file=sys.stderr)
+    if runs.empty:
+        raise InputError(
+            f"There are no records in {results_dir}. Make some first, for example with: "
+            "python run.py -m system=megatrain,zero3 model=tiny"
+        )
+
+    tables = _tables(runs)
+    paragraphs = [
+        f"Made from {len(runs):,} record(s) of {runs['machine'].nunique():,} machine(s). Of repeated runs, the latest "
+        "with a result is shown. No ratio is formed across machines or unequal settings. A range in brackets, or a "
+        "whisker, spans the fastest and the slowest timed step.",
+        CITATION,
+        *notes,
+    ]
+    texts = {
+        "index.html": formats.html(_TITLE, paragraphs, tables),
+        "report.md": formats.markdown(_TITLE, paragraphs, tables),
+        "runs.csv": formats.csv(runs.drop(columns=["options", "settings"])),
+    }
+    for table in tables:
+        if not table.cells.empty:
+            texts |= {f"{table.name}.csv": formats.csv(table.cells), f"{table.name}.tex": formats.latex(table)}
+        if table.plot:
+            texts[f"{table.name}.svg"] = table.plot.decode()
+    folder = results_dir / "report"
+    _replace_files(folder, texts)
+    _print(tables[0])
+    print(f"Report: {folder / 'index.html'}, with Markdown, CSV and LaTeX beside it")
+    return folder / "index.html"
+
+
+def print_comparison(paths: list[Path]) -> None:
+    runs, _ = read_runs(paths)
+    if not runs.empty:
+        _print(comparison_table(runs))
+
+
+def _tables(runs: pd.DataFrame) -> list[Table]:
+    compared = [group for group in groups(runs) if len(group) > 1]
+    tables = [replace(comparison_table(runs), plot=comparison_plot(compared))]
+    tables += [table for shape in SHAPES for table in paper_tables(shape, runs)]
+    problems = problems_table(runs)
+    return tables if problems.cells.empty else [*tables, problems]
+
+
+def _replace_files(folder: Path, texts: dict[str, str]) -> None:
+    """Also removes an earlier report's tables that this one lacks, and leaves any other file alone."""
+    names = ["comparison", "unfinished", *(shape.experiment + end for shape in SHAPES for end in ("", "_speed_up"))]
+    try:
+        folder.mkdir(exist_ok=True)
+        for name, text in texts.items():
+            (folder / name).write_text(text, encoding="utf-8")
+        for name in {name + suffix for name in names for suffix in (".csv", ".tex", ".svg")} - texts.keys():
+            (folder / name).unlink(missing_ok=True)
+    except OSError as error:
+        raise InputError(f"Cannot write the report to {folder}: {error.strerror}.") from error
+
+
+def _print(comparison: Table) -> None:
+    for (machine, workload), cells in comparison.cells.groupby(["Machine", "Workload"], sort=False):
+        print(f"\n{workload} ({machine})\n{cells.iloc[:, 2:].to_string(index=False)}")
+    print()

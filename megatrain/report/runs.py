@@ -1,0 +1,156 @@
+"""Reads record files into one frame, with a row for each run."""
+
+import json
+import math
+import statistics
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from megatrain.bench.record import RESULTS, SCHEMA_VERSION, STATUSES
+from megatrain.config import SYSTEMS, Config, SystemConfig
+
+MOST_RECORD_BYTES = 10**9  # a record takes about 100 bytes a step
+
+# What must be equal before two runs are compared: all of these groups, but for the micro-batch, which is tuning.
+_WORKLOAD_GROUPS = ("model", "data", "train", "optim", "memory")
+_FIGURES = {
+    "tokens_per_second": "tokens_per_second",
+    "tflops": "tflops",
+    "tflops_paper": "tflops_paper",
+    "gpu_gb": "peak_gpu_gb",
+    "host_gb": "peak_host_gb",
+}
+
+
+class _NotUsable(Exception):
+    pass
+
+
+def find_files(results_dir: Path) -> list[Path]:
+    """Every file under `results_dir`, but for reports and hidden working files."""
+    return [
+        path
+        for path in sorted(results_dir.rglob("*"))
+        if path.is_file()
+        and not any(part.startswith(".") or part == "report" for part in path.relative_to(results_dir).parts)
+    ]
+
+
+def read_runs(paths: Iterable[Path]) -> tuple[pd.DataFrame, dict[Path, str]]:
+    """The runs, oldest first, and the reason for each file that was skipped."""
+    rows, skipped = [], {}
+    for path in paths:
+        try:
+            rows.append({**_row(_load(path)), "file": path.name})
+        except _NotUsable as reason:
+            skipped[path] = str(reason)
+        except OSError as error:
+            skipped[path] = f"it cannot be read ({error.strerror})"
+        except KeyError as error:
+            skipped[path] = f"it is a damaged record, without {error}"
+        except (AttributeError, TypeError, ValueError, OverflowError):
+            skipped[path] = "it is a damaged record, with a value of the wrong kind"
+    return pd.DataFrame(sorted(rows, key=lambda row: row["started"])), skipped
+
+
+def latest(runs: pd.DataFrame) -> pd.DataFrame:
+    """One run for each machine, workload and system: the last with a result, or else the last."""
+    ranked = runs.assign(rank=runs["status"].isin(RESULTS)).sort_values("rank", kind="stable")
+    return ranked.drop_duplicates(["machine", "workload", "system"], keep="last").drop(columns="rank").sort_index()
+
+
+def _load(path: Path) -> dict[str, Any]:
+    if path.suffix.lower() != ".json" or path.stat().st_size > MOST_RECORD_BYTES:
+        raise _NotUsable("it is not a record")
+    try:
+        record = json.loads(path.read_bytes())
+    except (ValueError, RecursionError) as error:
+        raise _NotUsable("it is not valid JSON") from error
+    if not isinstance(record, dict) or type(record.get("schema_version")) is not int:
+        raise _NotUsable("it is not a record")
+    if record["schema_version"] > SCHEMA_VERSION:
+        raise _NotUsable(
+            f"it has the newer format {record['schema_version']}, and this release reads format {SCHEMA_VERSION}; "
+            "upgrade MegaTrain"
+        )
+    return record
+
+
+def _row(record: dict[str, Any]) -> dict[str, Any]:
+    config, environment = record["config"], record["environment"]
+    if record["status"] not in STATUSES:
+        raise ValueError(record["status"])
+    # Keys that a record is too old to have count as left at their defaults.
+    settings = {"kind": plain_text(record["kind"]), **dict(_changed(config))}
+    micro_batch_size = settings.pop("train.micro_batch_size", None)
+    model, train, system = config["model"], config["train"], config["system"]
+    options = {key: value for key, value in system.items() if key in SYSTEMS.get(system["name"], system)}
+    figures = {column: _number(record[name]) for column, name in _FIGURES.items()}
+    timed = [_number(seconds) for seconds in record["step_seconds"][-record.get("timed_steps", 0) :]]
+    finished = record["status"] == "ok"
+    if finished and not (figures["tokens_per_second"] > 0 and min(timed) > 0):
+        raise ValueError("a finished run has a speed")
+    return {
+        "started": plain_text(record.get("started", "")),
+        "status": record["status"],
+        "error": plain_text(record["error"] or ""),
+        "experiment": plain_text(config.get("experiment") or ""),
+        "machine": plain_text(record["machine_id"]),
+        "hardware": plain_text(environment["gpu"] or "CPU").removeprefix("NVIDIA "),
+        "commit": plain_text(environment.get("commit") or ""),
+        "system": _system_label(plain_text(system["name"]), options, micro_batch_size),
+        "options": options,
+        "workload": json.dumps(settings, sort_keys=True),
+        "settings": settings,
+        "model": plain_text(model["name"]),
+        "layers": _number(model["layers"]),
+        "width": _number(model.get("width", 1)),
+        "batch": _number(train["batch_size"]),
+        "seq_len": _number(train["seq_len"]),
+        "gpu_cap_gb": _number(settings.get("memory.gpu_gb")),
+        "micro_batch": _number((record.get("plan") or {}).get("micro_batch_size")),
+        "step_seconds": statistics.fmean(timed) if finished else math.nan,
+        "fastest_step": min(timed) if finished else math.nan,
+        "slowest_step": max(timed) if finished else math.nan,
+        "last_loss": _number(record["losses"][-1] if record["losses"] else None),
+        **figures,
+    }
+
+
+def _changed(config: dict[str, Any]) -> Iterator[tuple[str, Any]]:
+    """The workload's settings that differ from the schema's defaults, by dotted key."""
+    defaults = Config()
+    for group in _WORKLOAD_GROUPS:
+        for key, value in config.get(group, {}).items():
+            if isinstance(value, dict):
+                yield from ((f"{group}.{key}.{inner}", item) for inner, item in value.items())
+            elif value != getattr(getattr(defaults, group), key, None):
+                yield f"{group}.{key}", value
+
+
+def _system_label(name: str, options: dict[str, Any], micro_batch_size: Any) -> str:
+    """The system, and whatever was set for it by hand."""
+    defaults = {**vars(SystemConfig()), "liger": True}
+    by_hand = {
+        key: value
+        for key, value in {**options, "micro_batch_size": micro_batch_size}.items()
+        if key not in ("name", "placement", "disk_dir") and value != defaults.get(key)
+    }
+    title = f"{name} {options.get('placement', 'auto')}" if name == "megatrain" else name
+    return plain_text(", ".join([title, *(f"{key}={value}" for key, value in by_hand.items())]))
+
+
+def plain_text(value: Any) -> str:
+    """One line that every format can hold."""
+    if not isinstance(value, str):
+        raise TypeError(value)
+    return "".join(character if character.isprintable() else " " for character in value)
+
+
+def _number(value: Any) -> float:
+    if value is not None and (type(value) not in (int, float) or not math.isfinite(value)):
+        raise TypeError(value)
+    return math.nan if value is None else float(value)

@@ -1,0 +1,214 @@
+import csv
+import itertools
+import json
+import shutil
+from dataclasses import asdict
+from html.parser import HTMLParser
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from megatrain import InputError
+from megatrain.bench.record import Record
+from megatrain.report.report import write_report
+from megatrain.report.runs import find_files, read_runs
+from tests.command import ROOT, composed
+
+CLOCK = itertools.count(1000)
+
+
+def store(folder, *overrides, seconds=(2.0, 2.0), machine="aaaaaaaa", **fields):
+    """A record of 1,000 tokens a step, for a model that makes 1 TFLOPS of 10 tokens a second."""
+    config = asdict(composed("model=14b", *overrides))
+    record = Record(config=config, environment={"gpu": "NVIDIA H100"}, machine_id=machine, paper_flops_per_token=10**11)
+    record.update({"status": "ok", "started": str(next(CLOCK)), "peak_host_gb": 70, "peak_gpu_gb": 30, **fields})
+    if record.status == "ok":
+        for index, time in enumerate([99.0, *seconds]):
+            step = {"loss": 1, "grad_norm": 1, "skipped": False, "tokens": 1000, "flops": 10**14}
+            record.update({"step": {**step, "seconds": time, "timed": index > 0}})
+        record.compute_rates()
+    return record.write(folder)
+
+
+def table(folder, name):
+    with (folder / "report" / f"{name}.csv").open() as file:
+        return list(csv.DictReader(file))
+
+
+def test_systems_on_one_machine_are_compared_with_their_spread(tmp_path):
+    store(tmp_path, "system.placement=host", seconds=(1.5, 2.5))
+    store(tmp_path, seconds=(1, 1))
+    store(tmp_path, "system=zero3", "system.placement=host", "train.micro_batch_size=4", seconds=(5, 5))
+    store(tmp_path, "system=fsdp", status="out_of_memory", error="No room.")
+    write_report(tmp_path)
+    shown = ("System", "Tokens/s", "Step seconds", "Speed-up, host", "Speed-up, auto")
+    assert [[row[column] for column in shown] for row in table(tmp_path, "comparison")] == [
+        ["megatrain host", "500", "2 (1.5 to 2.5)", "-", "2.00x"],
+        ["megatrain auto", "1,000", "1", "0.50x", "-"],
+        ["zero3, micro_batch_size=4", "200", "5", "2.50x", "5.00x"],
+        ["fsdp", "out of memory", "-", "-", "-"],
+    ]
+    assert [row["Cause"] for row in table(tmp_path, "unfinished")] == ["No room."]
+
+
+@pytest.mark.parametrize(
+    "difference",
+    [
+        "train.batch_size=8",
+        "train.seq_len=512",
+        "train.dtype=fp32",
+        "optim.clip=0",
+        "model.layers=12",
+        "model.shape.hidden_size=640",
+        "memory.gpu_gb=24",
+        "data.path=rows.jsonl",
+        {"machine": "aaaaaaab"},
+        {"kind": "folded"},
+    ],
+)
+def test_no_ratio_is_formed_across_machines_or_unequal_settings(tmp_path, difference):
+    store(tmp_path, "system.placement=host")
+    if isinstance(difference, str):
+        store(tmp_path, "system=zero3", difference)
+    else:
+        store(tmp_path, "system=zero3", **difference)
+    write_report(tmp_path)
+    first, second = table(tmp_path, "comparison")
+    assert "Speed-up, host" not in first
+    assert "machine" in difference or first["Workload"] != second["Workload"]
+    assert all("paper" in row["Source"] for row in table(tmp_path, "throughput_speed_up"))
+
+
+def test_a_rerun_replaces_a_result_but_an_interruption_does_not(tmp_path):
+    store(tmp_path, seconds=(4,))
+    store(tmp_path, seconds=(2,))
+    store(tmp_path, status="interrupted")
+    write_report(tmp_path)
+    assert [row["Tokens/s"] for row in table(tmp_path, "comparison")] == ["500"]
+    assert len(table(tmp_path, "runs")) == 3
+
+
+def test_the_papers_figure_shows_ours_theirs_and_the_gaps(tmp_path):
+    store(tmp_path, "system.placement=host")
+    store(tmp_path, "system=zero3", seconds=(4,))
+    store(tmp_path, "system=native", status="out_of_memory")
+    write_report(tmp_path)
+    rows = {(row["Model"], row["Source"]): row for row in table(tmp_path, "throughput")}
+    ours, theirs = rows["14b", "H100, machine aaaaaa"], rows["14b", "GH200 (paper, second-hand)"]
+    systems = ("megatrain host", "zero3", "native", "infinity")
+    assert [ours[system] for system in systems] == ["50", "25", "out of memory", "not run"]
+    assert [theirs[system] for system in systems] == ["264", "143", "out of memory", "-"]
+    assert rows["32b", "measured here"]["megatrain host"] == "not run"
+    assert rows["32b", "GH200 (paper, second-hand)"]["megatrain host"] == "250 (at least)"
+    ratios = {
+        row["Source"]: row["over zero3"] for row in table(tmp_path, "throughput_speed_up") if row["Model"] == "14b"
+    }
+    assert (ratios["H100, machine aaaaaa"], ratios["GH200 (paper, second-hand)"]) == ("2.00x", "1.85x")
+
+
+@pytest.mark.parametrize(
+    ("experiment", "overrides", "axis", "case", "column", "ours", "theirs"),
+    [
+        ("ablation", ["ablation=one_weight_slot"], "Variant", "no double buffering", "GPU GB", "30", "74.1"),
+        ("depth", ["model.layers=42"], "Layers", "42", "megatrain host", "50", "272"),
+        ("width", ["model.width=3.5"], "Width", "3.5", "megatrain host", "50", "193"),
+        ("long_context", ["train.seq_len=524288"], "Context", "524288", "Step seconds", "2", "871"),
+        ("small_gpu", ["memory.gpu_gb=24"], "Model", "14b", "Tokens/s", "500", "341"),
+    ],
+)
+def test_a_run_lands_beside_the_papers_value(tmp_path, experiment, overrides, axis, case, column, ours, theirs):
+    store(tmp_path, f"experiment={experiment}", *overrides)
+    write_report(tmp_path)
+    assert [row[column] for row in table(tmp_path, experiment) if row[axis] == case][:2] == [ours, theirs]
+
+
+class Page(HTMLParser):
+    def __init__(self, text):
+        super().__init__()
+        self.tags, self.links, self.text = set(), [], ""
+        self.feed(text)
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.add(tag)
+        self.links += [value for name, value in attributes if name in ("src", "href")]
+
+    def handle_data(self, data):
+        self.text += data
+
+
+def test_names_and_errors_stay_plain_text(tmp_path):
+    hostile = "=1+1 <script>x</script> \\input{a} $\\bad{$ 50% a_b | [c](d)\n# e"
+    for system, fields in (("megatrain", {}), ("zero3", {"status": "failed", "error": hostile})):
+        path = store(tmp_path, f"system={system}", **fields)
+        path.write_text(path.read_text().replace('"14b"', json.dumps(hostile)))
+    page = Page(write_report(tmp_path).read_text())
+    one_line = hostile.replace("\n", " ")
+    assert "script" not in page.tags
+    assert one_line in page.text
+    assert all(link.startswith(("#", "data:image/svg+xml")) for link in page.links)
+    assert table(tmp_path, "unfinished")[0]["Cause"] == f"'{one_line}"
+    latex = (tmp_path / "report/unfinished.tex").read_text()
+    assert r"\textbackslash{}input\{a\} \$\textbackslash{}bad\{\$ 50\% a\_b \textbar{}" in latex
+    assert (
+        r"\<script\>x\</script\> \\input{a} \$\\bad{\$ 50% a_b \| \[c\](d) \# e"
+        in (tmp_path / "report/report.md").read_text()
+    )
+
+
+def test_damaged_foreign_and_newer_files_are_named_and_skipped(tmp_path, capsys):
+    good = store(tmp_path).read_text()
+    files = {
+        "cut.json": (good[:200], "not valid JSON"),
+        "foreign.json": ('{"name": "x"}', "not a record"),
+        "notes.txt": ("hello", "not a record"),
+        "newer.json": ('{"schema_version": 99}', "newer format 99"),
+        "holed.json": (good.replace('"machine_id"', '"other"'), "without 'machine_id'"),
+    }
+    for name, (text, _) in files.items():
+        (tmp_path / name).write_text(text)
+    (tmp_path / "resaved.JSON").write_bytes(b"\xef\xbb\xbf" + good.replace("\n", "\r\n").encode())
+    for _ in range(2):  # the second report does not stumble over the first
+        write_report(tmp_path)
+        lines = capsys.readouterr().err.splitlines()
+        assert len(lines) == len(files)
+    for name, (_, reason) in files.items():
+        assert any(name in line and reason in line for line in lines)
+    assert len(table(tmp_path, "runs")) == 2
+
+
+def places(value, path=()):
+    yield path
+    if isinstance(value, dict | list):
+        for key in value if isinstance(value, dict) else range(len(value)):
+            yield from places(value[key], (*path, key))
+
+
+@given(st.data(), st.sampled_from([None, "x", -1, 0, 1e308, 10**400, [], [None], {}, {"a": 1}, True]))
+def test_no_damage_to_one_value_breaks_the_report(tmp_path_factory, data, damage):
+    folder = tmp_path_factory.mktemp("records")
+    store(folder, "system=zero3")
+    path = store(folder, "system.placement=host")
+    record = target = json.loads(path.read_text())
+    *parents, last = data.draw(st.sampled_from(list(places(record))[1:]))
+    for key in parents:
+        target = target[key]
+    target[last] = damage
+    path.write_text(json.dumps(record))
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        monkeypatch.setattr("megatrain.report.plots._svg", lambda _: b"")  # drawing takes most of the time
+        write_report(folder)
+    assert "zero3" in [row["System"] for row in table(folder, "comparison")]
+
+
+def test_an_empty_folder_says_what_to_run(tmp_path):
+    with pytest.raises(InputError, match=r"no records.*python run\.py -m"):
+        write_report(tmp_path / "missing")
+
+
+def test_every_published_record_opens_and_names_a_clean_commit(tmp_path):
+    shutil.copytree(ROOT / "results/published", tmp_path / "published")
+    runs, skipped = read_runs(find_files(tmp_path))
+    assert not skipped
+    assert runs["commit"].str.fullmatch("[0-9a-f]{40}").all()
+    assert write_report(tmp_path).exists()
