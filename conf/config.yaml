@@ -1,8 +1,10 @@
 # The keys, their types and their defaults are the dataclasses in megatrain/config.py.
 defaults:
   - schema
+  - experiment: null
   - system: megatrain
   - model: tiny
+  - ablation: null
   - override hydra/job_logging: none
   - override hydra/hydra_logging: none
   - _self_
@@ -12,8 +14,11 @@ hydra:
   run:
     dir: .
   sweep:
-    dir: ${results_dir}/.sweeps/${now:%Y%m%d-%H%M%S}
+    dir: ${results_dir}/.sweeps/${now:%Y%m%d-%H%M%S-%f}
     subdir: .
+  callbacks:
+    sweep:
+      _target_: megatrain.sweep.Sweep
   help:
     app_name: megatrain
     template: |
@@ -22,7 +27,9 @@ hydra:
         megatrain                                       a tiny model on built-in text
         megatrain model=14b                             a measured run on random tokens
         megatrain model.path=NAME data.path=rows.jsonl  a Hugging Face model on your rows
-        megatrain -m model=3b,7b                        a sweep
+        megatrain -m system=megatrain,zero3 model=3b    a sweep
+        megatrain -m experiment=long_context            one of the paper's tables
+        megatrain task=report                           tables and plots from the records
 
       Groups (group=option):
 

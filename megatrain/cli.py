@@ -1,75 +1,86 @@
 """The command line. Hydra ends here, where its configuration becomes dataclasses."""
 
-import difflib
 import os
-import re
 import signal
 import sys
-from dataclasses import asdict
-from typing import NoReturn
+from importlib.resources import files
+from pathlib import Path
 
 import hydra
 from hydra.core.config_store import ConfigStore
 from hydra.core.hydra_config import HydraConfig
-from hydra.errors import HydraException, MissingConfigException, OverrideParseException
 from hydra.types import RunMode
-from omegaconf import DictConfig
-from omegaconf.errors import OmegaConfBaseException
+from omegaconf import DictConfig, OmegaConf
 
 from megatrain.bench.supervisor import supervise
 from megatrain.config import Config, parse_config
-from megatrain.errors import MegaTrainError, first_line
+from megatrain.errors import MegaTrainError, require_choice
+from megatrain.overrides import REFUSALS, explain
+from megatrain.sweep import note_record
 
 _INTERRUPTED = 130
 
 
 def register_schema() -> None:
     ConfigStore.instance().store(name="schema", node=Config)
+    OmegaConf.register_new_resolver("lookup", lambda key, table, default: table.get(key, default), replace=True)
 
 
 def main() -> None:
     register_schema()
-    os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then raises its errors, and they are worded below
+    os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then raises its errors, and they are worded here
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    visible_gpus = os.environ.get("CUDA_VISIBLE_DEVICES")
+
+    def job(composed: DictConfig) -> None:
+        _job(composed, visible_gpus)
+
+    start = hydra.main(config_path="pkg://megatrain.conf", config_name="config", version_base="1.3")(job)
     try:
-        hydra.main(config_path="pkg://megatrain.conf", config_name="config", version_base="1.3")(_job)()
+        for arguments in _one_experiment_at_a_time(sys.argv[1:]):
+            sys.argv[1:] = arguments
+            start()
     except KeyboardInterrupt:
         sys.exit(_INTERRUPTED)
-    except (HydraException, OmegaConfBaseException) as error:
-        _fail(_explain(error))
-    except OSError as error:
-        _fail(str(error))
+    except REFUSALS as error:
+        sys.exit(f"error: {explain(error)}")
 
 
-def _job(composed: DictConfig) -> None:
+def _one_experiment_at_a_time(arguments: list[str]) -> list[list[str]]:
+    """Given several experiments at once, Hydra would drop the sweep that each of them defines."""
+    for index, argument in enumerate(arguments):
+        if argument.startswith("experiment=") and "," in argument:
+            names = argument.removeprefix("experiment=").split(",")
+            known = sorted(
+                file.name.removesuffix(".yaml") for file in files("megatrain.conf").joinpath("experiment").iterdir()
+            )
+            for name in names:
+                require_choice("experiment", name, known)
+            return [[*arguments[:index], f"experiment={name}", *arguments[index + 1 :]] for name in names]
+    return [arguments]
+
+
+def _job(composed: DictConfig, visible_gpus: str | None) -> None:
+    register_schema()  # a launcher may have started this job in a new process
+    if os.environ.get("SUBMITIT_EXECUTOR") == "local":  # it hides every GPU from its jobs
+        os.environ.pop("CUDA_VISIBLE_DEVICES", None)
+        if visible_gpus is not None:
+            os.environ["CUDA_VISIBLE_DEVICES"] = visible_gpus
+    settings = HydraConfig.get()
+    in_sweep = settings.mode == RunMode.MULTIRUN
     try:
-        record = supervise(parse_config(composed))
+        config = parse_config(composed)
+        if config.task == "report":
+            from megatrain.report.report import write_report  # pandas is slow to import, and a run never needs it
+
+            write_report(Path(config.results_dir).expanduser())
+            return
+        status, record = supervise(config, in_sweep)
     except MegaTrainError as error:
-        _fail(str(error))
-    if record.status == "interrupted":
+        sys.exit(f"error: {error}")
+    if status == "interrupted":
         raise KeyboardInterrupt
-    if record.status != "ok" and HydraConfig.get().mode != RunMode.MULTIRUN:
+    if in_sweep:
+        note_record(settings, record)
+    elif status != "ok":
         sys.exit(1)
-
-
-def _explain(error: Exception) -> str:
-    if isinstance(error, MissingConfigException) and error.options:
-        group, _, option = str(error.missing_cfg_file).rpartition("/")
-        return f"There is no {group} {option!r}. Choose from {', '.join(error.options)}."
-    if unknown := re.match(r"Could not override '([^']+)'", str(error)):
-        values = asdict(Config())
-        keys = [
-            *values,
-            *(f"{group}.{key}" for group in values if type(values[group]) is dict for key in values[group]),
-        ]
-        by_last_part = [key for key in keys if key.endswith(f".{unknown[1]}")]
-        close = by_last_part or difflib.get_close_matches(unknown[1], keys, n=1)
-        return f"There is no setting {unknown[1]}. " + (f"Did you mean {close[0]}?" if close else "--help lists them.")
-    if isinstance(error, OverrideParseException):
-        return f"Cannot read {error.override}. Write key=value, and quote a value that has special characters in it."
-    cause = error.__cause__ or error.__context__
-    return first_line(error) + (f": {first_line(cause)}" if isinstance(cause, OmegaConfBaseException) else "")
-
-
-def _fail(message: str) -> NoReturn:
-    sys.exit(f"error: {message}")

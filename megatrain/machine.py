@@ -12,8 +12,9 @@ _MEMORY_FILES = (("memory.max", "memory.current", ""), ("memory.limit_in_bytes",
 
 
 def free_host_bytes(root: Path = Path("/")) -> int:
-    """The memory that can still be taken before the kernel kills something."""
-    free_bytes = psutil.virtual_memory().available
+    """The memory that can still be taken, less a margin in which a run can be stopped before the kernel kills it."""
+    machine = psutil.virtual_memory()
+    free_bytes = machine.available - _margin_bytes(machine.total)
     for group in _control_groups(root, "memory"):
         for limit_file, usage_file, prefix in _MEMORY_FILES:
             limit = _words(group / limit_file)
@@ -23,8 +24,8 @@ def free_host_bytes(root: Path = Path("/")) -> int:
                 # Cached files count as used, but the kernel drops them before it kills.
                 cache_bytes = sum(int(stat.get(f"{prefix}{state}_file", 0)) for state in ("active", "inactive"))
                 used_bytes = sum(map(int, _words(group / usage_file))) - cache_bytes
-                free_bytes = min(free_bytes, max(0, int(limit[0]) - used_bytes))
-    return free_bytes
+                free_bytes = min(free_bytes, int(limit[0]) - used_bytes - _margin_bytes(int(limit[0])))
+    return max(0, free_bytes)
 
 
 def usable_cores(root: Path = Path("/")) -> int:
@@ -34,6 +35,10 @@ def usable_cores(root: Path = Path("/")) -> int:
         if share and share[0].isdigit():
             cores = min(cores, math.ceil(int(share[0]) / int(share[1])))
     return cores
+
+
+def _margin_bytes(total_bytes: int) -> int:
+    return min(total_bytes // 64, 2**31)
 
 
 def _control_groups(root: Path, controller: str) -> Iterator[Path]:

@@ -43,7 +43,7 @@ def run_in_process(*overrides):
     """Saves the seconds that a child process spends on imports."""
     config = composed(*overrides)
     record = Record(config=asdict(config), environment={}, machine_id="")
-    child.run(config, lambda **fields: record.update(fields))
+    child.run(config, lambda **fields: record.update(fields), Path())
     return record
 
 

@@ -18,14 +18,14 @@ def container(root, listing, files):
 @pytest.mark.parametrize(
     ("listing", "files", "free_gib"),
     [
-        ("0::/", {"memory.max": "max", "memory.current": GIB}, 1024),
-        ("0::/", {"memory.max": 8 * GIB, "memory.current": 3 * GIB, "memory.stat": f"inactive_file {2 * GIB}"}, 7),
-        ("0::/job/step", {"job/step/memory.max": "max", "job/memory.max": 8 * GIB, "job/memory.current": GIB}, 7),
-        ("4:memory:/hidden", {"memory/memory.limit_in_bytes": 8 * GIB, "memory/memory.usage_in_bytes": 2 * GIB}, 6),
+        ("0::/", {"memory.max": "max", "memory.current": GIB}, 1022),
+        ("0::/", {"memory.max": 8 * GIB, "memory.current": 3 * GIB, "memory.stat": f"inactive_file {2 * GIB}"}, 6.875),
+        ("0::/job/step", {"job/step/memory.max": "max", "job/memory.max": 8 * GIB, "job/memory.current": GIB}, 6.875),
+        ("4:memory:/hidden", {"memory/memory.limit_in_bytes": 8 * GIB, "memory/memory.usage_in_bytes": 2 * GIB}, 5.875),
     ],
 )
-def test_a_containers_memory_limit_counts(tmp_path, monkeypatch, listing, files, free_gib):
-    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=1024 * GIB))
+def test_a_containers_memory_limit_counts_less_a_margin(tmp_path, monkeypatch, listing, files, free_gib):
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=1024 * GIB, total=1024 * GIB))
     assert free_host_bytes(container(tmp_path, listing, files)) == free_gib * GIB
 
 

@@ -9,12 +9,13 @@ import threading
 import traceback
 from collections.abc import Callable
 from dataclasses import asdict
+from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
 
-from megatrain.bench.flops import FlopCounter
+from megatrain.bench.flops import FlopCounter, paper_flops_per_token
 from megatrain.config import Config, parse_config
 from megatrain.errors import DoesNotFit, MegaTrainError, Unsupported, first_line
 from megatrain.training.job import prepare
@@ -24,36 +25,45 @@ from megatrain.training.systems import start_system
 Report = Callable[..., None]
 
 
-def run(config: Config, report: Report) -> None:
+def run(config: Config, report: Report, scratch: Path, micro_batch_limit: int | None = None) -> None:
     """Train, and call `report` with the record's fields as they become known."""
     try:
-        _train(config, report)
+        _train(config, report, scratch, micro_batch_limit)
         report(status="ok", **_peaks())
     except Exception as error:
         status = _status(error)
         if isinstance(error, MegaTrainError):
             message = str(error)
         else:
-            message = f"{type(error).__name__}: {first_line(error)}"
+            message = f"{type(error).__name__}: {first_line(error)[:300]}"
             if status == "failed":
                 traceback.print_exc()  # nobody planned for this one, so its report needs the trace
         report(status=status, error=message, **_peaks())
 
 
-def _train(config: Config, report: Report) -> None:
+def _train(config: Config, report: Report, scratch: Path, micro_batch_limit: int | None) -> None:
     if torch.cuda.is_available():
         gpu = torch.cuda.get_device_properties()
         report(environment={"gpu": gpu.name, "gpu_memory_gb": gpu.total_memory / 1e9, "cuda": torch.version.cuda})
+        if config.memory.gpu_gb is not None:
+            torch.cuda.set_per_process_memory_fraction(min(1.0, config.memory.gpu_gb * 1e9 / gpu.total_memory))
     job = prepare(config)
     report(config=asdict(job.config), parameters=job.decoder.parameters)
     if job.rows is not None:
         report(rows={"kept": len(job.rows), "cut": job.rows.cut, "dropped": job.rows.dropped})
     flops = FlopCounter(job.decoder)
-    system = start_system(job)
-    report(plan=system.describe(), **_peaks())
-    for step in train(system, job.source, job.config):
-        counts = {"tokens": step.batch.tokens, "flops": flops.count(step.batch)}
-        report(step={**asdict(step.result), **counts, "seconds": step.seconds, "timed": step.timed}, **_peaks())
+    system = start_system(job, scratch, micro_batch_limit)
+    plan = system.describe()
+    report(plan=plan, paper_flops_per_token=paper_flops_per_token(job.decoder, job.config), **_peaks())
+    try:
+        for step in train(system, job.source, job.config):
+            counts = {"tokens": step.batch.tokens, "flops": flops.count(step.batch)}
+            report(step={**asdict(step.result), **counts, "seconds": step.seconds, "timed": step.timed}, **_peaks())
+    except torch.OutOfMemoryError:
+        estimated = config.system.name != "megatrain" and config.train.micro_batch_size is None
+        if estimated and plan["micro_batch_size"] > 1:
+            report(micro_batch_too_large=plan["micro_batch_size"])
+        raise
 
 
 def _status(error: Exception) -> str:
@@ -78,7 +88,7 @@ def _end_with_parent() -> None:
 
 
 def main() -> None:
-    config = parse_config(json.loads(sys.stdin.readline()))
+    order = json.loads(sys.stdin.readline())
     threading.Thread(target=_end_with_parent, daemon=True).start()
     transformers.logging.set_verbosity_error()
     descriptor = int(sys.argv[1])
@@ -88,7 +98,7 @@ def main() -> None:
         def report(**fields: Any) -> None:
             print(json.dumps(fields), file=pipe, flush=True)
 
-        run(config, report)
+        run(parse_config(order["config"]), report, Path(order["scratch"]), order["micro_batch_limit"])
     sys.stdout.flush()
     os._exit(0)  # the kernel frees a hundred gigabytes faster than Python, and no thread can hold up the exit
 

@@ -38,7 +38,12 @@ class Display:
                 "Rows: {kept:,} kept ({cut:,} of them cut), {dropped:,} dropped".format(**fields["rows"])
             )
         if "plan" in fields:
-            self._console.print("Plan: " + ", ".join(f"{key}={_short(value)}" for key, value in fields["plan"].items()))
+            self._console.print(
+                "Plan: "
+                + ", ".join(
+                    f"{key}={_short(value)}" for key, value in fields["plan"].items() if not isinstance(value, dict)
+                )
+            )
             self._progress.update(self._task, total=record.config["train"]["steps"])
             self._progress.start()
         if "step" in fields:

@@ -16,7 +16,7 @@ from megatrain.machine import usable_cores
 
 PACKAGE_PARENT = Path(__file__).parents[2]
 
-_LIBRARIES = ("megatrain", "torch", "transformers", "numba", "triton")
+_LIBRARIES = ("megatrain", "torch", "transformers", "numba", "triton", "deepspeed", "liger-kernel")
 
 
 def describe_environment() -> dict[str, Any]:

@@ -3,6 +3,7 @@
 from collections import Counter
 
 from megatrain.batch import Batch
+from megatrain.config import Config
 from megatrain.engine.decoder import Decoder
 
 
@@ -33,6 +34,14 @@ class FlopCounter:
         )
         matrices = self._layer_weights * batch.tokens + self._head_weights * batch.targets
         return 6 * matrices + 12 * self._head_dimensions * pairs
+
+
+def paper_flops_per_token(decoder: Decoder, config: Config) -> int:
+    """The paper counts every parameter. Its long-context table adds attention, the masked half included."""
+    if config.experiment != "long_context":
+        return 6 * decoder.parameters
+    assert config.train.seq_len is not None
+    return 6 * decoder.parameters + 12 * len(decoder.layers) * decoder.config.hidden_size * config.train.seq_len
 
 
 def _pairs(length: int, window: int) -> int:

@@ -11,6 +11,8 @@ from pathlib import Path
 from typing import Any
 
 SCHEMA_VERSION = 1
+RESULTS = ("ok", "out_of_memory", "timeout")  # statuses that say something about the system that ran
+STATUSES = (*RESULTS, "unsupported", "interrupted", "failed")
 
 _ABSOLUTE_PATH = re.compile(r"(?<![\w.:/~])/(?:[^\s/'\"]+/)+")
 
@@ -25,9 +27,12 @@ class Record:
     config: dict[str, Any]
     environment: dict[str, Any]
     machine_id: str
+    request_id: str | None = None
     plan: dict[str, Any] | None = None
+    micro_batches_too_large: list[int] = field(default_factory=list)
     rows: dict[str, int] | None = None
     parameters: int | None = None
+    paper_flops_per_token: int | None = None
     startup_seconds: float | None = None
     tokens_per_second: float | None = None
     tflops: float | None = None
@@ -66,12 +71,12 @@ class Record:
 
     def compute_rates(self) -> None:
         """Only for a run that ended well: any other has an update that no clock saw."""
-        assert self.parameters is not None
+        assert self.paper_flops_per_token is not None
         timed = slice(-self.timed_steps, None)
         seconds = sum(self.step_seconds[timed])
         self.tokens_per_second = sum(self.step_tokens[timed]) / seconds
         self.tflops = sum(self.step_flops[timed]) / seconds / 1e12
-        self.tflops_paper = 6 * self.parameters * self.tokens_per_second / 1e12
+        self.tflops_paper = self.paper_flops_per_token * self.tokens_per_second / 1e12
 
     def write(self, folder: Path) -> Path:
         """Write a new file, whole or not at all."""

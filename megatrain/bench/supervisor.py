@@ -1,97 +1,97 @@
-"""Starts a run's child process, and writes its record however the child ends."""
+"""Sees one run through, and writes its record however the run ends."""
 
+import hashlib
 import json
-import os
-import signal
-import subprocess
-import sys
 import tempfile
 import time
-from collections.abc import Generator
 from contextlib import closing, suppress
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any
 
 from megatrain.bench.display import Display
-from megatrain.bench.environment import PACKAGE_PARENT, describe_environment, machine_id
-from megatrain.bench.record import Record
+from megatrain.bench.environment import describe_environment, machine_id
+from megatrain.bench.process import reports
+from megatrain.bench.record import RESULTS, Record
+from megatrain.bench.turns import take_turn
 from megatrain.config import Config
 from megatrain.errors import InputError
 
 
-def supervise(config: Config) -> Record:
-    folder = _records_folder(config.results_dir)
-    record = Record(config=asdict(config), environment=describe_environment(), machine_id=machine_id())
-    started = time.perf_counter()
-    with closing(Display(record)) as display:
-        try:
-            with closing(_reports(config)) as reports:
-                for fields in reports:
-                    if "plan" in fields:
-                        record.startup_seconds = time.perf_counter() - started
-                    record.update(fields)
-                    display.show(fields)
-        except KeyboardInterrupt:
-            record.status, record.error = "interrupted", f"Interrupted after {len(record.losses)} steps."
-        if record.status == "ok":
-            record.compute_rates()
-        path = record.write(folder)
+def supervise(config: Config, in_sweep: bool) -> tuple[str, Path]:
+    """The run's status, and its record's file."""
+    folder = _writable(Path(config.results_dir).expanduser() / "records", f"results_dir={config.results_dir}")
+    disk_dir = config.system.disk_dir
+    disk = _writable(Path(disk_dir).expanduser(), f"system.disk_dir={disk_dir}") if disk_dir else folder
+    if config.skip_done and (done := _find_result(folder, _request_id(config))):
+        print(f"Already done: {done[1]}", flush=True)
+        return done
+    with take_turn(folder if in_sweep else None):
+        too_large: list[int] = []
+        while True:
+            record = _new_record(config, too_large)
+            with (
+                tempfile.TemporaryDirectory(prefix=".scratch-", dir=disk) as scratch,
+                closing(Display(record)) as display,
+            ):
+                rows = _attempt(config, record, display, scratch)
+            if rows is None:
+                break
+            print(f"A micro-batch of {rows} rows ran out of GPU memory. Starting again with fewer.", flush=True)
+            too_large.append(rows)
+    path = record.write(folder)
     display.summarise(path)
-    return record
+    return record.status, path
 
 
-def _records_folder(results_dir: str) -> Path:
-    folder = Path(results_dir).expanduser() / "records"
+def _attempt(config: Config, record: Record, display: Display, scratch: str) -> int | None:
+    """Run the child once. Returns its micro-batch size if a smaller one is worth trying."""
+    limit = record.micro_batches_too_large[-1] * 3 // 4 if record.micro_batches_too_large else None
+    started = time.perf_counter()
+    try:
+        with closing(reports(config, scratch, limit)) as fields_by_report:
+            for fields in fields_by_report:
+                if "micro_batch_too_large" in fields:
+                    return fields["micro_batch_too_large"]
+                if "plan" in fields:
+                    record.startup_seconds = time.perf_counter() - started
+                record.update(fields)
+                display.show(fields)
+    except KeyboardInterrupt:
+        record.status, record.error = "interrupted", f"Interrupted after {len(record.losses)} steps."
+    if record.status == "ok":
+        record.compute_rates()
+    return None
+
+
+def _new_record(config: Config, too_large: list[int]) -> Record:
+    return Record(
+        request_id=_request_id(config),
+        config=asdict(config),
+        environment=describe_environment(),
+        machine_id=machine_id(),
+        micro_batches_too_large=list(too_large),
+    )
+
+
+def _request_id(config: Config) -> str:
+    """The same for runs that ask for the same thing."""
+    asked = asdict(replace(config, results_dir="", skip_done=False))
+    return hashlib.sha256(json.dumps(asked, sort_keys=True).encode()).hexdigest()[:16]
+
+
+def _find_result(folder: Path, request_id: str) -> tuple[str, Path] | None:
+    for path in sorted(folder.glob("*.json"), reverse=True):
+        with suppress(OSError, ValueError, KeyError, TypeError, RecursionError):  # a damaged file is not a result
+            stored = json.loads(path.read_bytes())
+            if stored["request_id"] == request_id and stored["status"] in RESULTS:
+                return stored["status"], path
+    return None
+
+
+def _writable(folder: Path, setting: str) -> Path:
     try:
         folder.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()
     except OSError as error:
-        raise InputError(f"Cannot write to results_dir={results_dir}: {error.strerror}.") from error
+        raise InputError(f"Cannot write to {setting}: {error.strerror}.") from error
     return folder
-
-
-def _reports(config: Config) -> Generator[dict[str, Any], None, None]:
-    """What the child reports, ending with a status. Closing this kills the child and all that it started."""
-    reading, writing = os.pipe()
-    child = subprocess.Popen(
-        # -P keeps the user's folder off the module path, where a file of theirs could shadow a library.
-        [sys.executable, "-P", "-m", "megatrain.bench.child", str(writing)],
-        stdin=subprocess.PIPE,
-        pass_fds=[writing],
-        env=_child_environment(),
-        start_new_session=True,  # Ctrl-C then reaches this process alone, which writes the record
-    )
-    os.close(writing)
-    assert child.stdin is not None
-    try:
-        with suppress(BrokenPipeError):
-            os.write(child.stdin.fileno(), json.dumps(asdict(config)).encode() + b"\n")
-        with os.fdopen(reading) as pipe:
-            for line in pipe:
-                if line.endswith("\n"):  # a killed child may leave half a line
-                    yield (fields := json.loads(line))
-                    if "status" in fields:
-                        return
-        yield _death(child.wait())
-    finally:
-        with suppress(ProcessLookupError, PermissionError):
-            os.killpg(child.pid, signal.SIGKILL)
-        child.wait()
-        child.stdin.close()
-
-
-def _child_environment() -> dict[str, str]:
-    environment = dict(os.environ)
-    if (PACKAGE_PARENT / "run.py").exists():  # a checkout, which need not be installed
-        environment["PYTHONPATH"] = os.pathsep.join(filter(None, [str(PACKAGE_PARENT), os.environ.get("PYTHONPATH")]))
-    if not environment.keys() & {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"}:
-        environment["PYTORCH_ALLOC_CONF"] = "expandable_segments:True"  # freed activations can then hold gradients
-    return environment
-
-
-def _death(code: int) -> dict[str, str]:
-    if code == -signal.SIGKILL:
-        return {"status": "out_of_memory", "error": "The run was killed, as the kernel does when memory runs out."}
-    cause = f"signal {-code} ({signal.strsignal(-code)})" if code < 0 else f"exit code {code}"
-    return {"status": "failed", "error": f"The run ended early with {cause}."}

@@ -1,0 +1,4 @@
+# @package _global_
+# Keep every fourth layer's input, as the paper does.
+system:
+  checkpoint_interval: 4

@@ -1,0 +1,4 @@
+# @package _global_
+# Eager layers and loss.
+system:
+  compile: false

@@ -1,0 +1,14 @@
+# @package _global_
+# The paper's Figure 4. Host memory does not depend on the batch, and peaks by the second step.
+experiment: host_memory
+system:
+  placement: host
+train:
+  batch_size: 8
+  steps: 2
+hydra:
+  mode: MULTIRUN
+  sweeper:
+    params:
+      model: 7b,14b,32b,72b
+      system: megatrain,megatrain_auto,zero3,zero3_tuned,reflow,infinity,fsdp

@@ -1,0 +1,11 @@
+# @package _global_
+# The paper's Figure 1: every system from 7B up.
+experiment: throughput
+system:
+  placement: host
+hydra:
+  mode: MULTIRUN
+  sweeper:
+    params:
+      model: 7b,14b,32b,72b
+      system: megatrain,megatrain_auto,zero3,zero3_tuned,reflow,infinity,fsdp,native

@@ -1,0 +1,8 @@
+# Hydra's Slurm launcher, asking for what one run needs. Override these to suit the cluster.
+defaults:
+  - submitit_slurm
+
+gpus_per_node: 1
+cpus_per_task: 16
+mem_gb: 128
+timeout_min: 120

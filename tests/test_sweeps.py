@@ -1,0 +1,143 @@
+"""Experiments, and sweeps that meet trouble."""
+
+import os
+import subprocess
+from datetime import datetime, timedelta
+
+import pytest
+
+from megatrain.bench import process, supervisor
+from tests.command import QUICK, ROOT, command, composed, read_records, run_command
+
+GROUP_OPTIONS = [f"{file.parent.name}={file.stem}" for file in sorted((ROOT / "conf").glob("*/*.yaml"))]
+
+# Each experiment keeps the axis that makes it what it is, and is otherwise cut down to a toy.
+TOY = ("model=tiny", "train.steps=2", "train.batch_size=2", "train.seq_len=32", "system=megatrain")
+EXPERIMENTS = {
+    "ablation": (["system.compile=false"], 6),
+    "depth": (["model.layers=1,3"], 2),
+    "width": (["model.width=1,1.5", "model.layers=2"], 2),
+    "long_context": (["train.seq_len=32,64"], 2),
+    "small_gpu": (["system=zero3"], 2),
+    "host_memory": ([], 1),
+    "throughput": (["system=megatrain,megatrain_auto"], 2),
+    "headline": (["system=megatrain,native"], 2),
+}
+
+
+@pytest.mark.parametrize("option", GROUP_OPTIONS)
+def test_every_configuration_file_composes(option):
+    changed = composed(option) != composed()
+    assert changed != (option in ("system=megatrain", "system=megatrain_auto", "model=tiny", "ablation=none"))
+
+
+def test_every_experiment_has_a_toy_run():
+    assert {f"experiment={name}" for name in EXPERIMENTS} == {o for o in GROUP_OPTIONS if o.startswith("experiment=")}
+
+
+@pytest.mark.parametrize("name", EXPERIMENTS)
+def test_an_experiment_runs_at_toy_size_and_is_reported(tmp_path, name):
+    overrides, runs = EXPERIMENTS[name]
+    done = run_command(tmp_path, "-m", f"experiment={name}", *TOY, *overrides)
+    assert done.returncode == 0, done.stderr
+    assert "Tokens/s" in done.stdout
+    records = read_records(tmp_path)
+    assert [(record["status"], record["config"]["experiment"]) for record in records] == [("ok", name)] * runs
+    if name != "ablation":  # whose switches must not change the result
+        assert len({record["request_id"] for record in records}) == runs
+    else:
+        assert all(record["losses"] == pytest.approx(records[0]["losses"], rel=1e-6) for record in records)
+        assert len({record["request_id"] for record in records}) == runs - 1  # the toy never compiles
+    assert run_command(tmp_path, "task=report").returncode == 0
+    assert "tiny" in (tmp_path / "results/report" / f"{'comparison' if name == 'headline' else name}.csv").read_text()
+
+
+def test_experiments_use_host_placement_and_the_papers_batches():
+    assert composed("experiment=throughput").system.placement == "host"
+    assert composed("experiment=throughput", "system=megatrain_auto").system.placement == "auto"
+    batches = [composed("experiment=long_context", f"train.seq_len={2**n}").train.batch_size for n in (10, 13, 15, 19)]
+    assert batches == [158, 25, 6, 1]
+    assert composed("experiment=small_gpu", "model=7b").train.batch_size == 5
+    assert composed("experiment=ablation", "ablation=interval_4").system.checkpoint_interval == 4
+
+
+def test_several_experiments_each_keep_their_own_sweep(tmp_path):
+    toy = ("model=tiny", "system=megatrain", "measure.timeout_seconds=0")
+    assert run_command(tmp_path, "-m", "experiment=depth,small_gpu", *toy).returncode == 0
+    configs = [record["config"] for record in read_records(tmp_path) if record["status"] == "timeout"]
+    assert [config["model"]["layers"] for config in configs] == [28, 42, 56, 84, 132, 180, 4, 4]
+    assert [config["memory"]["gpu_gb"] for config in configs[6:]] == [48, 24]
+
+
+@pytest.mark.parametrize("override", ["train.batch_size=4,0", "system=megatrain,zero4", "experiment=depth,dpeth"])
+def test_a_sweep_with_one_bad_job_starts_none(tmp_path, override):
+    done = run_command(tmp_path, "-m", override)
+    assert done.returncode == 1
+    assert len(done.stderr.splitlines()) == 1
+    assert not read_records(tmp_path)
+
+
+def test_a_sweep_survives_a_timeout_and_a_memory_limit_and_a_rerun_skips_them(tmp_path):
+    sweep = ("-m", *QUICK, "system=native", "memory.host_gb=0.1,null", "measure.timeout_seconds=0,null")
+    assert run_command(tmp_path, *sweep).returncode == 0
+    assert [record["status"] for record in read_records(tmp_path)] == ["timeout", "out_of_memory", "timeout", "ok"]
+    assert "above memory.host_gb=0.1" in read_records(tmp_path)[1]["error"]
+    again = run_command(tmp_path, *sweep, "skip_done=true")
+    assert again.stdout.count("Already done") == len(read_records(tmp_path)) == 4
+    assert "Tokens/s" in again.stdout
+
+
+def test_a_child_is_stopped_before_the_machine_runs_out_of_memory(tmp_path, monkeypatch):
+    monkeypatch.setattr(process, "free_host_bytes", lambda: 0)
+    supervisor.supervise(composed(f"results_dir={tmp_path / 'results'}"), in_sweep=False)
+    (record,) = read_records(tmp_path)
+    assert record["status"] == "out_of_memory"
+    assert "the machine had no more" in record["error"]
+
+
+def test_a_baseline_that_runs_out_of_gpu_memory_starts_again_with_fewer_rows(tmp_path, monkeypatch):
+    (tmp_path / "sitecustomize.py").write_text(
+        "import torch\n"
+        "embed = torch.nn.Embedding.forward\n"
+        "def small_gpu(self, ids):\n"
+        "    if len(ids) > 3:\n"
+        "        raise torch.OutOfMemoryError('CUDA out of memory')\n"
+        "    return embed(self, ids)\n"
+        "torch.nn.Embedding.forward = small_gpu\n"
+    )
+    monkeypatch.setenv("PYTHONPATH", os.pathsep.join([str(tmp_path), os.environ.get("PYTHONPATH", "")]))
+    supervisor.supervise(composed(*QUICK, "system=native", f"results_dir={tmp_path / 'results'}"), in_sweep=False)
+    (record,) = read_records(tmp_path)
+    assert (record["status"], record["micro_batches_too_large"], record["plan"]["micro_batch_size"]) == ("ok", [4], 2)
+
+
+def assert_one_after_the_other(records):
+    first, second = sorted(records, key=lambda record: record["started"])
+    assert first["status"] == second["status"] == "ok"
+    between = datetime.fromisoformat(second["started"]) - datetime.fromisoformat(first["started"])
+    assert between > timedelta(seconds=first["startup_seconds"] + sum(first["step_seconds"]) - 1)
+
+
+def test_runs_that_share_a_gpu_wait_for_each_other(tmp_path, monkeypatch):
+    tool = tmp_path / "nvidia-smi"
+    tool.write_text("#!/bin/sh\necho '0, GPU-test'\n")
+    tool.chmod(0o755)
+    monkeypatch.setenv("PATH", f"{tmp_path}{os.pathsep}{os.environ['PATH']}")
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
+    runs = [subprocess.Popen(command(*QUICK), cwd=tmp_path, stdout=subprocess.PIPE, text=True) for _ in range(2)]
+    assert sum("Waiting for another run" in run.communicate(timeout=300)[0] for run in runs) == 1
+    assert_one_after_the_other(read_records(tmp_path))
+
+
+def test_a_sweep_goes_through_the_submitit_launcher(tmp_path):
+    done = run_command(tmp_path, "-m", "hydra/launcher=submitit_local", "system=megatrain,native", *QUICK)
+    assert done.returncode == 0, done.stderr
+    assert "Speed-up" in done.stdout
+    assert_one_after_the_other(read_records(tmp_path))
+
+
+def test_the_slurm_launcher_asks_for_a_gpu(tmp_path):
+    shown = run_command(tmp_path, "hydra/launcher=slurm", "--cfg", "hydra", "-p", "hydra.launcher").stdout
+    assert "SlurmLauncher" in shown
+    assert "gpus_per_node: 1" in shown
