@@ -30,7 +30,7 @@ class Fsdp:
         if self._sums_on_gpu:
             self._rows = micro_batch_size(setup, spare_bytes - 4 * sum(size.layers), per_token)
 
-        join_alone("cpu:gloo,cuda:nccl" if setup.has_gpu else "gloo")  # the norm is reduced on the CPU
+        join_alone("cpu:gloo,cuda:nccl" if setup.has_gpu else "gloo")
         options: dict[str, Any] = {
             "mesh": init_device_mesh(setup.device.type, (1,)),
             "mp_policy": MixedPrecisionPolicy(param_dtype=setup.dtype, reduce_dtype=torch.float32),

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.distributed.tensor import DTensor
 
 from megatrain.baselines.plain import PlainModel, Setup, set_learning_rate
 from megatrain.baselines.sizing import free_gpu_bytes, micro_batch_size, token_bytes
@@ -16,7 +17,7 @@ _FEWEST_TOKENS_WITHOUT_RECOMPUTING = 4096  # below this, casting weights and add
 
 
 class TorchOptimizer:
-    """Clipping and AdamW, as a PyTorch user writes them."""
+    """Clipping, and PyTorch's fused AdamW."""
 
     def __init__(self, model: PlainModel, setup: Setup) -> None:
         groups, options = model.adamw_arguments()
@@ -25,16 +26,23 @@ class TorchOptimizer:
         self._clip = setup.settings.clip
 
     def step(self, loss: Tensor, lr: float) -> StepResult:
-        gradients = [parameter.grad for parameter in self._parameters if parameter.grad is not None]
-        norm = torch.nn.utils.get_total_norm(gradients)
-        result = StepResult(loss.item(), norm.item(), skipped=not math.isfinite(norm.item()))
+        gradients = [_local(parameter.grad) for parameter in self._parameters if parameter.grad is not None]
+        # On a CPU, clip_grad_norm_ sums a whole matrix in fp32 on one core, which is slow and comes out too low.
+        rows = torch.cat([torch.linalg.vector_norm(gradient, dim=-1).flatten() for gradient in gradients])
+        norm = torch.linalg.vector_norm(rows.double()).item()
+        result = StepResult(loss.item(), norm, skipped=not math.isfinite(norm))
         if not result.skipped:
-            if 0 < self._clip < result.grad_norm + 1e-6:
-                torch.nn.utils.clip_grads_with_norm_(self._parameters, self._clip, norm)
+            if 0 < self._clip < norm + 1e-6:
+                torch._foreach_mul_(gradients, self._clip / (norm + 1e-6))
             set_learning_rate(self._adamw, lr)
             self._adamw.step()
         self._adamw.zero_grad()
         return result
+
+
+def _local(gradient: Tensor) -> Tensor:
+    """With one process, FSDP's shard is the whole gradient."""
+    return gradient.to_local() if isinstance(gradient, DTensor) else gradient
 
 
 class Native:

@@ -40,13 +40,15 @@ class PlainModel:
         self._setup = setup
         self.decoder = Decoder(setup.model, stored)
         self.module = self.decoder.model
-        self._weights = open_weights(self.decoder, setup.weights, setup.settings.seed)
+        # A random start runs the model's initialisation, which would draw again for the units already in place.
+        self._donor = self.decoder if setup.weights else Decoder(setup.model, stored)
+        self._weights = open_weights(self._donor, setup.weights, setup.settings.seed)
 
     def load(self) -> Iterator[tuple[Unit, list[nn.Parameter]]]:
         """Put one unit at a time on the compute device, so that the caller can offload it before the next."""
-        for unit in self.decoder.units:
+        for unit, donated in zip(self.decoder.units, self._donor.units, strict=True):
             master = torch.zeros(unit.size, dtype=torch.float32, device=self._setup.device)
-            self._weights.fill(unit, master)
+            self._weights.fill(donated, master)
             parameters = [nn.Parameter(view.to(self.decoder.dtype, copy=True)) for view in unit.views(master)]
             del master
             for entry, parameter in zip(unit.entries, parameters, strict=True):

@@ -2,6 +2,7 @@
 
 import os
 import sys
+import warnings
 
 import torch.distributed as dist
 
@@ -11,4 +12,5 @@ def join_alone(backend: str) -> None:
     if sys.platform == "linux":  # there are no peers, so nothing should listen beyond this machine
         os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
     if not dist.is_initialized():
+        warnings.filterwarnings("ignore", r"barrier\(\): using the device under current context")
         dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)

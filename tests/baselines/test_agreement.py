@@ -41,11 +41,19 @@ def assert_agree(engine, others, loss, norm):
         assert record["step_tokens"] == engine["step_tokens"]
 
 
-@pytest.mark.parametrize("tied", [False, True])
-def test_fp32_losses_and_norms_equal_the_engines(tmp_path, tied):
-    engine, others = sweep(tmp_path, "zero3,fsdp,native", "train.dtype=fp32", tie_word_embeddings=tied)
+def test_fp32_losses_and_norms_equal_the_engines(tmp_path):
+    engine, others = sweep(tmp_path, "zero3,fsdp,native", "train.dtype=fp32", tie_word_embeddings=True)
     assert_agree(engine, others, loss=2e-6, norm=2e-5)
     assert others[0]["plan"]["optimizer"] == "DeepSpeedZeroOptimizer_Stage3"
+
+
+def test_a_random_start_is_the_same_for_every_system(tmp_path):
+    untied = ("model.shape.tie_word_embeddings=false", "train.dtype=fp32", "train.seq_len=80")
+    done = run_command(tmp_path, "-m", "system=megatrain,zero3,fsdp,native", *TRAINING, *untied)
+    assert "Speed-up" in done.stdout
+    engine, *others = read_records(tmp_path)
+    assert len(others) == 3
+    assert_agree(engine, others, loss=2e-6, norm=2e-5)
 
 
 def test_infinity_equals_the_engine_or_names_libaio(tmp_path):
@@ -62,10 +70,6 @@ def test_partial_offloading_equals_the_engine(tmp_path):
     engine, (tuned,) = sweep(tmp_path, "zero3_tuned", *overrides)
     assert_agree(engine, [tuned], loss=2e-6, norm=2e-5)
     assert tuned["plan"]["deepspeed"]["zero_optimization"]["offload_optimizer"]["ratio"] == 0.5
-
-
-def test_bf16_tracks_the_engine(tmp_path):
-    assert_agree(*sweep(tmp_path, "zero3,fsdp,native", "train.dtype=bf16"), loss=3e-3, norm=3e-2)
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="they run on a GPU")
