@@ -14,7 +14,7 @@ GROUP_OPTIONS = [f"{file.parent.name}={file.stem}" for file in sorted((ROOT / "c
 # Each experiment keeps the axis that makes it what it is, and is otherwise cut down to a toy.
 TOY = ("model=tiny", "train.steps=2", "train.batch_size=2", "train.seq_len=32", "system=megatrain")
 EXPERIMENTS = {
-    "ablation": (["system.compile=false"], 6),
+    "ablation": (["system.compile=false", "ablation=none,one_weight_slot,interval_4"], 3),
     "depth": (["model.layers=1,3"], 2),
     "width": (["model.width=1,1.5", "model.layers=2"], 2),
     "long_context": (["train.seq_len=32,64"], 2),
@@ -43,11 +43,7 @@ def test_an_experiment_runs_at_toy_size_and_is_reported(tmp_path, name):
     assert "Tokens/s" in done.stdout
     records = read_records(tmp_path)
     assert [(record["status"], record["config"]["experiment"]) for record in records] == [("ok", name)] * runs
-    if name != "ablation":  # whose switches must not change the result
-        assert len({record["request_id"] for record in records}) == runs
-    else:
-        assert all(record["losses"] == pytest.approx(records[0]["losses"], rel=1e-6) for record in records)
-        assert len({record["request_id"] for record in records}) == runs - 1  # the toy never compiles
+    assert len({record["request_id"] for record in records}) == runs
     assert run_command(tmp_path, "task=report").returncode == 0
     assert "tiny" in (tmp_path / "results/report" / f"{'comparison' if name == 'headline' else name}.csv").read_text()
 

@@ -75,8 +75,12 @@ def step_spread(run: Any, metric: str) -> tuple[float, float] | None:
     return work / run.slowest_step, work / run.fastest_step
 
 
+def system_name(label: str) -> str:
+    return label.replace(",", " ").partition(" ")[0]
+
+
 def system_order(system: str) -> tuple[int, bool, str]:
-    name = system.replace(",", " ").partition(" ")[0]
+    name = system_name(system)
     return [*SYSTEMS, name].index(name), system.startswith("megatrain auto"), system
 
 

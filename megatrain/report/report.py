@@ -34,7 +34,8 @@ def write_report(results_dir: Path) -> Path:
     paragraphs = [
         f"Made from {len(runs):,} record(s) of {runs['machine'].nunique():,} machine(s). Of repeated runs, the latest "
         "with a result is shown. No ratio is formed across machines or unequal settings. A range in brackets, or a "
-        "whisker, spans the fastest and the slowest timed step.",
+        "whisker, spans the fastest and the slowest timed step. The first and the last share an update, and count "
+        "as their mean.",
         CITATION,
         *notes,
     ]

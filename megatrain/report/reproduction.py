@@ -6,18 +6,19 @@ from typing import Any
 
 import pandas as pd
 
+from megatrain.config import SYSTEMS
 from megatrain.report import plots
 from megatrain.report.cells import (
     EMPTY,
     HEADINGS,
     MISSING,
-    PAPER,
     Table,
     cell,
     labelled,
     metric_cells,
     ratio,
     speed_ups,
+    system_name,
     system_order,
 )
 from megatrain.report.paper import Shape, paper_values
@@ -51,7 +52,7 @@ def _combined(shape: Shape, all_runs: pd.DataFrame) -> pd.DataFrame:
         ours = ours.assign(case=[shape.case(run) for run in ours.itertuples()], speed=ours["tokens_per_second"])
     theirs = paper_values(shape.experiment)
     lacking = [case for case in theirs["case"].unique() if case not in set(ours.get("case", []))]
-    gaps = pd.DataFrame({"case": lacking}).assign(source="measured here", status=MISSING, system="megatrain host")
+    gaps = pd.DataFrame({"case": lacking}).assign(source="ours", status=MISSING, system="megatrain host")
     parts = [ours.assign(ours=True), gaps.assign(ours=True), theirs.assign(ours=False, speed=theirs["tflops_paper"])]
     runs = pd.concat([part for part in parts if not part.empty] or parts, ignore_index=True)
     runs = runs.reindex(columns=dict.fromkeys([*runs.columns, *all_runs.columns, *_ROW]))
@@ -77,8 +78,8 @@ def _grid_rows(shape: Shape, runs: pd.DataFrame) -> Iterator[dict[str, str]]:
     for _, group in runs.groupby(_ROW, sort=False):
         first = next(group.itertuples())
         found = {run.system: cell(run, shape.metrics[0]) for run in group.itertuples()}
-        gap = EMPTY if PAPER in first.source else MISSING
-        yield {**_labels(shape, first), **{system: found.get(system, gap) for system in systems}}
+        gaps = {system: MISSING if first.ours and system_name(system) in SYSTEMS else EMPTY for system in systems}
+        yield {**_labels(shape, first), **gaps, **found}
 
 
 def _list_rows(shape: Shape, runs: pd.DataFrame) -> Iterator[dict[str, str]]:

@@ -91,8 +91,11 @@ def _row(record: dict[str, Any]) -> dict[str, Any]:
     figures = {column: _number(record[name]) for column, name in _FIGURES.items()}
     timed = [_number(seconds) for seconds in record["step_seconds"][-record.get("timed_steps", 0) :]]
     finished = record["status"] == "ok"
-    if finished and not (figures["tokens_per_second"] > 0 and min(timed) > 0):
+    if finished and not (timed and all(1e-9 < value < 1e12 for value in (figures["tokens_per_second"], *timed))):
         raise ValueError("a finished run has a speed")
+    if len(timed) > 2:
+        # Where updates overlap the next step, the first timed step waits for none and the last for two.
+        timed[0] = timed[-1] = (timed[0] + timed[-1]) / 2
     return {
         "started": plain_text(record.get("started", "")),
         "status": record["status"],
@@ -115,7 +118,6 @@ def _row(record: dict[str, Any]) -> dict[str, Any]:
         "step_seconds": statistics.fmean(timed) if finished else math.nan,
         "fastest_step": min(timed) if finished else math.nan,
         "slowest_step": max(timed) if finished else math.nan,
-        "last_loss": _number(record["losses"][-1] if record["losses"] else None),
         **figures,
     }
 
@@ -151,6 +153,6 @@ def plain_text(value: Any) -> str:
 
 
 def _number(value: Any) -> float:
-    if value is not None and (type(value) not in (int, float) or not math.isfinite(value)):
+    if value is not None and (type(value) not in (int, float) or not abs(value) < 1e30):
         raise TypeError(value)
     return math.nan if value is None else float(value)

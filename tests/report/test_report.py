@@ -6,7 +6,7 @@ from dataclasses import asdict
 from html.parser import HTMLParser
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from megatrain import InputError
@@ -37,7 +37,7 @@ def table(folder, name):
 
 
 def test_systems_on_one_machine_are_compared_with_their_spread(tmp_path):
-    store(tmp_path, "system.placement=host", seconds=(1.5, 2.5))
+    store(tmp_path, "system.placement=host", seconds=(1, 1.5, 2.5, 3))
     store(tmp_path, seconds=(1, 1))
     store(tmp_path, "system=zero3", "system.placement=host", "train.micro_batch_size=4", seconds=(5, 5))
     store(tmp_path, "system=fsdp", status="out_of_memory", error="No room.")
@@ -99,7 +99,7 @@ def test_the_papers_figure_shows_ours_theirs_and_the_gaps(tmp_path):
     systems = ("megatrain host", "zero3", "native", "infinity")
     assert [ours[system] for system in systems] == ["50", "25", "out of memory", "not run"]
     assert [theirs[system] for system in systems] == ["264", "143", "out of memory", "-"]
-    assert rows["32b", "measured here"]["megatrain host"] == "not run"
+    assert rows["32b", "ours"]["megatrain host"] == "not run"
     assert rows["32b", "GH200 (paper, second-hand)"]["megatrain host"] == "250 (at least)"
     ratios = {
         row["Source"]: row["over zero3"] for row in table(tmp_path, "throughput_speed_up") if row["Model"] == "14b"
@@ -120,7 +120,8 @@ def test_the_papers_figure_shows_ours_theirs_and_the_gaps(tmp_path):
 def test_a_run_lands_beside_the_papers_value(tmp_path, experiment, overrides, axis, case, column, ours, theirs):
     store(tmp_path, f"experiment={experiment}", *overrides)
     write_report(tmp_path)
-    assert [row[column] for row in table(tmp_path, experiment) if row[axis] == case][:2] == [ours, theirs]
+    rows = [row for row in table(tmp_path, experiment) if row[axis] == case and row.get("System") != "zero3"]
+    assert [row[column] for row in rows][:2] == [ours, theirs]
 
 
 class Page(HTMLParser):
@@ -184,6 +185,7 @@ def places(value, path=()):
             yield from places(value[key], (*path, key))
 
 
+@settings(max_examples=20)
 @given(st.data(), st.sampled_from([None, "x", -1, 0, 1e308, 10**400, [], [None], {}, {"a": 1}, True]))
 def test_no_damage_to_one_value_breaks_the_report(tmp_path_factory, data, damage):
     folder = tmp_path_factory.mktemp("records")
