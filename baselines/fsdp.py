@@ -1,10 +1,13 @@
 """PyTorch FSDP2 with weights, gradients and the optimizer offloaded to the CPU."""
 
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, cast
 
 import torch
+from torch import Tensor
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import DTensor
 
 from megatrain.baselines.native import TorchOptimizer
 from megatrain.baselines.plain import PlainModel, Setup
@@ -52,6 +55,16 @@ class Fsdp:
             loss.backward()
             total += loss.detach()
         return self._optimizer.step(total, lr)
+
+    def evaluate(self, batch: Batch) -> float:
+        loss = self._model.evaluate(self._model.module, batch, self._rows)
+        self._model.module.reshard()  # only a backward pass would do it
+        return loss
+
+    def named_weights(self) -> Iterator[tuple[str, Tensor]]:
+        return (
+            (name, cast(DTensor, parameter).to_local().detach()) for name, parameter in self._model.named_parameters()
+        )
 
     def flush(self) -> None:
         """The update runs on the CPU, inside `step`."""

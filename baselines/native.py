@@ -1,6 +1,7 @@
 """Plain PyTorch with everything on the device: fp32 weights, autocast, and fused AdamW."""
 
 import math
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
@@ -66,14 +67,18 @@ class Native:
         self._optimizer = TorchOptimizer(model, setup)
 
     def step(self, batch: Batch, lr: float) -> StepResult:
-        device, dtype = self._setup.device, self._setup.dtype
-        total = torch.zeros((), device=device)
+        total = torch.zeros((), device=self._setup.device)
         for inputs, share, _ in self._model.micro_batches(batch, self._rows):
-            with torch.autocast(device.type, dtype, enabled=dtype != torch.float32):
-                loss = self._model.module(**inputs).loss * share
+            loss = self._forward(**inputs).loss * share
             loss.backward()
             total += loss.detach()
         return self._optimizer.step(total, lr)
+
+    def evaluate(self, batch: Batch) -> float:
+        return self._model.evaluate(self._forward, batch, self._rows)
+
+    def named_weights(self) -> Iterator[tuple[str, Tensor]]:
+        return ((name, parameter.detach()) for name, parameter in self._model.named_parameters())
 
     def flush(self) -> None:
         if self._setup.has_gpu:
@@ -81,3 +86,8 @@ class Native:
 
     def describe(self) -> dict[str, Any]:
         return {"micro_batch_size": self._rows, "recomputes": self._recomputes}
+
+    def _forward(self, **inputs: Any) -> Any:
+        device, dtype = self._setup.device, self._setup.dtype
+        with torch.autocast(device.type, dtype, enabled=dtype != torch.float32):
+            return self._model.module(**inputs)

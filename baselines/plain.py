@@ -1,6 +1,6 @@
 """What every baseline shares: an ordinary transformers model with the engine's weights, and its micro-batches."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -96,6 +96,16 @@ class PlainModel:
             share = int((part.labels[:, 1:] != IGNORED).sum()) / batch.targets
             with fastest_attention(device, fixed_shape=part.input_ids.shape == (rows, settings.seq_len)):
                 yield {**tensors, "use_cache": False}, share, part is parts[-1]
+
+    @torch.no_grad()
+    def evaluate(self, forward: Callable[..., Any], batch: Batch, rows: int) -> float:
+        self.module.eval()
+        loss = sum(forward(**inputs).loss.item() * share for inputs, share, _ in self.micro_batches(batch, rows))
+        self.module.train()
+        return loss
+
+    def named_parameters(self) -> Iterator[tuple[str, nn.Parameter]]:
+        return ((entry.names[0], getattr(*entry.owners[0])) for unit in self.decoder.units for entry in unit.entries)
 
 
 def set_learning_rate(optimizer: Any, lr: float) -> None:

@@ -4,11 +4,12 @@ import logging
 import math
 import os
 import shutil
+from collections.abc import Iterator
 from typing import Any
 
 import deepspeed
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from megatrain.baselines.plain import PlainModel, Setup, set_learning_rate
 from megatrain.baselines.process_group import join_alone
@@ -65,6 +66,14 @@ class Zero:
             total += loss.detach()
         applied = engine.was_step_applied()
         return StepResult(total.item(), float(engine.get_global_grad_norm()) if applied else math.inf, not applied)
+
+    def evaluate(self, batch: Batch) -> float:
+        return self._model.evaluate(self._engine, batch, self._rows)
+
+    def named_weights(self) -> Iterator[tuple[str, Tensor]]:
+        self.flush()
+        for name, parameter in self._model.named_parameters():
+            yield name, deepspeed.utils.safe_get_full_fp32_param(parameter).detach()
 
     def flush(self) -> None:
         if self._system.name == "reflow":  # it commits its moments behind the next forward pass

@@ -1,6 +1,6 @@
 """A run's configuration. docs/configuration.md describes every key."""
 
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, field, is_dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -62,8 +62,16 @@ class ModelConfig:
 @dataclass
 class DataConfig:
     path: str | None = None
+    eval_path: str | None = None
+    subset: str | None = None
     tokenizer: str | None = None
     shuffle: bool = True
+    chat_template: bool = True
+    text_column: str | None = None
+    messages_column: str | None = None
+    prompt_column: str | None = None
+    response_column: str | None = None
+    eval_rows: int | None = None
 
 
 @dataclass
@@ -74,6 +82,7 @@ class TrainConfig:
     micro_batch_size: int | None = None
     seed: int = Settings.seed
     dtype: str | None = None
+    eval_every: int | None = None
 
 
 @dataclass
@@ -92,6 +101,13 @@ class MemoryConfig:
 
 
 @dataclass
+class CheckpointConfig:
+    dir: str | None = None
+    every: int | None = None
+    keep: int = 2
+
+
+@dataclass
 class MeasureConfig:
     warmup_steps: int = 1
     timeout_seconds: float | None = None
@@ -107,7 +123,10 @@ class Config:
     train: TrainConfig = field(default_factory=TrainConfig)
     optim: OptimConfig = field(default_factory=OptimConfig)
     memory: MemoryConfig = field(default_factory=MemoryConfig)
+    checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
     measure: MeasureConfig = field(default_factory=MeasureConfig)
+    export_dir: str | None = None
+    metrics_dir: str | None = None
     results_dir: str = "results"
     skip_done: bool = False
 
@@ -127,6 +146,23 @@ SETTING_GROUPS = {
     for name in vars(getattr(Config(), group))
     if name in Settings.__dataclass_fields__
 }
+
+
+_NEEDS = (
+    ("checkpoint.every", "checkpoint.dir"),
+    ("train.eval_every", "data.eval_path"),
+    ("data.eval_rows", "data.eval_path"),
+    ("data.prompt_column", "data.response_column"),
+    ("data.response_column", "data.prompt_column"),
+)
+
+
+def dotted(config: Config) -> dict[str, Any]:
+    """Every setting, by the key that a user types."""
+    values: dict[str, Any] = {}
+    for name, value in vars(config).items():
+        values |= {f"{name}.{key}": item for key, item in vars(value).items()} if is_dataclass(value) else {name: value}
+    return values
 
 
 def parse_config(values: Any) -> Config:
@@ -157,9 +193,21 @@ def _check(config: Config) -> None:
     require_range("train.steps", config.train.steps, 1)
     require_range("optim.warmup_steps", config.optim.warmup_steps, 0)
     require_range("measure.warmup_steps", config.measure.warmup_steps, 0)
-    for group, name in (("model", "path"), ("data", "path"), ("data", "tokenizer")):
-        if getattr(getattr(config, group), name) == "":
-            raise InputError(f"{group}.{name} is empty. Give it a value, or leave it out.")
+    require_range("train.eval_every", config.train.eval_every, 1)
+    require_range("data.eval_rows", config.data.eval_rows, 1)
+    require_range("checkpoint.every", config.checkpoint.every, 1)
+    require_range("checkpoint.keep", config.checkpoint.keep, 1)
+    values = dotted(config)
+    for key, value in values.items():
+        if value == "":
+            raise InputError(f"{key} is empty. Give it a value, or leave it out.")
+    for key, needed in _NEEDS:
+        if values[key] is not None and values[needed] is None:
+            raise InputError(f"{key} needs {needed}.")
+    if sum(values[f"data.{kind}_column"] is not None for kind in ("text", "messages", "prompt")) > 1:
+        raise InputError("Set only one of data.text_column, data.messages_column and data.prompt_column.")
+    if config.checkpoint.dir and config.system.name != "megatrain":
+        raise InputError(f"Only system=megatrain keeps checkpoints. Leave out checkpoint.dir for {config.system.name}.")
 
 
 def _with_defaults(config: Config) -> Config:

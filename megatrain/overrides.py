@@ -2,12 +2,11 @@
 
 import difflib
 import re
-from dataclasses import asdict
 
 from hydra.errors import HydraException, MissingConfigException, OverrideParseException
 from omegaconf.errors import OmegaConfBaseException
 
-from megatrain.config import Config
+from megatrain.config import Config, dotted
 from megatrain.errors import MegaTrainError, first_line
 
 REFUSALS = (HydraException, OmegaConfBaseException, MegaTrainError, OSError)
@@ -22,8 +21,7 @@ def explain(error: Exception) -> str:
     if isinstance(error, OverrideParseException):
         return f"Cannot read {error.override}. Write key=value, and quote a value that has special characters in it."
     if unknown := re.match(r"Could not override '([^']+)'", str(error)):
-        groups = {name: keys for name, keys in asdict(Config()).items() if isinstance(keys, dict)}
-        keys = [*vars(Config()), *(f"{group}.{key}" for group in groups for key in groups[group])]
+        keys = list(dotted(Config()))
         by_last_part = [key for key in keys if key.endswith(f".{unknown[1]}")]
         close = by_last_part or difflib.get_close_matches(unknown[1], keys, n=1)
         return f"There is no setting {unknown[1]}. " + (f"Did you mean {close[0]}?" if close else "--help lists them.")

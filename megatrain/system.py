@@ -1,9 +1,13 @@
 """What the training loop asks of a system. The engine and every baseline implement it."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from megatrain.batch import Batch
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 
 @dataclass(frozen=True)
@@ -16,6 +20,12 @@ class StepResult:
 class System(Protocol):
     def step(self, batch: Batch, lr: float) -> StepResult:
         """Train on one batch. The update may still be running when this returns."""
+
+    def evaluate(self, batch: Batch) -> float:
+        """The mean loss over the batch's targets, without dropout and without training."""
+
+    def named_weights(self) -> Iterator[tuple[str, "Tensor"]]:
+        """The fp32 master weights, a few at a time. A tied weight comes once."""
 
     def flush(self) -> None:
         """Return once every update has been applied."""

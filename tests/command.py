@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+import tempfile
 from dataclasses import asdict
 from pathlib import Path
 
@@ -43,7 +44,8 @@ def run_in_process(*overrides):
     """Saves the seconds that a child process spends on imports."""
     config = composed(*overrides)
     record = Record(config=asdict(config), environment={}, machine_id="")
-    child.run(config, lambda **fields: record.update(fields), Path())
+    with tempfile.TemporaryDirectory() as scratch:
+        child.run(config, lambda **fields: record.update(fields), Path(scratch))
     return record
 
 

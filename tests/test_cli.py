@@ -89,9 +89,9 @@ def test_a_terminal_gets_a_progress_bar(tmp_path):
 
 
 @contextmanager
-def training(folder):
+def training(folder, *overrides):
     """An endless run that has finished its second step, and its child."""
-    endless = command(*QUICK, "train.steps=1000000")
+    endless = command(*QUICK, "train.steps=1000000", *overrides)
     with subprocess.Popen(endless, cwd=folder, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as parent:
         try:
             next(line for line in parent.stdout if line.startswith("step 2/"))

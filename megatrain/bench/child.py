@@ -19,7 +19,8 @@ from megatrain.bench.flops import FlopCounter, paper_flops_per_token
 from megatrain.config import Config, parse_config
 from megatrain.errors import DoesNotFit, MegaTrainError, Unsupported, first_line
 from megatrain.training.job import prepare
-from megatrain.training.loop import train
+from megatrain.training.loop import Step
+from megatrain.training.run import Evaluation, Run
 from megatrain.training.systems import start_system
 
 Report = Callable[..., None]
@@ -28,8 +29,8 @@ Report = Callable[..., None]
 def run(config: Config, report: Report, scratch: Path, micro_batch_limit: int | None = None) -> None:
     """Train, and call `report` with the record's fields as they become known."""
     try:
-        _train(config, report, scratch, micro_batch_limit)
-        report(status="ok", **_peaks())
+        stopped = _train(config, report, scratch, micro_batch_limit)
+        report(status="interrupted" if stopped else "ok", **_peaks())
     except Exception as error:
         status = _status(error)
         if isinstance(error, MegaTrainError):
@@ -41,29 +42,39 @@ def run(config: Config, report: Report, scratch: Path, micro_batch_limit: int | 
         report(status=status, error=message, **_peaks())
 
 
-def _train(config: Config, report: Report, scratch: Path, micro_batch_limit: int | None) -> None:
+def _train(config: Config, report: Report, scratch: Path, micro_batch_limit: int | None) -> bool:
+    """Returns whether a signal stopped the run."""
     if torch.cuda.is_available():
         gpu = torch.cuda.get_device_properties()
         report(environment={"gpu": gpu.name, "gpu_memory_gb": gpu.total_memory / 1e9, "cuda": torch.version.cuda})
         if config.memory.gpu_gb is not None:
             torch.cuda.set_per_process_memory_fraction(min(1.0, config.memory.gpu_gb * 1e9 / gpu.total_memory))
-    job = prepare(config)
+    job = prepare(config, scratch)
     report(config=asdict(job.config), parameters=job.decoder.parameters)
     if job.rows is not None:
-        report(rows={"kept": len(job.rows), "cut": job.rows.cut, "dropped": job.rows.dropped})
+        report(rows={"kept": len(job.rows), "cut": job.rows.cut, "dropped": job.rows.dropped}, example=job.example)
+    training = Run(job)
+    report(first_step=training.first_step)
     flops = FlopCounter(job.decoder)
     system = start_system(job, scratch, micro_batch_limit)
     plan = system.describe()
     report(plan=plan, paper_flops_per_token=paper_flops_per_token(job.decoder, job.config), **_peaks())
     try:
-        for step in train(system, job.source, job.config):
-            counts = {"tokens": step.batch.tokens, "flops": flops.count(step.batch)}
-            report(step={**asdict(step.result), **counts, "seconds": step.seconds, "timed": step.timed}, **_peaks())
+        for event in training.events(system):
+            if isinstance(event, Step):
+                counts = {"tokens": event.batch.tokens, "flops": flops.count(event.batch)}
+                timing = {"number": event.number, "lr": event.lr, "seconds": event.seconds, "timed": event.timed}
+                report(step={**asdict(event.result), **counts, **timing}, **_peaks())
+            elif isinstance(event, Evaluation):
+                report(evaluation=asdict(event))
+            else:
+                report(saved=f"Saved the {event.what}: {event.path}")
     except torch.OutOfMemoryError:
         estimated = config.system.name != "megatrain" and config.train.micro_batch_size is None
         if estimated and plan["micro_batch_size"] > 1:
             report(micro_batch_too_large=plan["micro_batch_size"])
         raise
+    return training.stopped
 
 
 def _status(error: Exception) -> str:

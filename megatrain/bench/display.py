@@ -37,6 +37,14 @@ class Display:
             self._console.print(
                 "Rows: {kept:,} kept ({cut:,} of them cut), {dropped:,} dropped".format(**fields["rows"])
             )
+        if "example" in fields:
+            self._console.print(f"First row, with its [[targets]]: {fields['example']}")
+        if fields.get("first_step"):
+            self._console.print(f"Resuming after step {record.first_step}")
+        if "evaluation" in fields:
+            self._console.print("Evaluation loss at step {step}: {loss:.4f}".format(**fields["evaluation"]))
+        if "saved" in fields:
+            self._console.print(fields["saved"])
         if "plan" in fields:
             self._console.print(
                 "Plan: "
@@ -55,7 +63,9 @@ class Display:
 
     def summarise(self, path: Path) -> None:
         record = self._record
-        if record.status == "ok":
+        if record.status == "ok" and not record.losses:
+            self._console.print("No steps were left to run.")
+        elif record.status == "ok":
             gpu = f", {record.peak_gpu_gb:.1f} GB on the GPU" if record.peak_gpu_gb else ""
             self._console.print(
                 f"Loss {record.losses[0]:.4f} -> {record.losses[-1]:.4f} in {len(record.losses)} steps. "
@@ -68,7 +78,7 @@ class Display:
 
     def _show_step(self, step: dict[str, Any]) -> None:
         record = self._record
-        done, steps = len(record.losses), record.config["train"]["steps"]
+        done, steps = record.last_step, record.config["train"]["steps"]
         recent = slice(-min(max(record.timed_steps, 1), _RECENT_STEPS), None)
         seconds = statistics.fmean(record.step_seconds[recent])
         speed = statistics.fmean(record.step_tokens[recent]) / seconds

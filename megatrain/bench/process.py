@@ -34,11 +34,12 @@ def reports(config: Config, scratch: str, micro_batch_limit: int | None) -> Gene
         start_new_session=True,  # Ctrl-C then reaches this process alone, which writes the record
     )
     os.close(writing)
+    watch = _Watch(child, config)
+    handlers = {number: signal.signal(number, watch.ask_to_stop) for number in (signal.SIGINT, signal.SIGTERM)}
     try:
         with suppress(BrokenPipeError):
             order = {"config": asdict(config), "scratch": scratch, "micro_batch_limit": micro_batch_limit}
             os.write(child.stdin.fileno(), json.dumps(order).encode() + b"\n")
-        watch = _Watch(child, config)
         unread = b""
         while True:
             if select.select([reading], [], [], _WATCH_SECONDS)[0]:
@@ -47,7 +48,7 @@ def reports(config: Config, scratch: str, micro_batch_limit: int | None) -> Gene
                     return
                 *lines, unread = (unread + piece).split(b"\n")
                 for fields in map(json.loads, lines):
-                    yield fields
+                    yield {**fields, "status": "interrupted"} if watch.asked and "status" in fields else fields
                     if "status" in fields:
                         return
             if reason := watch.reason_to_stop():
@@ -59,6 +60,8 @@ def reports(config: Config, scratch: str, micro_batch_limit: int | None) -> Gene
         child.wait()
         child.stdin.close()
         os.close(reading)
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
 
 
 class _Watch:
@@ -67,6 +70,15 @@ class _Watch:
         self._config = config
         self._started = time.monotonic()
         self._peak_bytes = 0
+        self.asked = 0
+
+    def ask_to_stop(self, *_: object) -> None:
+        """A child that keeps checkpoints ends its step and saves. Any other dies, as all do when asked twice."""
+        self.asked += 1
+        if self.asked == 1 and self._config.checkpoint.dir:
+            os.write(2, b"Stopping, with a checkpoint after this step. Ctrl-C again stops at once.\n")
+        with suppress(psutil.NoSuchProcess):
+            self._child.terminate()
 
     def peak(self) -> dict[str, float]:
         return {"peak_host_gb": self._peak_bytes / 1e9}
@@ -76,6 +88,8 @@ class _Watch:
             self._peak_bytes = max(self._peak_bytes, self._child.memory_info().rss)
         held = f"The run was stopped at {self._peak_bytes / 1e9:,.1f} GB of host memory"
         budget_gb, timeout = self._config.memory.host_gb, self._config.measure.timeout_seconds
+        if self.asked > 1:
+            return {"status": "interrupted"}
         if not free_host_bytes():
             return {"status": "out_of_memory", "error": f"{held}, when the machine had no more."}
         if budget_gb is not None and self._peak_bytes > budget_gb * 1e9:
@@ -97,6 +111,8 @@ def _child_environment() -> dict[str, str]:
 
 
 def _death(code: int) -> dict[str, str]:
+    if code == -signal.SIGTERM:
+        return {"status": "interrupted"}
     if code == -signal.SIGKILL:
         return {"status": "out_of_memory", "error": "The run was killed, as the kernel does when memory runs out."}
     cause = f"signal {-code} ({signal.strsignal(-code)})" if code < 0 else f"exit code {code}"

@@ -14,6 +14,7 @@ SCHEMA_VERSION = 1
 RESULTS = ("ok", "out_of_memory", "timeout")  # statuses that say something about the system that ran
 STATUSES = (*RESULTS, "unsupported", "interrupted", "failed")
 
+_ONLY_SHOWN = ("example", "saved")  # records are shared, so they hold none of the user's text
 _ABSOLUTE_PATH = re.compile(r"(?<![\w.:/~])/(?:[^\s/'\"]+/)+")
 
 
@@ -39,7 +40,10 @@ class Record:
     tflops_paper: float | None = None
     peak_gpu_gb: float | None = None
     peak_host_gb: float | None = None
+    first_step: int = 0
     timed_steps: int = 0
+    eval_steps: list[int] = field(default_factory=list)
+    eval_losses: list[float] = field(default_factory=list)
     skipped_steps: list[int] = field(default_factory=list)
     losses: list[float] = field(default_factory=list)
     grad_norms: list[float] = field(default_factory=list)
@@ -51,26 +55,33 @@ class Record:
         """Take in one of the child's reports."""
         for name, value in fields.items():
             if name == "step":
-                self._add_step(**value)
+                self._add_step(value)
+            elif name == "evaluation":
+                self.eval_steps.append(value["step"])
+                self.eval_losses.append(value["loss"])
             elif name == "environment":
                 self.environment.update(value)
-            else:
+            elif name not in _ONLY_SHOWN:
                 setattr(self, name, value)
 
-    def _add_step(
-        self, *, loss: float, grad_norm: float, skipped: bool, seconds: float, tokens: int, flops: int, timed: bool
-    ) -> None:
-        self.losses.append(loss)
-        self.grad_norms.append(grad_norm)
-        self.step_seconds.append(seconds)
-        self.step_tokens.append(tokens)
-        self.step_flops.append(flops)
-        self.timed_steps += timed
-        if skipped:
-            self.skipped_steps.append(len(self.losses))
+    def _add_step(self, step: dict[str, Any]) -> None:
+        self.losses.append(step["loss"])
+        self.grad_norms.append(step["grad_norm"])
+        self.step_seconds.append(step["seconds"])
+        self.step_tokens.append(step["tokens"])
+        self.step_flops.append(step["flops"])
+        self.timed_steps += step["timed"]
+        if step["skipped"]:
+            self.skipped_steps.append(self.last_step)
+
+    @property
+    def last_step(self) -> int:
+        return self.first_step + len(self.losses)
 
     def compute_rates(self) -> None:
         """Only for a run that ended well: any other has an update that no clock saw."""
+        if not self.timed_steps:  # it resumed at its last step
+            return
         assert self.paper_flops_per_token is not None
         timed = slice(-self.timed_steps, None)
         seconds = sum(self.step_seconds[timed])

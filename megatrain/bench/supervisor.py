@@ -4,24 +4,26 @@ import hashlib
 import json
 import tempfile
 import time
-from contextlib import closing, suppress
+from contextlib import ExitStack, closing, suppress
 from dataclasses import asdict, replace
 from pathlib import Path
 
 from megatrain.bench.display import Display
 from megatrain.bench.environment import describe_environment, machine_id
+from megatrain.bench.metrics import Metrics
 from megatrain.bench.process import reports
 from megatrain.bench.record import RESULTS, Record
 from megatrain.bench.turns import take_turn
 from megatrain.config import Config
-from megatrain.errors import InputError
+from megatrain.training.folders import writable
 
 
 def supervise(config: Config, in_sweep: bool) -> tuple[str, Path]:
     """The run's status, and its record's file."""
-    folder = _writable(Path(config.results_dir).expanduser() / "records", f"results_dir={config.results_dir}")
+    folder = writable(Path(config.results_dir) / "records", f"results_dir={config.results_dir}")
     disk_dir = config.system.disk_dir
-    disk = _writable(Path(disk_dir).expanduser(), f"system.disk_dir={disk_dir}") if disk_dir else folder
+    disk = writable(disk_dir, f"system.disk_dir={disk_dir}") if disk_dir else folder
+    metrics_dir = writable(config.metrics_dir, f"metrics_dir={config.metrics_dir}") if config.metrics_dir else None
     if config.skip_done and (done := _find_result(folder, _request_id(config))):
         print(f"Already done: {done[1]}", flush=True)
         return done
@@ -33,7 +35,7 @@ def supervise(config: Config, in_sweep: bool) -> tuple[str, Path]:
                 tempfile.TemporaryDirectory(prefix=".scratch-", dir=disk) as scratch,
                 closing(Display(record)) as display,
             ):
-                rows = _attempt(config, record, display, scratch)
+                rows = _attempt(config, record, display, scratch, metrics_dir)
             if rows is None:
                 break
             print(f"A micro-batch of {rows} rows ran out of GPU memory. Starting again with fewer.", flush=True)
@@ -43,21 +45,23 @@ def supervise(config: Config, in_sweep: bool) -> tuple[str, Path]:
     return record.status, path
 
 
-def _attempt(config: Config, record: Record, display: Display, scratch: str) -> int | None:
+def _attempt(config: Config, record: Record, display: Display, scratch: str, metrics_dir: Path | None) -> int | None:
     """Run the child once. Returns its micro-batch size if a smaller one is worth trying."""
     limit = record.micro_batches_too_large[-1] * 3 // 4 if record.micro_batches_too_large else None
     started = time.perf_counter()
-    try:
-        with closing(reports(config, scratch, limit)) as fields_by_report:
-            for fields in fields_by_report:
-                if "micro_batch_too_large" in fields:
-                    return fields["micro_batch_too_large"]
-                if "plan" in fields:
-                    record.startup_seconds = time.perf_counter() - started
-                record.update(fields)
-                display.show(fields)
-    except KeyboardInterrupt:
-        record.status, record.error = "interrupted", f"Interrupted after {len(record.losses)} steps."
+    with ExitStack() as stack:
+        metrics = stack.enter_context(closing(Metrics(metrics_dir))) if metrics_dir else None
+        for fields in stack.enter_context(closing(reports(config, scratch, limit))):
+            if "micro_batch_too_large" in fields:
+                return fields["micro_batch_too_large"]
+            if "plan" in fields:
+                record.startup_seconds = time.perf_counter() - started
+            record.update(fields)
+            display.show(fields)
+            if metrics:
+                metrics.add(fields)
+    if record.status == "interrupted":
+        record.error = f"Interrupted after step {record.last_step}."
     if record.status == "ok":
         record.compute_rates()
     return None
@@ -86,12 +90,3 @@ def _find_result(folder: Path, request_id: str) -> tuple[str, Path] | None:
             if stored["request_id"] == request_id and stored["status"] in RESULTS:
                 return stored["status"], path
     return None
-
-
-def _writable(folder: Path, setting: str) -> Path:
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=folder).close()
-    except OSError as error:
-        raise InputError(f"Cannot write to {setting}: {error.strerror}.") from error
-    return folder

@@ -1,17 +1,20 @@
 """Turns one row into tokens and labels, by its layout."""
 
-from collections.abc import Callable
+import bisect
+import itertools
+from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
 from typing import Any
 
 from transformers import AutoTokenizer, ByT5Tokenizer, PreTrainedTokenizerBase
 
 from megatrain.batch import IGNORED
+from megatrain.config import DataConfig
+from megatrain.data.chat import ChatTemplate
+from megatrain.data.layouts import Conversation, Exchange, Layouts, Text, Tokens
 from megatrain.errors import InputError, first_line
 
 Encoded = tuple[list[int], list[int]]
-
-_PLACEHOLDER = "<the reply goes here>"
 
 
 def load_tokenizer(name: str | None) -> PreTrainedTokenizerBase:
@@ -30,81 +33,89 @@ def load_tokenizer(name: str | None) -> PreTrainedTokenizerBase:
 class Encoder:
     """`tokenizer` is called only when a row holds text."""
 
-    def __init__(self, tokenizer: Callable[[], PreTrainedTokenizerBase]) -> None:
+    def __init__(self, data: DataConfig, tokenizer: Callable[[], PreTrainedTokenizerBase]) -> None:
+        self.layouts = Layouts(data)
+        self.used_tokenizer = False
+        self._wants_template = data.chat_template
         self._load_tokenizer = tokenizer
 
-    def encode(self, row: dict[str, Any]) -> Encoded:
-        if "input_ids" in row:
-            input_ids = _whole_numbers(row, "input_ids")
-            labels = _whole_numbers(row, "labels") if "labels" in row else input_ids
-            if len(labels) != len(input_ids):
-                raise InputError(f"there are {len(input_ids)} input_ids but {len(labels)} labels.")
-            return input_ids, labels
-        if "question" in row and "answer" in row:
-            return self._exchange(_text(row, "question"), _text(row, "answer"))
-        if "text" in row:
-            text = _text(row, "text")
-            input_ids = self._start + self._tokens(text) + self._end if text.strip() else []
+    def encode(self, columns: dict[str, Any], seq_len: int) -> Encoded:
+        """A row's tokens and labels. Labels past `seq_len` may be left out of the targets."""
+        row = self.layouts.read(columns)
+        if isinstance(row, Tokens):
+            return row.input_ids, row.labels
+        if isinstance(row, Text):
+            input_ids = self._start + self._tokens(row.text) + self._end if row.text.strip() else []
             return input_ids, input_ids
-        raise InputError(
-            f"found the columns {', '.join(row)[:200] or '(none)'}, but a row needs text, or question and answer, or "
-            "input_ids."
-        )
+        if isinstance(row, Exchange):
+            if self._template is None:
+                return self._plain_exchange(row, seq_len)
+            turns = [("system", row.system)] * bool(row.system) + [("user", row.prompt), ("assistant", row.reply)]
+            row = Conversation([{"role": role, "content": content} for role, content in turns])
+        if self._template is None:
+            cause = "this tokenizer has none" if self._wants_template else "data.chat_template is false"
+            raise InputError(f"a conversation needs a chat template, and {cause}. data.tokenizer can name another.")
+        return self._marked(*self._template.write(row), seq_len) if row.messages else ([], [])
 
-    def _exchange(self, question: str, answer: str) -> Encoded:
-        if self._tokenizer.chat_template:
-            prompt = self._tokens(self._render([("user", question)], add_generation_prompt=True))
-        else:
-            prompt = self._start + self._tokens(question + "\n")
-        reply = self._tokens(answer) + self._end_of_turn if answer.strip() else []
-        return prompt + reply, [IGNORED] * len(prompt) + reply
+    def show(self, input_ids: Sequence[int], labels: Sequence[int]) -> str:
+        """The row as text, or as ids if it came as ids, with its targets between [[ and ]]."""
+        pieces = []
+        marked = (
+            (token, place > 0 and label != IGNORED)
+            for place, (token, label) in enumerate(zip(input_ids, labels, strict=True))
+        )
+        for is_target, run in itertools.groupby(marked, key=lambda pair: pair[1]):
+            tokens = [int(token) for token, _ in run]
+            text = (
+                repr(self.tokenizer.decode(tokens))[1:-1] if self.used_tokenizer else f" {' '.join(map(str, tokens))} "
+            )
+            text = text if len(text) <= 300 else f"{text[:200]} ... {text[-80:]}"
+            pieces.append(f"[[{text}]]" if is_target else text)
+        return "".join(pieces[:8]) + " ..." * (len(pieces) > 8)
 
     @cached_property
-    def _tokenizer(self) -> PreTrainedTokenizerBase:
-        return self._load_tokenizer()
+    def tokenizer(self) -> PreTrainedTokenizerBase:
+        tokenizer = self._load_tokenizer()
+        self.used_tokenizer = True
+        return tokenizer
+
+    def _plain_exchange(self, row: Exchange, seq_len: int) -> Encoded:
+        if not row.reply.strip():
+            return [], []
+        prompt = f"{row.system}\n\n" * bool(row.system) + row.prompt + row.joint
+        input_ids, labels = self._marked(prompt + row.reply, [(len(prompt), len(prompt + row.reply))], seq_len)
+        return self._start + input_ids + self._end, [IGNORED] * len(self._start) + labels + self._end
+
+    def _marked(self, text: str, spans: Iterable[tuple[int, int]], seq_len: int) -> Encoded:
+        """Tokenize `text` whole, as inference does. A token that reaches into one of `spans` is a target."""
+        if self.tokenizer.is_fast:
+            encoded = self.tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
+            input_ids = encoded["input_ids"]
+            starts, ends = zip(*encoded["offset_mapping"], strict=True) if input_ids else ((), ())
+            places = ((bisect.bisect_right(ends, start), bisect.bisect_left(starts, end)) for start, end in spans)
+        else:
+            input_ids = self._tokens(text)
+            places = ((len(self._tokens(text[:start])), len(self._tokens(text[:end]))) for start, end in spans)
+        labels = [IGNORED] * len(input_ids)
+        for first, last in places:
+            labels[first:last] = input_ids[first:last]
+            if last >= seq_len:  # each further turn would cost another pass of the template
+                break
+        return input_ids, labels
+
+    @cached_property
+    def _template(self) -> ChatTemplate | None:
+        return ChatTemplate(self.tokenizer) if self._wants_template and self.tokenizer.chat_template else None
 
     @cached_property
     def _start(self) -> list[int]:
         """The start token, if this tokenizer puts one before plain text."""
-        start = self._tokenizer.bos_token_id
-        return [start] if self._tokenizer.encode("a")[:1] == [start] else []
+        start = self.tokenizer.bos_token_id
+        return [start] if self.tokenizer.encode("a")[:1] == [start] else []
 
     @cached_property
     def _end(self) -> list[int]:
-        return [] if self._tokenizer.eos_token_id is None else [self._tokenizer.eos_token_id]
-
-    @cached_property
-    def _end_of_turn(self) -> list[int]:
-        """The special token with which the chat template closes a reply."""
-        if not self._tokenizer.chat_template:
-            return self._end
-        closing = self._render([("user", "?"), ("assistant", _PLACEHOLDER)]).partition(_PLACEHOLDER)[2]
-        added = self._tokenizer.added_tokens_decoder
-        return [token for token in self._tokens(closing) if token in added and added[token].special][:1] or self._end
-
-    def _render(self, turns: list[tuple[str, str]], add_generation_prompt: bool = False) -> str:
-        messages = [{"role": role, "content": content} for role, content in turns]
-        return self._tokenizer.apply_chat_template(
-            messages, tokenize=False, add_generation_prompt=add_generation_prompt
-        )
+        return [] if self.tokenizer.eos_token_id is None else [self.tokenizer.eos_token_id]
 
     def _tokens(self, text: str) -> list[int]:
-        return self._tokenizer.encode(text, add_special_tokens=False, verbose=False)
-
-
-def _text(row: dict[str, Any], column: str) -> str:
-    if type(row[column]) not in (str, int, float):  # an answer is often saved as a number
-        raise InputError(f"{column} must be text.")
-    text = str(row[column])
-    try:
-        text.encode()
-    except UnicodeEncodeError as error:
-        raise InputError(f"{column} holds half of a Unicode surrogate pair, which is not text.") from error
-    return text
-
-
-def _whole_numbers(row: dict[str, Any], column: str) -> list[int]:
-    values = row[column]
-    if not isinstance(values, list) or not all(type(value) is int and abs(value) < 2**31 for value in values):
-        raise InputError(f"{column} must be a list of token ids.")
-    return values
+        return self.tokenizer.encode(text, add_special_tokens=False, verbose=False)

@@ -1,16 +1,14 @@
 """Where a run's batches come from. A step's batch depends only on the seed and the step's number."""
 
 import math
-from array import array
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from importlib.resources import files
 from typing import Any, Protocol
 
 import numpy as np
 
-from megatrain.batch import Batch, check_vocabulary, count_targets
-from megatrain.data.encoding import Encoder
-from megatrain.errors import InputError
+from megatrain.batch import Batch
+from megatrain.data.rows import Rows
 
 
 class Source(Protocol):
@@ -36,40 +34,6 @@ class RandomTokens:
 def builtin_rows() -> Iterator[tuple[str, dict[str, Any]]]:
     lines = files("megatrain.data").joinpath("builtin.txt").read_text(encoding="utf-8").splitlines()
     return (("the built-in text", {"text": line}) for line in lines)
-
-
-class Rows:
-    """Encoded rows, cut to `seq_len`. A row that is left without a target is dropped."""
-
-    def __init__(
-        self, rows: Iterable[tuple[str, dict[str, Any]]], encoder: Encoder, seq_len: int, vocabulary: int
-    ) -> None:
-        self._input_ids, self._labels, self._ends = array("i"), array("i"), array("q", [0])
-        self.cut = self.dropped = self.longest = 0
-        for place, row in rows:
-            try:
-                input_ids, labels = (np.array(tokens, dtype=np.int64) for tokens in encoder.encode(row))
-                check_vocabulary(input_ids, labels, vocabulary)
-            except InputError as error:
-                raise InputError(f"{place}: {error}") from error
-            if not count_targets(labels[:seq_len]):
-                self.dropped += 1
-                continue
-            self.cut += len(input_ids) > seq_len
-            self.longest = max(self.longest, min(len(input_ids), seq_len))
-            self._input_ids.extend(input_ids[:seq_len].tolist())
-            self._labels.extend(labels[:seq_len].tolist())
-            self._ends.append(len(self._input_ids))
-        if not len(self):
-            limit = f"None of the {self.dropped:,} rows has a target within train.seq_len={seq_len} tokens."
-            raise InputError(limit if self.dropped else "The data has no rows.")
-
-    def __len__(self) -> int:
-        return len(self._ends) - 1
-
-    def take(self, indices: Iterable[int]) -> Batch:
-        spans = [slice(self._ends[index], self._ends[index + 1]) for index in indices]
-        return Batch([self._input_ids[span] for span in spans], [self._labels[span] for span in spans])
 
 
 class Epochs:

@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import asdict
 from typing import Any, Self
@@ -18,7 +18,7 @@ from megatrain.engine.kernels import Kernels
 from megatrain.engine.optimizer import Optimizer
 from megatrain.engine.passes import Flow, Passes
 from megatrain.engine.plan import Resources, compute_dtype, make_plan
-from megatrain.engine.schedule import run_step, visits
+from megatrain.engine.schedule import Visit, evaluation_visits, run_step, visits
 from megatrain.engine.seeds import own_random_state
 from megatrain.engine.skeleton import load_config, move_buffers
 from megatrain.engine.slots import WeightSlots
@@ -94,19 +94,8 @@ class Engine:
 
     def backward(self, batch: Batch) -> StepResult:
         """The first half of `step`: compute the batch's gradient, in place of any earlier one."""
-        self._check(batch)
-        self._pending = None
-        policy = self.plan.policy
-        one_thread = torch.autograd.set_multithreading_enabled(False)  # handing over short graphs only costs time
-        with one_thread, self._on_device(), own_random_state(self.device), torch.enable_grad():
-            scale = torch.tensor(1 / batch.targets, dtype=torch.float32, device=self.device)
-            seed = (self.settings.seed, self._batches_seen)
-            passes = Passes(self._decoder, self._kernels, policy.loss_slice, seed, scale)
-            try:
-                run_step(self._waves(batch), list(visits(self._decoder, policy, passes)), self._slots, self._gradients)
-            finally:
-                self._streams.drain()  # or the update would read gradients that are still on their way
-            loss, grad_norm = passes.loss_sum.item() / batch.targets, self._gradients.norm()
+        loss = self._run(batch, lambda passes: visits(self._decoder, self.plan.policy, passes))
+        grad_norm = self._gradients.norm()
         self._batches_seen += 1
         self._pending = StepResult(loss, grad_norm, skipped=not math.isfinite(grad_norm))
         return self._pending
@@ -120,6 +109,14 @@ class Engine:
                 self._optimizer.start(self.settings.lr if lr is None else lr, result.grad_norm)
         if not self.settings.overlap_update:
             self.flush()
+
+    def evaluate(self, batch: Batch) -> float:
+        """The mean loss over the batch's targets, without dropout. A gradient that awaits its update is dropped."""
+        self._decoder.model.eval()
+        try:
+            return self._run(batch, lambda passes: evaluation_visits(self._decoder, passes))
+        finally:
+            self._decoder.model.train()
 
     def flush(self) -> None:
         """Return once every update has been applied."""
@@ -140,6 +137,32 @@ class Engine:
             assert state.gradient is not None
             for name, view in unit.named_views(state.gradient):
                 yield name, view.to("cpu", torch.float32, copy=True)
+
+    @property
+    def updates(self) -> int:
+        """How many updates have been made. A skipped step makes none."""
+        return self._optimizer.steps
+
+    def state_parts(self) -> Iterator[dict[str, Tensor]]:
+        """The training state in fp32, a third of a unit at a time, by "master/", "mean/" or "variance/" and a name.
+
+        The tensors may be the engine's own, so they are valid only until the next step.
+        """
+        self.flush()
+        for unit, state in self._states.items():
+            for kind, flat in (("master", state.master), ("mean", state.mean.cpu), ("variance", state.variance.cpu)):
+                yield {f"{kind}/{name}": view for name, view in unit.named_views(flat())}
+
+    def load_state(self, read: Callable[[str], Tensor], *, steps: int, updates: int) -> None:
+        """Take over a state that was saved under any plan. `read` gives the tensor for a key of `state_parts`."""
+        self.flush()
+        for unit, state in self._states.items():
+            master = torch.zeros(unit.size, dtype=torch.float32)
+            for kind, flat in (("master", master), ("mean", state.mean), ("variance", state.variance)):
+                for name, view in unit.named_views(flat):
+                    view.copy_(read(f"{kind}/{name}"))
+            state.set_master(master)
+        self._batches_seen, self._optimizer.steps, self._pending = steps, updates, None
 
     def describe(self) -> dict[str, Any]:
         """The plan, as it appears in a record."""
@@ -179,6 +202,21 @@ class Engine:
             states[unit] = UnitState(unit.size, decoder.dtype, self.device, unit in resident)
             states[unit].set_master(master)
         return states
+
+    def _run(self, batch: Batch, route: Callable[[Passes], Iterator[Visit]]) -> float:
+        """Send the batch along a route, and return its loss."""
+        self._check(batch)
+        self._pending = None
+        one_thread = torch.autograd.set_multithreading_enabled(False)  # handing over short graphs only costs time
+        with one_thread, self._on_device(), own_random_state(self.device), torch.enable_grad():
+            scale = torch.tensor(1 / batch.targets, dtype=torch.float32, device=self.device)
+            seed = (self.settings.seed, self._batches_seen)
+            passes = Passes(self._decoder, self._kernels, self.plan.policy.loss_slice, seed, scale)
+            try:
+                run_step(self._waves(batch), list(route(passes)), self._slots, self._gradients)
+            finally:
+                self._streams.drain()  # or the update would read gradients that are still on their way
+            return passes.loss_sum.item() / batch.targets
 
     def _waves(self, batch: Batch) -> list[list[Flow]]:
         settings, policy = self.settings, self.plan.policy

@@ -1,5 +1,6 @@
 """What happens to one micro-batch while one unit is on the compute device."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -85,14 +86,19 @@ class Passes:
         self._reseed(flow, _HEAD)
         hidden = flow.inputs.pop(len(self._decoder.layers))
         flow.gradient = hidden.new_zeros(hidden.shape)
-        slices = -(-len(flow.targets) // self._loss_slice)
-        for positions, targets in zip(flow.positions.chunk(slices), flow.targets.chunk(slices), strict=True):
+        for positions, targets in self._slices(flow):
             selected = hidden.flatten(0, 1)[positions].requires_grad_()
             logits = self._decoder.logits(selected)
-            losses, gradient = self._kernels.cross_entropy(logits.detach(), targets.clone(), self._scale)
-            self.loss_sum += losses.sum(dtype=torch.float64)
+            gradient = self._score(logits, targets)
             flow.gradient.flatten(0, 1)[positions] = _backward(logits, gradient, [selected, *unit.parameters], unit.add)
             del logits, gradient  # before the next slice makes its own
+
+    @torch.no_grad()
+    def loss_alone(self, flow: Flow, unit: Bound) -> None:
+        hidden = flow.inputs.pop(len(self._decoder.layers)).flatten(0, 1)
+        for positions, targets in self._slices(flow):
+            self._score(self._decoder.logits(hidden[positions]), targets)
+        del flow.arguments
 
     def backward_kept(self, flow: Flow, unit: Bound) -> None:
         output, leaves = flow.graphs.pop(unit.layer)
@@ -110,6 +116,16 @@ class Passes:
         hidden, _ = self._decoder.embed(flow.input_ids)
         unit.add(torch.autograd.grad(hidden, unit.parameters, flow.gradient, allow_unused=True))
         del flow.gradient, flow.arguments
+
+    def _slices(self, flow: Flow) -> Iterator[tuple[Tensor, Tensor]]:
+        count = -(-len(flow.targets) // self._loss_slice)
+        return zip(flow.positions.chunk(count), flow.targets.chunk(count), strict=True)
+
+    def _score(self, logits: Tensor, targets: Tensor) -> Tensor:
+        """Add to the loss, and return its gradient."""
+        losses, gradient = self._kernels.cross_entropy(logits.detach(), targets.clone(), self._scale)
+        self.loss_sum += losses.sum(dtype=torch.float64)
+        return gradient
 
     def _layer_output(self, flow: Flow, layer: int, hidden: Tensor) -> Tensor:
         self._reseed(flow, layer)

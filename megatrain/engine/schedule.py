@@ -53,6 +53,13 @@ def visits(decoder: Decoder, policy: Policy, passes: Passes) -> Iterator[Visit]:
     yield Visit(decoder.embedding, passes.embed_backward, yields_gradient=True)
 
 
+def evaluation_visits(decoder: Decoder, passes: Passes) -> Iterator[Visit]:
+    yield Visit(decoder.embedding, passes.embed)
+    for layer, unit in enumerate(decoder.layers):
+        yield Visit(unit, passes.forward_dropping_input, layer)
+    yield Visit(decoder.head, passes.loss_alone)
+
+
 def run_step(waves: list[list[Flow]], route: list[Visit], slots: WeightSlots, gradients: Gradients) -> None:
     """Leave the whole batch's gradient with every unit. Transfers overlap the arithmetic, since the route is known."""
     slots.expect([visit.unit for visit in route] * len(waves))

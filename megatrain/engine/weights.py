@@ -1,5 +1,6 @@
 """Starting weights, made or read one unit at a time."""
 
+import hashlib
 import json
 import os
 from pathlib import Path
@@ -21,6 +22,9 @@ from megatrain.errors import InputError, Unsupported, first_line
 class Weights(Protocol):
     def fill(self, unit: Unit, flat: Tensor) -> None:
         """Write the unit's weights into a zeroed fp32 array."""
+
+    def fingerprint(self) -> str:
+        """Tells these weights from others of the same shape."""
 
 
 def open_weights(decoder: Decoder, path: str | os.PathLike[str] | None, seed: int) -> Weights:
@@ -53,12 +57,16 @@ class RandomWeights:
             if parameter.sum().isnan():
                 raise Unsupported(f"transformers gives {entry.names[0]} no random start. Start from saved weights.")
 
+    def fingerprint(self) -> str:
+        return f"random with seed {self._seed}"
+
 
 class StoredWeights:
     """The safetensors files of a Hugging Face folder or hub repository. Names and shapes are checked up front."""
 
     def __init__(self, decoder: Decoder, path: str | os.PathLike[str]) -> None:
         self._path = os.fspath(path)
+        self._last_layer = decoder.layers[-1]
         model = decoder.model
         expected = model.state_dict()
         renamings = [rule for rule in get_model_conversion_mapping(model) if isinstance(rule, WeightRenaming)]
@@ -91,6 +99,12 @@ class StoredWeights:
                 if not torch.equal(weights, self._read(name)):
                     raise InputError(f"The config of {self._path} ties {first} to {name}, but their weights differ.")
             view.copy_(weights.to(view.device))
+
+    def fingerprint(self) -> str:
+        """From the last layer, which any fine-tuning changes. It depends on neither the names nor the files."""
+        tensors = (self._read(entry.names[0]) for entry in self._last_layer.entries)
+        digests = sorted(hashlib.sha256(tensor.float().numpy().data).digest() for tensor in tensors)
+        return hashlib.sha256(b"".join(digests)).hexdigest()[:16]
 
     def _files(self) -> list[str]:
         if single := cached_file(self._path, SAFE_WEIGHTS_NAME, _raise_exceptions_for_missing_entries=False):

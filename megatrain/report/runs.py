@@ -44,7 +44,9 @@ def read_runs(paths: Iterable[Path]) -> tuple[pd.DataFrame, dict[Path, str]]:
     rows, skipped = [], {}
     for path in paths:
         try:
-            rows.append({**_row(_load(path)), "file": path.name})
+            record = _load(path)
+            if record["losses"] or not (record["status"] == "ok" and record.get("first_step")):  # else it only exported
+                rows.append({**_row(record), "file": path.name})
         except _NotUsable as reason:
             skipped[path] = str(reason)
         except OSError as error:

@@ -1,21 +1,25 @@
 """Reads everything that a run names, so that bad input is found before any weight is loaded."""
 
+import itertools
+from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cache
+from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoConfig, PreTrainedConfig
+from transformers import AutoConfig, PreTrainedConfig, PreTrainedTokenizerBase
 
 from megatrain.config import Config, ModelConfig
 from megatrain.data.encoding import Encoder, load_tokenizer
 from megatrain.data.files import read_rows
-from megatrain.data.sources import Epochs, RandomTokens, Rows, Source, builtin_rows
+from megatrain.data.rows import Rows
+from megatrain.data.sources import Epochs, RandomTokens, Source, builtin_rows
 from megatrain.engine.decoder import Decoder
 from megatrain.engine.engine import DTYPES, choose_device
 from megatrain.engine.plan import compute_dtype
 from megatrain.engine.skeleton import load_config, with_depth
 from megatrain.errors import InputError, first_line
+from megatrain.settings import Settings
 
 DEFAULT_SEQ_LEN = 2048  # for model.path, unless the model's own limit is lower
 
@@ -23,41 +27,66 @@ DEFAULT_SEQ_LEN = 2048  # for model.path, unless the model's own limit is lower
 @dataclass(frozen=True)
 class Job:
     config: Config  # with no default left open
+    settings: Settings
     model: PreTrainedConfig
     decoder: Decoder
     device: torch.device
     source: Source
     rows: Rows | None  # None for random tokens
+    eval_rows: Rows | None
+    example: str | None  # the first row, with its targets marked
+    tokenizer: PreTrainedTokenizerBase | None  # to export
 
 
-def prepare(config: Config) -> Job:
+def prepare(config: Config, scratch: Path) -> Job:
+    data, train = config.data, config.train
     model = _model_config(config.model)
     text = model.get_text_config()
-    tokenizer = cache(lambda: load_tokenizer(config.data.tokenizer or config.model.path))
-    if config.data.tokenizer:
-        tokens = len(tokenizer())
+    encoder = Encoder(data, lambda: load_tokenizer(data.tokenizer or config.model.path))
+    if data.tokenizer:
+        tokens = len(encoder.tokenizer)
         if config.is_tiny:
             text.vocab_size = max(text.vocab_size, tokens)
 
     device = choose_device()
-    dtype = compute_dtype(config.train.dtype, device.type == "cuda")
+    dtype = compute_dtype(train.dtype, device.type == "cuda")
     decoder = Decoder(model, DTYPES[dtype])
-    train = config.train
     seq_len = train.seq_len or min(DEFAULT_SEQ_LEN, getattr(text, "max_position_embeddings", DEFAULT_SEQ_LEN))
     decoder.check_length(seq_len)
     assert train.batch_size is not None
 
+    rows = eval_rows = example = None
+    if data.eval_path:  # first, because it is the smaller, and a fault in it should not wait for the other
+        stored = read_rows(data.eval_path, encoder.layouts.columns, ("validation", "test"), data.subset)
+        eval_rows = Rows(itertools.islice(stored, data.eval_rows), encoder, seq_len, decoder.vocabulary, scratch)
     source: Source
-    if config.data.path or config.model.path or config.is_tiny:
-        stored = read_rows(config.data.path) if config.data.path else builtin_rows()
-        rows = Rows(stored, Encoder(tokenizer), seq_len, decoder.vocabulary)
-        source = Epochs(rows, train.batch_size, config.data.shuffle, train.seed)
+    if data.path or config.model.path or config.is_tiny:
+        stored = read_rows(data.path, encoder.layouts.columns, subset=data.subset) if data.path else builtin_rows()
+        rows = Rows(stored, encoder, seq_len, decoder.vocabulary, scratch)
+        source = Epochs(rows, train.batch_size, data.shuffle, train.seed)
+        first = rows.take([0])
+        example = encoder.show(first.input_ids[0].tolist(), first.labels[0].tolist())
     else:
-        rows, source = None, RandomTokens(decoder.vocabulary, train.batch_size, seq_len, train.seed)
+        source = RandomTokens(decoder.vocabulary, train.batch_size, seq_len, train.seed)
 
     train = replace(train, steps=train.steps or source.steps_per_epoch, seq_len=seq_len, dtype=dtype)
     config = replace(config, train=train, model=replace(config.model, layers=len(decoder.layers)))
-    return Job(config, model, decoder, device, source, rows)
+    settings = config.settings()
+    if rows is not None:
+        # Memory is planned for the rows that there are, and not for a limit that none of them reaches.
+        longest = max(rows.longest, eval_rows.longest if eval_rows else 0)
+        settings = replace(
+            settings, seq_len=min(seq_len, -(-longest // 64) * 64), batch_size=min(settings.batch_size, len(rows))
+        )
+    tokenizer = _exported_tokenizer(config, encoder)
+    return Job(config, settings, model, decoder, device, source, rows, eval_rows, example, tokenizer)
+
+
+def _exported_tokenizer(config: Config, encoder: Encoder) -> PreTrainedTokenizerBase | None:
+    if config.export_dir and (encoder.used_tokenizer or config.model.path):
+        with suppress(InputError):  # a model that trains on ready ids need not have one
+            return encoder.tokenizer
+    return None
 
 
 def _model_config(model: ModelConfig) -> PreTrainedConfig:

@@ -1,7 +1,7 @@
 """The training loop."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from megatrain.batch import Batch
@@ -16,30 +16,39 @@ MOST_SKIPPED_IN_A_ROW = 3
 
 @dataclass(frozen=True)
 class Step:
+    number: int  # counted from 1, a resumed run's earlier steps included
     batch: Batch
+    lr: float
     result: StepResult
     seconds: float
     timed: bool  # whether it comes after the warm-up
+    pause: bool  # whether its update is done, so that the caller may evaluate or save
 
 
-def train(system: System, source: Source, config: Config) -> Iterator[Step]:
-    """Run every step. Their times leave no gaps, and the timed ones hold exactly their own updates."""
+def train(
+    system: System, source: Source, config: Config, done: int = 0, wants_pause: Callable[[int], bool] = lambda _: False
+) -> Iterator[Step]:
+    """Run the steps after the first `done`.
+
+    The timed steps hold exactly their own updates. The clock stops only in a pause, when no update is running.
+    """
     steps = config.train.steps
     assert steps is not None
-    warmup = min(config.measure.warmup_steps, steps - 1)
+    warm = min(done + config.measure.warmup_steps, steps - 1)
     skipped = 0
     last = time.perf_counter()
-    for step in range(steps):
-        batch = source.batch(step)
-        result = system.step(batch, learning_rate(config.optim, step, steps))
-        if step + 1 in (warmup, steps):
+    for number in range(done + 1, steps + 1):
+        batch, lr = source.batch(number - 1), learning_rate(config.optim, number - 1, steps)
+        result = system.step(batch, lr)
+        pause = number in (warm, steps) or wants_pause(number)
+        if pause:
             system.flush()
         now = time.perf_counter()
-        yield Step(batch, result, now - last, timed=step >= warmup)
-        last = now
+        yield Step(number, batch, lr, result, now - last, timed=number > warm, pause=pause)
+        last = time.perf_counter() if pause else now
         skipped = skipped + 1 if result.skipped else 0
         if skipped == min(MOST_SKIPPED_IN_A_ROW, steps):
             raise MegaTrainError(
-                f"The gradient was not finite in {skipped} steps in a row, up to step {step + 1}. "
+                f"The gradient was not finite in {skipped} steps in a row, up to step {number}. "
                 "Try a lower optim.lr, and check the weights."
             )

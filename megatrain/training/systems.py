@@ -1,26 +1,19 @@
 """Starts the system that a run asks for."""
 
-from dataclasses import replace
 from pathlib import Path
 
 from megatrain.baselines.plain import Setup
 from megatrain.config import SETTING_GROUPS
 from megatrain.engine.engine import Engine
 from megatrain.errors import DoesNotFit
-from megatrain.settings import Settings
 from megatrain.system import System
 from megatrain.training.job import Job
 
 
 def start_system(job: Job, scratch: Path, micro_batch_limit: int | None) -> System:
-    settings = job.config.settings()
-    if job.rows is not None:
-        # Memory is planned for the rows that there are, and not for a limit that none of them reaches.
-        longest = min(settings.seq_len, -(-job.rows.longest // 64) * 64)
-        settings = replace(settings, seq_len=longest, batch_size=min(settings.batch_size, len(job.rows)))
-    system = job.config.system
+    settings, system = job.settings, job.config.system
     if system.name == "megatrain":
-        return _start_engine(job, settings)
+        return _start_engine(job)
 
     # Each library is imported only by the run that uses it.
     setup = Setup(job.model, job.config.model.path, settings, job.device, job.decoder.dtype, scratch, micro_batch_limit)
@@ -37,9 +30,9 @@ def start_system(job: Job, scratch: Path, micro_batch_limit: int | None) -> Syst
     return Zero(setup, system)
 
 
-def _start_engine(job: Job, settings: Settings) -> Engine:
+def _start_engine(job: Job) -> Engine:
     try:
-        return Engine(job.model, settings, weights=job.config.model.path)
+        return Engine(job.model, job.settings, weights=job.config.model.path)
     except DoesNotFit as error:
         groups = {**SETTING_GROUPS, "layers": "model"}
         overrides = [

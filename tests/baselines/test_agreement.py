@@ -4,9 +4,10 @@ import importlib.util
 
 import pytest
 import torch
+from transformers import AutoModelForCausalLM
 
 from tests.command import read_records, run_command, write_rows
-from tests.reference import saved_model, uneven_batch
+from tests.reference import plain_loss, saved_model, uneven_batch
 
 TRAINING = (
     "train.steps=4",
@@ -23,7 +24,9 @@ def sweep(folder, systems, *overrides, **model):
     saved_model(folder / "model", **model)
     batch = uneven_batch(0, rows=11)
     rows = [{"input_ids": i.tolist(), "labels": t.tolist()} for i, t in zip(batch.input_ids, batch.labels, strict=True)]
-    inputs = ("model.path=model", f"data.path={write_rows(folder / 'rows.jsonl', rows)}")
+    path = write_rows(folder / "rows.jsonl", rows)
+    inputs = ("model.path=model", f"data.path={path}", f"data.eval_path={path}", "train.eval_every=3")
+    inputs += ("export_dir=tuned/${system.name}",)
     done = run_command(folder, "-m", f"system=megatrain,{systems}", *inputs, *TRAINING, *SCHEDULE, *overrides)
     assert done.returncode == 0, done.stderr
     engine, *others = read_records(folder)
@@ -38,6 +41,7 @@ def assert_agree(engine, others, loss, norm):
         assert (name, record["status"], record["error"]) == (name, "ok", None)
         assert record["losses"] == pytest.approx(engine["losses"], rel=loss), name
         assert record["grad_norms"] == pytest.approx(engine["grad_norms"], rel=norm), name
+        assert record["eval_losses"] == pytest.approx(engine["eval_losses"], rel=loss), name
         assert record["step_tokens"] == engine["step_tokens"]
 
 
@@ -45,6 +49,12 @@ def test_fp32_losses_and_norms_equal_the_engines(tmp_path):
     engine, others = sweep(tmp_path, "zero3,fsdp,native", "train.dtype=fp32", tie_word_embeddings=True)
     assert_agree(engine, others, loss=2e-6, norm=2e-5)
     assert others[0]["plan"]["optimizer"] == "DeepSpeedZeroOptimizer_Stage3"
+    assert engine["eval_steps"] == [0, 3, 4]
+    for system in ("megatrain", "zero3", "fsdp", "native"):
+        exported = AutoModelForCausalLM.from_pretrained(tmp_path / "tuned" / system)
+        assert plain_loss(exported, uneven_batch(0, rows=11)).item() == pytest.approx(
+            engine["eval_losses"][-1], rel=2e-6
+        )
 
 
 def test_a_random_start_is_the_same_for_every_system(tmp_path):

@@ -1,20 +1,26 @@
+import tempfile
+from pathlib import Path
+
 import numpy as np
 import pytest
 from transformers import ByT5Tokenizer
 
 from megatrain import InputError
+from megatrain.config import DataConfig
 from megatrain.data import files
 from megatrain.data.encoding import Encoder, load_tokenizer
 from megatrain.data.files import read_rows
-from megatrain.data.sources import Epochs, RandomTokens, Rows
+from megatrain.data.rows import Rows
+from megatrain.data.sources import Epochs, RandomTokens
 from tests.command import write_rows
 from tests.reference import saved_model
 
 END = 1  # of the byte tokenizer, whose other tokens are bytes plus 3
 
 
-def load(path, seq_len=100, tokenizer=None):
-    return Rows(read_rows(str(path)), Encoder(lambda: tokenizer or load_tokenizer(None)), seq_len, 50_000)
+def load(path, seq_len=100, tokenizer=None, **data):
+    encoder = Encoder(DataConfig(**data), lambda: tokenizer or load_tokenizer(None))
+    return Rows(read_rows(str(path), encoder.layouts.columns), encoder, seq_len, 50_000, Path(tempfile.gettempdir()))
 
 
 def contents(rows):
@@ -65,7 +71,10 @@ def test_a_file_as_people_save_it_reads_the_same(tmp_path):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        (b'{"title": "a", "body": "b"}', "line 1: found the columns title, body, but a row needs text"),
+        (
+            b'{"title": "a", "body": "b"}',
+            "line 1: found the columns title, body, but a row needs input_ids, or messages",
+        ),
         (b'{"text": "a"}\n\n{"text": ', "line 3: not valid JSON"),
         (b"[1, 2]", "one JSON object a line"),
         (b'{"text": ["a"]}', "text must be text"),
@@ -77,6 +86,10 @@ def test_a_file_as_people_save_it_reads_the_same(tmp_path):
         ('{"text": "a"}'.encode("utf-16"), "not UTF-8"),
         (b'{"text": "' + b"a" * 200 + b'"}', "100 characters at most"),
         (b"\n", "no rows"),
+        (b'[{"text": "a"},\n{"text": }]', "line 2: not valid JSON"),
+        (b'{"messages": [{"role": "user", "content": "a"}]}', "needs a chat template"),
+        (b'{"messages": [{"role": "wizard", "content": "a"}]}', "the role 'wizard'"),
+        (b'{"messages": ["a"]}', "each turn needs role and content"),
     ],
 )
 def test_a_bad_file_gets_a_message_that_names_the_cause(tmp_path, monkeypatch, content, message):

@@ -1,0 +1,129 @@
+"""One whole run: resume, train, evaluate, save and export."""
+
+import signal
+from collections.abc import Iterator
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from megatrain.engine.engine import Engine
+from megatrain.engine.weights import open_weights
+from megatrain.errors import InputError
+from megatrain.system import System
+from megatrain.training.checkpoints import BYTES_PER_PARAMETER, Checkpoints
+from megatrain.training.export import export, export_folder
+from megatrain.training.folders import require_disk
+from megatrain.training.job import Job
+from megatrain.training.loop import Step, train
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    step: int
+    loss: float
+
+
+@dataclass(frozen=True)
+class Saved:
+    what: str
+    path: Path
+
+
+class Run:
+    """Making one checks the folders and the checkpoint, which is before any weight is loaded."""
+
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        self.stopped = False  # by a signal, after which the run saves and ends
+        config, decoder = job.config, job.decoder
+        assert config.train.steps is not None
+        self._steps = config.train.steps
+        needs: dict[Path, int] = {}
+        self._export_dir = self._checkpoints = None
+        if config.export_dir:
+            self._export_dir = export_folder(config.export_dir, [config.model.path, config.data.tokenizer])
+            needs[self._export_dir] = decoder.dtype.itemsize * decoder.parameters
+        if config.checkpoint.dir:
+            self._checkpoints = checkpoints = Checkpoints(
+                config.checkpoint.dir, config.checkpoint.keep, *_identity(job)
+            )
+            if checkpoints.step > self._steps:
+                raise InputError(
+                    f"{config.checkpoint.dir} is at step {checkpoints.step}, past train.steps={self._steps}."
+                )
+            saves = -(-(self._steps - checkpoints.step) // (config.checkpoint.every or self._steps))
+            # An old checkpoint goes only after the new one is whole.
+            copies = min(saves, max(1, config.checkpoint.keep + 1 - len(checkpoints.complete())))
+            needs[checkpoints.folder] = (
+                needs.get(checkpoints.folder, 0) + copies * BYTES_PER_PARAMETER * decoder.parameters
+            )
+        require_disk(needs)
+        self.first_step = self._checkpoints.step if self._checkpoints else 0
+
+    def events(self, system: System) -> Iterator[Step | Evaluation | Saved]:
+        job, config = self._job, self._job.config
+        with ExitStack() as stack:
+            if self._checkpoints:
+                assert isinstance(system, Engine)
+                stack.callback(self._checkpoints.release)
+                self._checkpoints.restore(system)
+                stack.callback(signal.signal, signal.SIGTERM, signal.signal(signal.SIGTERM, self._stop))
+            yield from self._evaluate(system, self.first_step)
+            for step in train(system, job.source, config, self.first_step, self._wants_pause):
+                yield step
+                if not step.pause:
+                    continue
+                stopping = self.stopped  # a signal that comes from here on is answered after the next step
+                if self._checkpoints and (stopping or self._is_due(step.number, config.checkpoint.every)):
+                    assert isinstance(system, Engine)
+                    yield Saved("checkpoint", self._checkpoints.save(system, step.number))
+                if stopping:
+                    return
+                if self._is_due(step.number, config.train.eval_every):
+                    yield from self._evaluate(system, step.number)
+        if self._export_dir and not self.stopped:
+            export(self._export_dir, system.named_weights(), job.decoder, job.tokenizer, config.model.path)
+            yield Saved("model", self._export_dir)
+
+    def _stop(self, *_: object) -> None:
+        self.stopped = True
+
+    def _is_due(self, step: int, every: int | None) -> bool:
+        return step == self._steps or (every is not None and step % every == 0)
+
+    def _wants_pause(self, step: int) -> bool:
+        config = self._job.config
+        return self.stopped or any(self._is_due(step, n) for n in (config.checkpoint.every, config.train.eval_every))
+
+    def _evaluate(self, system: System, step: int) -> Iterator[Evaluation]:
+        rows, size = self._job.eval_rows, self._job.settings.batch_size
+        if rows is None:
+            return
+        total = targets = 0.0
+        for first in range(0, len(rows), size):
+            if self.stopped:
+                return
+            batch = rows.take(range(first, min(first + size, len(rows))))
+            total += system.evaluate(batch) * batch.targets
+            targets += batch.targets
+        yield Evaluation(step, total / targets)
+
+
+def _identity(job: Job) -> tuple[dict[str, Any], dict[str, Any]]:
+    """What has to stay the same for a resumed run to continue the one that saved: its model, and its batches."""
+    config, decoder = job.config, job.decoder
+    model = {
+        "type": decoder.config.model_type,
+        "layers": len(decoder.layers),
+        "parameters": decoder.parameters,
+        "hidden size": decoder.size().hidden,
+        "starting weights": open_weights(decoder, config.model.path, config.train.seed).fingerprint(),
+    }
+    data = {
+        "rows": f"random, of {config.train.seq_len} tokens" if job.rows is None else job.rows.fingerprint,
+        "train.batch_size": config.train.batch_size,
+        "train.seed": config.train.seed,
+        "data.shuffle": config.data.shuffle,
+    }
+    return model, data

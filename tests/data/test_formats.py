@@ -1,0 +1,120 @@
+"""The same rows give the same tokens, however they were saved."""
+
+import csv
+import io
+import json
+import tracemalloc
+
+import pandas as pd
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from megatrain import InputError
+from megatrain.data.files import read_rows
+from tests.command import write_rows
+from tests.data.test_rows import contents, load
+
+ROWS = [
+    {"question": 'Is "1,5" more than 1; or less?', "answer": "More.\nBy half."},
+    {"question": "Café?", "answer": "007"},
+    {"question": "NA", "answer": "null"},
+]
+
+
+def as_csv(rows=ROWS, delimiter=",", newline="\n", header=("question", "answer")):
+    text = io.StringIO()
+    csv.writer(text, delimiter=delimiter, lineterminator="\n").writerows([header, *(row.values() for row in rows)])
+    return text.getvalue().replace("\n", newline)
+
+
+SAVED = {
+    "array.json": json.dumps(ROWS, indent=2),
+    "lines.json": "\n".join(map(json.dumps, ROWS)),
+    "plain.csv": as_csv(),
+    "EXCEL.CSV": "\ufeff" + as_csv(delimiter=";", newline="\r\n", header=("Question", " ANSWER ")),
+    "tabs.tsv": as_csv(delimiter="\t"),
+    "titled.csv": "Questions, 2026\n\n" + as_csv(delimiter=";") + ";\n\n",
+    "joined.csv": as_csv(ROWS[:1]) + as_csv(ROWS[1:]),
+}
+
+
+@pytest.fixture
+def expected(tmp_path_factory):
+    return contents(load(write_rows(tmp_path_factory.mktemp("clean") / "rows.jsonl", ROWS)))
+
+
+@pytest.mark.parametrize("name", SAVED)
+def test_text_formats(tmp_path, expected, name):
+    (tmp_path / name).write_bytes(SAVED[name].encode())
+    assert contents(load(tmp_path / name)) == expected
+
+
+def test_parquet_and_folders_with_splits(tmp_path, expected):
+    pd.DataFrame(ROWS).to_parquet(tmp_path / "train.parquet")
+    write_rows(tmp_path / "test.jsonl", ROWS[:1])
+    (tmp_path / "README.md").write_text("Three questions.")
+    assert contents(load(tmp_path / "train.parquet")) == contents(load(tmp_path)) == expected
+    assert [row for _, row in read_rows(str(tmp_path), splits=("validation", "test"))] == ROWS[:1]
+
+
+def test_a_hub_name_is_streamed_through_datasets(tmp_path, monkeypatch, expected):
+    import datasets
+
+    load_dataset, asked = datasets.load_dataset, []
+    file = write_rows(tmp_path / "rows.jsonl", ROWS)
+
+    def from_the_file(path, name, streaming):
+        asked.append((path, name))
+        return load_dataset("json", data_files=file, streaming=streaming)
+
+    monkeypatch.setattr(datasets, "load_dataset", from_the_file)
+    assert [row for _, row in read_rows("owner/questions", subset="main")] == ROWS
+    assert asked == [("owner/questions", "main")]
+    with pytest.raises(InputError, match="has the splits train, but not test"):
+        list(read_rows("owner/questions", splits=["test"]))
+    with pytest.raises(InputError, match="No such file"):
+        list(read_rows("folder/missing.jsonl"))
+
+
+def test_plain_text_has_a_row_a_line(tmp_path):
+    (tmp_path / "rows.txt").write_bytes(b"ab\r\n\r\nc")
+    assert [row for _, row in read_rows(str(tmp_path / "rows.txt"))] == [{"text": "ab"}, {"text": "c"}]
+
+
+CELLS = st.text(st.sampled_from('ab ,;\t|"\n'), min_size=1).filter(str.strip)
+
+
+@given(st.lists(st.fixed_dictionaries({"question": CELLS, "answer": CELLS}), max_size=5), st.sampled_from(",;\t|"))
+def test_any_cell_survives_any_separator(tmp_path_factory, rows, delimiter):
+    path = tmp_path_factory.mktemp("csv") / "rows.csv"
+    path.write_text(as_csv(rows, delimiter))
+    assert [row for _, row in read_rows(str(path), [("question", "answer")])] == rows
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.csv", 'question,answer\na,"b\nc"\nd,e,f\n', "line 4: there are more cells than columns"),
+        ("a.csv", 'question,answer\na,b\nc,"d\n', "line 3: not valid CSV"),
+        ("a.csv", "question,answer,Answer\na,b,c\n", "line 1: two columns have the same name"),
+        ("a.csv", "title;body\na;b\n", "found the columns title, body"),
+        ("a.parquet", "not parquet", "Cannot read the data file"),
+    ],
+)
+def test_a_broken_file_is_named_with_its_line(tmp_path, name, content, message):
+    (tmp_path / name).write_text(content)
+    with pytest.raises(InputError, match=message):
+        load(tmp_path / name)
+
+
+def test_ten_times_the_rows_take_about_the_same_memory(tmp_path):
+    peaks = []
+    for count in (200, 2000):
+        path = write_rows(tmp_path / "rows.jsonl", [{"input_ids": list(range(300))}] * count)
+        tracemalloc.start()
+        rows = load(path, seq_len=300)
+        peaks.append(tracemalloc.get_traced_memory()[1])
+        tracemalloc.stop()
+        assert len(rows) == count
+    assert peaks[1] - peaks[0] < 1800 * 16  # an offset a row, against 2,400 bytes of tokens
