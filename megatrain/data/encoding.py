@@ -6,7 +6,8 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
 from typing import Any
 
-from transformers import AutoTokenizer, ByT5Tokenizer, PreTrainedTokenizerBase
+from transformers import AutoTokenizer, PreTrainedTokenizerBase, Qwen2Tokenizer
+from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from megatrain.batch import IGNORED
 from megatrain.config import DataConfig
@@ -20,7 +21,9 @@ Encoded = tuple[list[int], list[int]]
 def load_tokenizer(name: str | None) -> PreTrainedTokenizerBase:
     """A folder's or hub repository's tokenizer. Without a name, every byte is a token."""
     if name is None:
-        return ByT5Tokenizer(extra_ids=0)
+        # Of Qwen2's class, because transformers loads no other for a model of that type, such as an exported shape.
+        vocabulary = {character: byte for byte, character in bytes_to_unicode().items()}
+        return Qwen2Tokenizer(vocab={**vocabulary, "<|endoftext|>": 256}, merges=[])
     try:
         tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
     except Exception as error:  # the tokenizers library raises plain Exceptions

@@ -24,7 +24,9 @@ ROWS = [
 
 def as_csv(rows=ROWS, delimiter=",", newline="\n", header=("question", "answer")):
     text = io.StringIO()
-    csv.writer(text, delimiter=delimiter, lineterminator="\n").writerows([header, *(row.values() for row in rows)])
+    csv.writer(text, delimiter=delimiter, lineterminator="\n").writerows(
+        [header, *((row["question"], row["answer"]) for row in rows)]
+    )
     return text.getvalue().replace("\n", newline)
 
 

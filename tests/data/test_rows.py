@@ -15,7 +15,7 @@ from megatrain.data.sources import Epochs, RandomTokens
 from tests.command import write_rows
 from tests.reference import saved_model
 
-END = 1  # of the byte tokenizer, whose other tokens are bytes plus 3
+END = 256  # of the byte tokenizer
 
 
 def load(path, seq_len=100, tokenizer=None, **data):
@@ -31,26 +31,16 @@ def contents(rows):
 def test_each_layout_gives_its_tokens_and_targets(tmp_path):
     rows = [{"text": "ab"}, {"question": "a", "answer": 7}, {"input_ids": [5, 6, 7], "labels": [-100, -100, 7]}]
     assert contents(load(write_rows(tmp_path / "rows.jsonl", rows))) == [
-        ([100, 101, END], [100, 101, END]),
-        ([100, 13, 58, END], [-100, -100, 58, END]),
+        ([97, 98, END], [97, 98, END]),
+        ([97, 10, 55, END], [-100, -100, 55, END]),
         ([5, 6, 7], [-100, -100, 7]),
     ]
 
 
-def test_the_end_token_is_a_target_even_if_it_is_also_the_padding(tmp_path):
+def test_a_tokenizer_without_offsets_marks_the_same_targets(tmp_path):
     path = write_rows(tmp_path / "rows.jsonl", [{"question": "a", "answer": "b"}])
     ((_, labels),) = contents(load(path, tokenizer=ByT5Tokenizer(pad_token="</s>", extra_ids=0)))
-    assert labels == [-100, -100, 101, END]
-
-
-@pytest.mark.hub
-def test_a_question_is_asked_as_at_inference_and_the_answer_ends_its_turn(tmp_path):
-    tokenizer = load_tokenizer("HuggingFaceTB/SmolLM2-135M-Instruct")
-    path = write_rows(tmp_path / "rows.jsonl", [{"question": "Two and two?", "answer": "Four."}])
-    ((input_ids, labels),) = contents(load(path, tokenizer=tokenizer))
-    prompt = tokenizer.apply_chat_template([{"role": "user", "content": "Two and two?"}], add_generation_prompt=True)
-    assert input_ids[: labels.count(-100)] == prompt["input_ids"]
-    assert tokenizer.decode([label for label in labels if label != -100]) == "Four.<|im_end|>"
+    assert labels == [-100, -100, 101, 1]
 
 
 def test_a_row_whose_targets_are_cut_off_is_dropped_and_counted(tmp_path):

@@ -192,7 +192,7 @@ def test_a_run_evaluates_keeps_metrics_and_exports_a_model_that_generates(tmp_pa
     write_rows(tmp_path / "rows.jsonl", [{"prompt": "ping ", "completion": "pong"}] * 4)
     data = ("data.path=rows.jsonl", "data.eval_path=rows.jsonl", "train.steps=30", "train.eval_every=20")
     done = run_command(tmp_path, *data, "export_dir=tuned", "metrics_dir=metrics")
-    assert "ping [[pong</s>]]" in done.stdout
+    assert "ping [[pong<|endoftext|>]]" in done.stdout
     (record,) = read_records(tmp_path)
     assert "pong" not in json.dumps(record)
     lines = [json.loads(line) for line in (tmp_path / "metrics/metrics.jsonl").read_text().splitlines()]
@@ -206,4 +206,4 @@ def test_a_run_evaluates_keeps_metrics_and_exports_a_model_that_generates(tmp_pa
     tokenizer = AutoTokenizer.from_pretrained(tmp_path / "tuned")
     prompt = tokenizer("ping ", add_special_tokens=False, return_tensors="pt")
     generated = AutoModelForCausalLM.from_pretrained(tmp_path / "tuned").generate(**prompt, max_new_tokens=20)
-    assert tokenizer.decode(generated[0]) == "ping pong</s>"
+    assert tokenizer.decode(generated[0]) == "ping pong<|endoftext|>"
