@@ -13,7 +13,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from megatrain.training import checkpoints, export
-from tests.command import QUICK, read_records, run_command, run_in_process, write_rows
+from tests.command import QUICK, ROOT, read_records, run_command, run_in_process, write_rows
 from tests.reference import cpu_engine, plain_loss, saved_model, uneven_batch
 from tests.test_cli import training
 
@@ -61,6 +61,34 @@ def test_only_the_last_checkpoints_are_kept_and_a_finished_run_can_still_export(
     name = "transformer.wte.weight"
     stored = load_file(tmp_path / "saves/step-00000007/part-00000.safetensors")[f"master/{name}"]
     assert torch.equal(AutoModelForCausalLM.from_pretrained(tmp_path / "tuned").get_parameter(name), stored)
+
+
+def test_a_checkpoint_of_format_1_still_resumes(tmp_path):
+    """The stored checkpoint is never written again: it stands for those that users keep."""
+    stored = shutil.copytree(ROOT / "tests/training/format_1", tmp_path / "stored")
+    expected = json.loads((stored / "expected.json").read_text())
+    places = (f"data.path={stored / 'rows.jsonl'}", f"checkpoint.dir={stored}")
+    record = run_in_process(*expected["overrides"], *places)
+    assert (record.status, record.first_step) == ("ok", 2)
+    assert record.losses == pytest.approx(expected["losses"], rel=1e-5)
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="the CUDA libraries' memory would hide the difference")
+def test_saving_loading_and_exporting_take_about_one_unit_of_memory(tmp_path):
+    """24 layers of 13 MB each, in a state of over 1 GB."""
+    wide = (
+        "model.width=4",
+        "model.layers=24",
+        "system.placement=host",
+        "system.kept_layers=0",
+        *QUICK,
+        "train.steps=1",
+    )
+    for extra in ([], ["checkpoint.dir=saves"], ["checkpoint.dir=saves", "train.steps=2", "export_dir=tuned"]):
+        assert run_command(tmp_path, *wide, *extra).returncode == 0
+    shutil.rmtree(tmp_path / "saves")
+    plain, saving, resuming = (record["peak_host_gb"] for record in read_records(tmp_path))
+    assert max(saving, resuming) < plain + 0.15
 
 
 def flip_a_bit(path):
