@@ -27,6 +27,8 @@ def _build(builder: Any) -> None:
     with FileLock(folder / "megatrain.lock"):
         # A run that was killed while building leaves PyTorch's lock file, on which the next would wait for ever.
         (folder / "lock").unlink(missing_ok=True)
+        if not any(folder.glob("*.so")):
+            print(f"Building DeepSpeed's operator {builder.name}. This takes a minute or two, once.", flush=True)
         try:
             builder.load(verbose=False)
         except Exception as error:  # DeepSpeed raises plain Exceptions too

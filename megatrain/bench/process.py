@@ -70,12 +70,15 @@ class _Watch:
         self._config = config
         self._started = time.monotonic()
         self._peak_bytes = 0
-        self.asked = 0
+        self.asked = self._insisted = False
 
-    def ask_to_stop(self, *_: object) -> None:
-        """A child that keeps checkpoints ends its step and saves. Any other dies, as all do when asked twice."""
-        self.asked += 1
-        if self.asked == 1 and self._config.checkpoint.dir:
+    def ask_to_stop(self, number: int, _: object) -> None:
+        """A child that keeps checkpoints ends its step and saves, and any other dies."""
+        if self.asked:
+            self._insisted |= number == signal.SIGINT  # schedulers repeat SIGTERM without meaning more by it
+            return
+        self.asked = True
+        if self._config.checkpoint.dir:
             os.write(2, b"Stopping, with a checkpoint after this step. Ctrl-C again stops at once.\n")
         with suppress(psutil.NoSuchProcess):
             self._child.terminate()
@@ -88,7 +91,7 @@ class _Watch:
             self._peak_bytes = max(self._peak_bytes, self._child.memory_info().rss)
         held = f"The run was stopped at {self._peak_bytes / 1e9:,.1f} GB of host memory"
         budget_gb, timeout = self._config.memory.host_gb, self._config.measure.timeout_seconds
-        if self.asked > 1:
+        if self._insisted:
             return {"status": "interrupted"}
         if not free_host_bytes():
             return {"status": "out_of_memory", "error": f"{held}, when the machine had no more."}

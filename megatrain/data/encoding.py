@@ -51,6 +51,8 @@ class Encoder:
             input_ids = self._start + self._tokens(row.text) + self._end if row.text.strip() else []
             return input_ids, input_ids
         if isinstance(row, Exchange):
+            if not row.reply.strip() or (row.joint and not row.prompt.strip()):  # only a completion may stand alone
+                return [], []
             if self._template is None:
                 return self._plain_exchange(row, seq_len)
             turns = [("system", row.system)] * bool(row.system) + [("user", row.prompt), ("assistant", row.reply)]
@@ -83,8 +85,6 @@ class Encoder:
         return tokenizer
 
     def _plain_exchange(self, row: Exchange, seq_len: int) -> Encoded:
-        if not row.reply.strip():
-            return [], []
         prompt = f"{row.system}\n\n" * bool(row.system) + row.prompt + row.joint
         input_ids, labels = self._marked(prompt + row.reply, [(len(prompt), len(prompt + row.reply))], seq_len)
         return self._start + input_ids + self._end, [IGNORED] * len(self._start) + labels + self._end

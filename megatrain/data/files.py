@@ -102,7 +102,9 @@ def _read_csv(path: Path, lines: Iterator[str], layouts: Sequence[Sequence[str]]
     csv.field_size_limit(MOST_ROW_CHARACTERS)
     head = list(itertools.islice(lines, _HEADER_WITHIN))
     skipped, delimiter = _find_header(head, layouts)
-    reader = csv.reader(itertools.chain(head[skipped:], lines), delimiter=delimiter, strict=True)
+    spaced = bool(head) and 0 < head[skipped].count(f"{delimiter} ") == head[skipped].count(delimiter)
+    rest = itertools.chain(head[skipped:], lines)
+    reader = csv.reader(rest, delimiter=delimiter, skipinitialspace=spaced, strict=True)
     line = skipped + 1
     try:
         header = next(reader, [])
@@ -124,7 +126,7 @@ def _read_csv(path: Path, lines: Iterator[str], layouts: Sequence[Sequence[str]]
 def _find_header(head: list[str], layouts: Sequence[Sequence[str]]) -> tuple[int, str]:
     """The number of lines above the header, and its separator. Failing that, the first line that is not blank."""
     candidates = [
-        (number, delimiter, {cell.strip().lower() for cell in next(csv.reader([line], delimiter=delimiter))})
+        (number, delimiter, {cell.strip(' "\n').lower() for cell in line.split(delimiter)})
         for number, line in enumerate(head)
         if line.strip()
         for delimiter in sorted(",;\t|", key=line.count, reverse=True)

@@ -3,6 +3,7 @@
 import copy
 import itertools
 import json
+import shutil
 import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
@@ -21,6 +22,7 @@ from megatrain.training.folders import sync, writable
 
 SHARD_BYTES = 2**26  # a shard is closed once it is this large, which bounds the memory that exporting takes
 
+_STAGING = ".megatrain-partial-"
 _LISTING = ".megatrain-export"  # names the files of an export, which the next one may replace
 
 
@@ -44,7 +46,9 @@ def export(
 ) -> None:
     """An earlier export stays whole until the new one is completely written."""
     try:
-        with tempfile.TemporaryDirectory(prefix=".partial-", dir=folder) as staging:
+        for left_over in folder.glob(f"{_STAGING}*"):  # of an export that was killed
+            shutil.rmtree(left_over)
+        with tempfile.TemporaryDirectory(prefix=_STAGING, dir=folder) as staging:
             _write_weights(Path(staging), weights, decoder)
             _write_settings(staging, decoder, tokenizer, source)
             _move_in(Path(staging), folder)

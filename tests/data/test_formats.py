@@ -37,6 +37,8 @@ SAVED = {
     "EXCEL.CSV": "\ufeff" + as_csv(delimiter=";", newline="\r\n", header=("Question", " ANSWER ")),
     "tabs.tsv": as_csv(delimiter="\t"),
     "titled.csv": "Questions, 2026\n\n" + as_csv(delimiter=";") + ";\n\n",
+    "spaced.csv": '"question", "answer"\n'
+    + as_csv(delimiter="\t").partition("\n")[2].replace("Café?", '"Café?"').replace("\t", ", "),
     "joined.csv": as_csv(ROWS[:1]) + as_csv(ROWS[1:]),
 }
 

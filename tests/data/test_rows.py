@@ -45,8 +45,10 @@ def test_a_tokenizer_without_offsets_marks_the_same_targets(tmp_path):
 
 def test_a_row_whose_targets_are_cut_off_is_dropped_and_counted(tmp_path):
     lost, cut = {"question": "x" * 12, "answer": "y"}, {"question": "x", "answer": "y" * 12}
-    rows = load(write_rows(tmp_path / "rows.jsonl", [lost, cut, {"text": " "}]), seq_len=8)
-    assert (len(rows), rows.cut, rows.dropped) == (1, 1, 2)
+    rows = load(
+        write_rows(tmp_path / "rows.jsonl", [lost, cut, {"text": " "}, {"question": "", "answer": "y"}]), seq_len=8
+    )
+    assert (len(rows), rows.cut, rows.dropped) == (1, 1, 3)
     with pytest.raises(InputError, match="seq_len=8"):
         load(write_rows(tmp_path / "rows.jsonl", [lost]), seq_len=8)
 
