@@ -63,7 +63,7 @@ def _is_plain_shape(run: Any) -> bool:
 def _switched(run: Any) -> str:
     names = [name for (key, value), name in _SWITCHES.items() if run.options.get(key) == value]
     if run.options.get("checkpoint_interval") not in (None, 1):
-        names.append(f"checkpoint interval {run.options['checkpoint_interval']}")
+        names.append("other checkpoint interval")
     return ", ".join(names) or "everything on"
 
 

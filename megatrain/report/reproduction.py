@@ -86,8 +86,7 @@ def _list_rows(shape: Shape, runs: pd.DataFrame) -> Iterator[dict[str, str]]:
     for run in runs.itertuples():
         figures = metric_cells(run, shape.metrics)
         figures[HEADINGS[shape.metrics[0]]] = cell(run, shape.metrics[0])
-        system = run.system.partition(",")[0] if shape.experiment == "ablation" else run.system
-        yield {**_labels(shape, run), "System": system, **figures}
+        yield {**_labels(shape, run), "System": run.system, **figures}
 
 
 def _speed_up_rows(shape: Shape, runs: pd.DataFrame) -> Iterator[dict[str, str]]:
