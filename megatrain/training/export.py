@@ -68,6 +68,7 @@ def _write_weights(staging: Path, weights: Iterable[tuple[str, Tensor]], decoder
         save_file(shard, staging / f"{len(contents)}.shard", metadata={"format": "pt"})
         contents.append(list(shard))
         total_bytes += sum(tensor.nbytes for tensor in shard.values())
+        del shard  # before the next is filled
     weight_map: dict[str, str] = {}
     for index, names in enumerate(contents):
         file = (staging / f"{index}.shard").rename(

@@ -74,8 +74,9 @@ def test_a_checkpoint_of_format_1_still_resumes(tmp_path):
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the CUDA libraries' memory would hide the difference")
-def test_saving_loading_and_exporting_take_about_one_unit_of_memory(tmp_path):
+def test_saving_loading_and_exporting_take_about_one_unit_of_memory(tmp_path, monkeypatch):
     """24 layers of 13 MB each, in a state of over 1 GB."""
+    monkeypatch.setenv("MALLOC_MMAP_THRESHOLD_", "131072")  # freed tensors then leave the process at once
     wide = (
         "model.width=4",
         "model.layers=24",
