@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedConfig
 
-from megatrain.batch import IGNORED, Batch, split
+from megatrain.batch import IGNORED, Batch, split_for
 from megatrain.engine.decoder import Decoder
 from megatrain.engine.kernels import fastest_attention
 from megatrain.engine.skeleton import move_buffers
@@ -82,13 +82,7 @@ class PlainModel:
         The caller's forward and backward passes run with the attention kernel that the engine would choose.
         """
         settings, device = self._setup.settings, self._setup.device
-        parts = split(
-            batch,
-            most_rows=settings.micro_batch_size or settings.batch_size,
-            most_tokens=rows * settings.seq_len,
-            seq_len=settings.seq_len,
-            align=64 if self._setup.has_gpu else 4,
-        )
+        parts = split_for(batch, settings, rows, self._setup.has_gpu)
         for part in parts:
             tensors: dict[str, Tensor] = {
                 name: torch.from_numpy(array).to(device) for name, array in vars(part).items()

@@ -16,7 +16,7 @@ def free_gpu_bytes(setup: Setup) -> float:
 
 def token_bytes(setup: Setup, size: ModelSize, *, recomputes: bool, fused_loss: bool, residual_bytes: int) -> float:
     """The activation memory of one token at the peak of a backward pass."""
-    layer = 1.6 * setup.dtype.itemsize * size.activation_width + 10 * size.unfused_heads * setup.settings.seq_len
+    layer = size.saved_bytes(setup.dtype.itemsize, setup.settings.seq_len, compiled=False)
     # The stock loss holds three fp32 values a logit at once. Liger's holds a chunk about the hidden state's size.
     logits = 8 * size.hidden if fused_loss else 12 * size.vocabulary
     if recomputes:

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from megatrain.errors import InputError
+from megatrain.settings import Settings
 
 IGNORED = -100
 Tokens = NDArray[np.int64]
@@ -47,6 +48,17 @@ def check_vocabulary(input_ids: Tokens, labels: Tokens, vocabulary: int) -> None
         outside = tokens[(tokens < 0) | (tokens >= vocabulary)]
         if outside.size:
             raise InputError(f"Token {outside[0]} is outside the model's vocabulary of {vocabulary:,} tokens.")
+
+
+def split_for(batch: Batch, settings: Settings, full_rows: int, has_gpu: bool) -> list[MicroBatch]:
+    """How every system splits a step, given the rows of `seq_len` tokens that it can compute at once."""
+    return split(
+        batch,
+        most_rows=settings.micro_batch_size or settings.batch_size,
+        most_tokens=full_rows * settings.seq_len,
+        seq_len=settings.seq_len,
+        align=64 if has_gpu else 4,
+    )
 
 
 def split(batch: Batch, *, most_rows: int, most_tokens: int, seq_len: int, align: int) -> list[MicroBatch]:

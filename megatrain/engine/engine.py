@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedConfig
 
-from megatrain.batch import Batch, check_vocabulary, split
+from megatrain.batch import Batch, check_vocabulary, split_for
 from megatrain.engine.decoder import Decoder
 from megatrain.engine.gradients import Gradients
 from megatrain.engine.kernels import Kernels
@@ -220,13 +220,7 @@ class Engine:
 
     def _waves(self, batch: Batch) -> list[list[Flow]]:
         settings, policy = self.settings, self.plan.policy
-        micro_batches = split(
-            batch,
-            most_rows=settings.micro_batch_size or settings.batch_size,
-            most_tokens=policy.micro_batch_size * settings.seq_len,
-            seq_len=settings.seq_len,
-            align=64 if self.device.type == "cuda" else 4,
-        )
+        micro_batches = split_for(batch, settings, policy.micro_batch_size, self.device.type == "cuda")
         waves: list[list[Flow]] = []
         room = 0
         for number, micro_batch in enumerate(micro_batches):

@@ -17,6 +17,10 @@ class ModelSize:
     unfused_heads: int  # attention heads whose scores are written to memory
     window: int | None  # of sliding attention; rows this long need a mask
 
+    def saved_bytes(self, element_bytes: int, seq_len: int, compiled: bool) -> float:
+        """What a layer saves for one token. At 14B that is 0.83 times its matrices' widths compiled, and 1.27 eager."""
+        return (0.9 if compiled else 1.6) * element_bytes * self.activation_width + 10 * self.unfused_heads * seq_len
+
     def by_residence(self) -> list[int]:
         """Units in the order in which they move to the GPU.
 
@@ -60,8 +64,7 @@ def device_bytes(work: Workload, policy: Policy) -> int:
     resident, streamed = sum(units[: policy.resident_units]), units[policy.resident_units :]
     buffers = work.slots * element * max(streamed, default=0) + 4 * max(units)
 
-    # What a layer saves for one token. A 14B layer saves 0.83 times its matrices' widths compiled, and 1.27 eager.
-    saved = (0.9 if work.compiled else 1.6) * element * size.activation_width + 10 * size.unfused_heads * work.seq_len
+    saved = size.saved_bytes(element, work.seq_len, work.compiled)
     masked = size.unfused_heads or (size.window is not None and work.seq_len >= size.window)
     mask = element * work.seq_len if masked else 0
     hidden = element * size.hidden

@@ -55,12 +55,12 @@ def cell(run: Any, metric: str) -> str:
     return f"{text} ({caveat})" if isinstance(caveat, str) and not math.isnan(value) else text
 
 
-def metric_cells(run: Any, metrics: tuple[str, ...], spread_of: str = "step_seconds") -> dict[str, str]:
+def metric_cells(run: Any, metrics: tuple[str, ...]) -> dict[str, str]:
     """One row's figures. A run without a result says so once."""
     if run.status != "ok":
         return {HEADINGS[metric]: cell(run, metric) if metric == metrics[0] else EMPTY for metric in metrics}
     return {
-        HEADINGS[metric]: cell(run, metric) if metric == spread_of else number(getattr(run, metric))
+        HEADINGS[metric]: cell(run, metric) if metric == "step_seconds" else number(getattr(run, metric))
         for metric in metrics
     }
 
