@@ -24,6 +24,7 @@ _INTERRUPTED = 130
 def register_schema() -> None:
     ConfigStore.instance().store(name="schema", node=Config)
     OmegaConf.register_new_resolver("lookup", lambda key, table, default: table.get(key, default), replace=True)
+    OmegaConf.register_new_resolver("if_set", lambda key, then, other: other if key is None else then, replace=True)
 
 
 def main() -> None:

@@ -29,7 +29,7 @@ SYSTEMS = {
     "fsdp": (),
     "native": (),
 }
-TASKS = ("train", "report")
+TASKS = ("train", "score", "report")
 SCHEDULES = ("constant", "linear", "cosine")
 MOST_LAYERS = 4096
 
@@ -72,6 +72,7 @@ class DataConfig:
     prompt_column: str | None = None
     response_column: str | None = None
     eval_rows: int | None = None
+    holdout: float | None = None
 
 
 @dataclass
@@ -111,6 +112,8 @@ class CheckpointConfig:
 class MeasureConfig:
     warmup_steps: int = 1
     timeout_seconds: float | None = None
+    exact_match: bool = False
+    answer_tokens: int = 512
 
 
 @dataclass
@@ -150,8 +153,7 @@ SETTING_GROUPS = {
 
 _NEEDS = (
     ("checkpoint.every", "checkpoint.dir"),
-    ("train.eval_every", "data.eval_path"),
-    ("data.eval_rows", "data.eval_path"),
+    ("data.holdout", "data.path"),
     ("data.prompt_column", "data.response_column"),
     ("data.response_column", "data.prompt_column"),
 )
@@ -204,10 +206,23 @@ def _check(config: Config) -> None:
     for key, needed in _NEEDS:
         if values[key] is not None and values[needed] is None:
             raise InputError(f"{key} needs {needed}.")
+    _check_evaluation(config, values)
     if sum(values[f"data.{kind}_column"] is not None for kind in ("text", "messages", "prompt")) > 1:
         raise InputError("Set only one of data.text_column, data.messages_column and data.prompt_column.")
     if config.checkpoint.dir and config.system.name != "megatrain":
         raise InputError(f"Only system=megatrain keeps checkpoints. Leave out checkpoint.dir for {config.system.name}.")
+
+
+def _check_evaluation(config: Config, values: dict[str, Any]) -> None:
+    data = config.data
+    require_range("data.holdout", data.holdout, 0.000001, 0.99)
+    require_range("measure.answer_tokens", config.measure.answer_tokens, 1, 2**20)
+    if data.holdout and data.eval_path:
+        raise InputError("Set only one of data.eval_path and data.holdout.")
+    asking = [key for key in ("train.eval_every", "data.eval_rows", "measure.exact_match") if values[key]]
+    asking += ["task=score"] * (config.task == "score")
+    if asking and not (data.eval_path or data.holdout):
+        raise InputError(f"{asking[0]} needs data.eval_path or data.holdout.")
 
 
 def _with_defaults(config: Config) -> Config:

@@ -30,8 +30,8 @@ class Sweep(Callback):
             parser = OverridesParser.create(config_loader=GlobalHydra.instance().config_loader())
             (jobs,) = BasicSweeper.split_arguments(parser.parse_overrides([*swept, *config.hydra.overrides.task]), None)
             for overrides in jobs:
-                if parse_config(compose("config", list(overrides))).task != "train":
-                    raise InputError("Only task=train can be swept. Leave out -m and experiment.")
+                if parse_config(compose("config", list(overrides))).task not in ("train", "score"):
+                    raise InputError("Only task=train and task=score can be swept. Leave out -m and experiment.")
         except REFUSALS as error:
             sys.exit(f"error: {explain(error)}")  # Hydra turns any other exception of a callback into a warning
 

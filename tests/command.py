@@ -4,7 +4,7 @@ import json
 import subprocess
 import sys
 import tempfile
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 
 from hydra import compose, initialize_config_module
@@ -46,6 +46,8 @@ def run_in_process(*overrides):
     record = Record(config=asdict(config), environment={}, machine_id="")
     with tempfile.TemporaryDirectory() as scratch:
         child.run(config, lambda **fields: record.update(fields), Path(scratch))
+        if config.task == "train" and config.measure.exact_match and record.status == "ok":
+            child.run(replace(config, task="score"), lambda **fields: record.update(fields), Path(scratch))
     return record
 
 

@@ -21,16 +21,27 @@ from megatrain.errors import DoesNotFit, MegaTrainError, Unsupported, first_line
 from megatrain.training.job import prepare
 from megatrain.training.loop import Step
 from megatrain.training.run import Evaluation, Run
+from megatrain.training.scoring import Scorer
 from megatrain.training.systems import start_system
 
 Report = Callable[..., None]
 
+_TUNED = "tuned"  # in the scratch folder: the trained model, for the process that scores it
+
 
 def run(config: Config, report: Report, scratch: Path, micro_batch_limit: int | None = None) -> None:
-    """Train, and call `report` with the record's fields as they become known."""
+    """Train or score, and call `report` with the record's fields as they become known."""
+    tuned = scratch / _TUNED
+    follows_training = config.task == "score" and tuned.exists()
+    peaks = dict if follows_training else _peaks  # the record keeps those of training
     try:
-        stopped = _train(config, report, scratch, micro_batch_limit)
-        report(status="interrupted" if stopped else "ok", **_peaks())
+        _take_gpu(config, report)
+        if config.task == "score":
+            _score(config, report, scratch, tuned if follows_training else None)
+            report(status="ok", **peaks())
+        else:
+            stopped = _train(config, report, scratch, micro_batch_limit)
+            report(status="interrupted" if stopped else "ok", **peaks())
     except Exception as error:
         status = _status(error)
         if isinstance(error, MegaTrainError):
@@ -39,21 +50,36 @@ def run(config: Config, report: Report, scratch: Path, micro_batch_limit: int | 
             message = f"{type(error).__name__}: {first_line(error)[:300]}"
             if status == "failed":
                 traceback.print_exc()  # nobody planned for this one, so its report needs the trace
-        report(status=status, error=message, **_peaks())
+        report(status=status, error=message, **peaks())
 
 
-def _train(config: Config, report: Report, scratch: Path, micro_batch_limit: int | None) -> bool:
-    """Returns whether a signal stopped the run."""
+def _take_gpu(config: Config, report: Report) -> None:
     if torch.cuda.is_available():
         gpu = torch.cuda.get_device_properties()
         report(environment={"gpu": gpu.name, "gpu_memory_gb": gpu.total_memory / 1e9, "cuda": torch.version.cuda})
         if config.memory.gpu_gb is not None:
             torch.cuda.set_per_process_memory_fraction(min(1.0, config.memory.gpu_gb * 1e9 / gpu.total_memory))
+
+
+def _score(config: Config, report: Report, scratch: Path, tuned: Path | None) -> None:
+    scorer = Scorer(config, scratch, tuned)
+    if tuned is None:
+        report(config=asdict(scorer.config), parameters=scorer.parameters)
+    correct = 0
+    for answered, correct in scorer.progress():
+        report(answered=f"Answered {answered:,} of {scorer.questions:,} rows, {correct:,} correctly")
+    report(exact_match={"correct": correct, "rows": scorer.questions})
+
+
+def _train(config: Config, report: Report, scratch: Path, micro_batch_limit: int | None) -> bool:
+    """Returns whether a signal stopped the run."""
     job = prepare(config, scratch)
     report(config=asdict(job.config), parameters=job.decoder.parameters)
     if job.rows is not None:
         report(rows={"kept": len(job.rows), "cut": job.rows.cut, "dropped": job.rows.dropped}, example=job.example)
-    training = Run(job)
+    if config.measure.exact_match and config.export_dir:
+        (scratch / _TUNED).symlink_to(Path(config.export_dir).expanduser().resolve())
+    training = Run(job, scratch / _TUNED if config.measure.exact_match else None)
     report(first_step=training.first_step)
     flops = FlopCounter(job.decoder)
     system = start_system(job, scratch, micro_batch_limit)

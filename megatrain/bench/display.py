@@ -29,8 +29,9 @@ class Display:
         record = self._record
         if "parameters" in fields:
             config, device = record.config, record.environment["gpu"] or "the CPU"
+            system = "scoring" if config["task"] == "score" else config["system"]["name"]
             self._console.print(
-                f"{config['system']['name']}: {config['model']['name']}, {record.parameters:,} parameters, "
+                f"{system}: {config['model']['name']}, {record.parameters:,} parameters, "
                 f"{config['train']['dtype']} on {device}"
             )
         if "rows" in fields:
@@ -43,8 +44,8 @@ class Display:
             self._console.print(f"Resuming after step {record.first_step}")
         if "evaluation" in fields:
             self._console.print("Evaluation loss at step {step}: {loss:.4f}".format(**fields["evaluation"]))
-        if "saved" in fields:
-            self._console.print(fields["saved"])
+        for line in fields.keys() & {"saved", "answered"}:
+            self._console.print(fields[line])
         if "plan" in fields:
             self._console.print(
                 "Plan: "
@@ -63,17 +64,19 @@ class Display:
 
     def summarise(self, path: Path) -> None:
         record = self._record
-        if record.status == "ok" and not record.losses:
-            self._console.print("No steps were left to run.")
-        elif record.status == "ok":
+        if record.status != "ok":
+            self._errors.print(f"error: {record.error}")
+        elif record.losses:
             gpu = f", {record.peak_gpu_gb:.1f} GB on the GPU" if record.peak_gpu_gb else ""
             self._console.print(
                 f"Loss {record.losses[0]:.4f} -> {record.losses[-1]:.4f} in {len(record.losses)} steps. "
                 f"{record.tokens_per_second:,.0f} tokens a second, {record.tflops:.3g} TFLOPS. "
                 f"Peak memory: {record.peak_host_gb:.1f} GB on the host{gpu}."
             )
-        else:
-            self._errors.print(f"error: {record.error}")
+        elif record.first_step:
+            self._console.print("No steps were left to run.")
+        if match := record.exact_match:
+            self._console.print(f"Exact match: {match['correct'] / match['rows']:.2%} of {match['rows']:,} rows")
         self._console.print(f"Record: {path}")
 
     def _show_step(self, step: dict[str, Any]) -> None:

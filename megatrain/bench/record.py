@@ -14,7 +14,7 @@ SCHEMA_VERSION = 1
 RESULTS = ("ok", "out_of_memory", "timeout")  # statuses that say something about the system that ran
 STATUSES = (*RESULTS, "unsupported", "interrupted", "failed")
 
-_ONLY_SHOWN = ("example", "saved")  # records are shared, so they hold none of the user's text
+_ONLY_SHOWN = ("example", "saved", "answered")  # records are shared, so they hold none of the user's text
 _ABSOLUTE_PATH = re.compile(r"(?<![\w.:/~])/(?:[^\s/'\"]+/)+")
 
 
@@ -44,6 +44,7 @@ class Record:
     timed_steps: int = 0
     eval_steps: list[int] = field(default_factory=list)
     eval_losses: list[float] = field(default_factory=list)
+    exact_match: dict[str, int] | None = None
     skipped_steps: list[int] = field(default_factory=list)
     losses: list[float] = field(default_factory=list)
     grad_norms: list[float] = field(default_factory=list)

@@ -4,9 +4,11 @@ import hashlib
 import json
 import tempfile
 import time
+from collections.abc import Generator
 from contextlib import ExitStack, closing, suppress
 from dataclasses import asdict, replace
 from pathlib import Path
+from typing import Any
 
 from megatrain.bench.display import Display
 from megatrain.bench.environment import describe_environment, machine_id
@@ -16,6 +18,9 @@ from megatrain.bench.record import RESULTS, Record
 from megatrain.bench.turns import take_turn
 from megatrain.config import Config
 from megatrain.training.folders import writable
+
+# Stored request ids were hashed without these keys, and must still match.
+_UNNAMED_AT_DEFAULT = ("data.holdout", "measure.exact_match", "measure.answer_tokens")
 
 
 def supervise(config: Config, in_sweep: bool) -> tuple[str, Path]:
@@ -51,7 +56,7 @@ def _attempt(config: Config, record: Record, display: Display, scratch: str, met
     started = time.perf_counter()
     with ExitStack() as stack:
         metrics = stack.enter_context(closing(Metrics(metrics_dir))) if metrics_dir else None
-        for fields in stack.enter_context(closing(reports(config, scratch, limit))):
+        for fields in stack.enter_context(closing(_stages(config, scratch, limit))):
             if "micro_batch_too_large" in fields:
                 return fields["micro_batch_too_large"]
             if "plan" in fields:
@@ -67,6 +72,16 @@ def _attempt(config: Config, record: Record, display: Display, scratch: str, met
     return None
 
 
+def _stages(config: Config, scratch: str, limit: int | None) -> Generator[dict[str, Any], None, None]:
+    """Answers are generated in a second process, which has the memory that the training system held."""
+    fields: dict[str, Any] = {}
+    with closing(reports(config, scratch, limit)) as training:
+        for fields in training:
+            yield fields
+    if config.task == "train" and config.measure.exact_match and fields["status"] == "ok":
+        yield from reports(replace(config, task="score"), scratch, None)
+
+
 def _new_record(config: Config, too_large: list[int]) -> Record:
     return Record(
         request_id=_request_id(config),
@@ -80,6 +95,10 @@ def _new_record(config: Config, too_large: list[int]) -> Record:
 def _request_id(config: Config) -> str:
     """The same for runs that ask for the same thing."""
     asked = asdict(replace(config, results_dir="", skip_done=False))
+    defaults = asdict(Config())
+    for group, _, name in (key.partition(".") for key in _UNNAMED_AT_DEFAULT):
+        if asked[group][name] == defaults[group][name]:
+            del asked[group][name]
     return hashlib.sha256(json.dumps(asked, sort_keys=True).encode()).hexdigest()[:16]
 
 

@@ -10,7 +10,7 @@ from transformers import PreTrainedConfig
 
 from megatrain.engine.footprint import ModelSize
 from megatrain.engine.probe import probe
-from megatrain.engine.skeleton import build_skeleton, find_layers, refuse
+from megatrain.engine.skeleton import build_skeleton, find_layers, learned_positions, refuse
 from megatrain.engine.stand_ins import Arguments, StandIns
 from megatrain.engine.units import Entry, Unit, list_entries
 from megatrain.errors import InputError
@@ -70,9 +70,8 @@ class Decoder:
 
     def check_length(self, seq_len: int) -> None:
         """Refuse rows that would run past a learned table of positions."""
-        tables = [module for module in self.model.modules() if isinstance(module, torch.nn.Embedding)]
-        limit = getattr(self.config, "max_position_embeddings", None)
-        if limit and seq_len > limit and any(table is not self.model.get_input_embeddings() for table in tables):
+        limit = learned_positions(self.model)
+        if limit and seq_len > limit:
             raise InputError(f"This model has {limit:,} learned positions, so seq_len cannot be {seq_len:,}.")
 
     def embed(self, input_ids: Tensor) -> tuple[Tensor, list[Arguments]]:

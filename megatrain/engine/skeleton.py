@@ -99,3 +99,9 @@ def find_layers(model: PreTrainedModel) -> nn.ModuleList:
     if not stacks:
         refuse(model.config, "it has no single stack of layers")
     return max(stacks, key=lambda stack: sum(parameter.numel() for parameter in stack.parameters()))
+
+
+def learned_positions(model: PreTrainedModel) -> int | None:
+    """The size of the model's table of positions, if it has one."""
+    tables = {module for module in model.modules() if isinstance(module, nn.Embedding)} - {model.get_input_embeddings()}
+    return getattr(model.config.get_text_config(), "max_position_embeddings", None) if tables else None

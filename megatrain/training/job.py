@@ -1,6 +1,5 @@
 """Reads everything that a run names, so that bad input is found before any weight is loaded."""
 
-import itertools
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -11,15 +10,16 @@ from transformers import AutoConfig, PreTrainedConfig, PreTrainedTokenizerBase
 
 from megatrain.config import Config, ModelConfig
 from megatrain.data.encoding import Encoder, load_tokenizer
-from megatrain.data.files import read_rows
 from megatrain.data.rows import Rows
 from megatrain.data.sources import Epochs, RandomTokens, Source, builtin_rows
+from megatrain.data.splits import evaluation_rows, training_rows
 from megatrain.engine.decoder import Decoder
 from megatrain.engine.engine import DTYPES, choose_device
 from megatrain.engine.plan import compute_dtype
 from megatrain.engine.skeleton import load_config, with_depth
 from megatrain.errors import InputError, first_line
 from megatrain.settings import Settings
+from megatrain.training.answers import check_scoring
 
 DEFAULT_SEQ_LEN = 2048  # for model.path, unless the model's own limit is lower
 
@@ -38,30 +38,41 @@ class Job:
     tokenizer: PreTrainedTokenizerBase | None  # to export
 
 
-def prepare(config: Config, scratch: Path) -> Job:
-    data, train = config.data, config.train
+def open_model(config: Config) -> tuple[PreTrainedConfig, Encoder]:
+    """The model's configuration, and what turns rows into its tokens."""
+    data = config.data
     model = _model_config(config.model)
-    text = model.get_text_config()
     encoder = Encoder(data, lambda: load_tokenizer(data.tokenizer or config.model.path))
     if data.tokenizer:
         tokens = len(encoder.tokenizer)
         if config.is_tiny:
-            text.vocab_size = max(text.vocab_size, tokens)
+            model.get_text_config().vocab_size = max(model.get_text_config().vocab_size, tokens)
+    return model, encoder
 
+
+def longest_row(config: Config, model: PreTrainedConfig) -> int:
+    limit = getattr(model.get_text_config(), "max_position_embeddings", DEFAULT_SEQ_LEN)
+    return config.train.seq_len or min(DEFAULT_SEQ_LEN, limit)
+
+
+def prepare(config: Config, scratch: Path) -> Job:
+    data, train = config.data, config.train
+    model, encoder = open_model(config)
     device = choose_device()
     dtype = compute_dtype(train.dtype, device.type == "cuda")
     decoder = Decoder(model, DTYPES[dtype])
-    seq_len = train.seq_len or min(DEFAULT_SEQ_LEN, getattr(text, "max_position_embeddings", DEFAULT_SEQ_LEN))
+    seq_len = longest_row(config, model)
     decoder.check_length(seq_len)
     assert train.batch_size is not None
 
     rows = eval_rows = example = None
-    if data.eval_path:  # first, because it is the smaller, and a fault in it should not wait for the other
-        stored = read_rows(data.eval_path, encoder.layouts.columns, ("validation", "test"), data.subset)
-        eval_rows = Rows(itertools.islice(stored, data.eval_rows), encoder, seq_len, decoder.vocabulary, scratch)
+    if data.eval_path or data.holdout:  # first, because it is the smaller, and its faults should not wait for the other
+        eval_rows = Rows(evaluation_rows(data, encoder.layouts.columns), encoder, seq_len, decoder.vocabulary, scratch)
+        if config.measure.exact_match:
+            check_scoring(eval_rows, encoder, decoder, device)
     source: Source
     if data.path or config.model.path or config.is_tiny:
-        stored = read_rows(data.path, encoder.layouts.columns, subset=data.subset) if data.path else builtin_rows()
+        stored = training_rows(data, encoder.layouts.columns) if data.path else builtin_rows()
         rows = Rows(stored, encoder, seq_len, decoder.vocabulary, scratch)
         source = Epochs(rows, train.batch_size, data.shuffle, train.seed)
         first = rows.take([0])

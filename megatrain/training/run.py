@@ -31,9 +31,12 @@ class Saved:
 
 
 class Run:
-    """Making one checks the folders and the checkpoint, which is before any weight is loaded."""
+    """Making one checks the folders and the checkpoint, which is before any weight is loaded.
 
-    def __init__(self, job: Job) -> None:
+    Without an `export_dir`, the trained model goes to `keep_in`, if that is given.
+    """
+
+    def __init__(self, job: Job, keep_in: Path | None = None) -> None:
         self._job = job
         self.stopped = False  # by a signal, after which the run saves and ends
         config, decoder = job.config, job.decoder
@@ -41,8 +44,8 @@ class Run:
         self._steps = config.train.steps
         needs: dict[Path, int] = {}
         self._export_dir = self._checkpoints = None
-        if config.export_dir:
-            self._export_dir = export_folder(config.export_dir, [config.model.path, config.data.tokenizer])
+        if export_dir := config.export_dir or keep_in:
+            self._export_dir = export_folder(str(export_dir), [config.model.path, config.data.tokenizer])
             needs[self._export_dir] = decoder.dtype.itemsize * decoder.parameters
         if config.checkpoint.dir:
             self._checkpoints = checkpoints = Checkpoints(
@@ -84,7 +87,8 @@ class Run:
                     yield from self._evaluate(system, step.number)
         if self._export_dir and not self.stopped:
             export(self._export_dir, system.named_weights(), job.decoder, job.tokenizer, config.model.path)
-            yield Saved("model", self._export_dir)
+            if config.export_dir:
+                yield Saved("model", self._export_dir)
 
     def _stop(self, *_: object) -> None:
         self.stopped = True

@@ -1,0 +1,58 @@
+"""Exact match: which part of a row is the question, and whether two replies give the same final answer."""
+
+import re
+from decimal import Decimal
+
+import numpy as np
+import torch
+
+from megatrain.batch import IGNORED, Tokens
+from megatrain.data.encoding import Encoder
+from megatrain.data.rows import Rows
+from megatrain.engine.decoder import Decoder
+from megatrain.engine.engine import free_resources
+from megatrain.errors import InputError, Unsupported
+
+_STATED = re.compile(r"(?:^|\s)(?:####|The answer is:)[ \t]*(\S.*)")  # as GSM8K and MetaMathQA write it
+_BOXED = re.compile(r"\\boxed\{((?:[^{}]|\{[^{}]*\})*)\}")
+_NUMBER = re.compile(r"-?\d+(?:,\d{3})*(?:\.\d+)?")
+
+
+def split_question(input_ids: Tokens, labels: Tokens) -> tuple[Tokens, Tokens]:
+    """Everything before the row's last run of targets, and that run."""
+    targets = np.flatnonzero(labels[1:] != IGNORED) + 1
+    start = targets[np.diff(targets, prepend=-1) > 1][-1]
+    return input_ids[:start], input_ids[start : targets[-1] + 1]
+
+
+def same_answer(reply: str, reference: str) -> bool:
+    """If the reference marks no final answer, the whole texts are compared."""
+    expected = _marked(reference)
+    if expected is None:
+        return _normal(reply) == _normal(reference)
+    given = _marked(reply) or next(reversed(_NUMBER.findall(reply)), "")  # an untuned model knows no marks
+    return _normal(given) == _normal(expected)
+
+
+def check_scoring(rows: Rows, encoder: Encoder, decoder: Decoder, device: torch.device) -> None:
+    """Refuse now what could not be scored after training."""
+    first = rows.take([0])
+    if not encoder.used_tokenizer or len(split_question(first.input_ids[0], first.labels[0])[0]) < 2:
+        raise InputError("Exact match needs rows of text with a prompt and a reply.")
+    free = free_resources(device)
+    needed_bytes, free_bytes = decoder.dtype.itemsize * decoder.parameters, free.gpu_bytes or free.host_bytes
+    if needed_bytes > free_bytes:
+        raise Unsupported(
+            f"Generating answers needs the whole model on the {'GPU' if free.gpu_bytes else 'host'}: "
+            f"{needed_bytes / 1e9:,.0f} GB, where {free_bytes / 1e9:,.0f} GB is free."
+        )
+
+
+def _marked(text: str) -> str | None:
+    stated = _STATED.search(text)  # the first, since a model that does not stop goes on to invent other problems
+    return stated[1] if stated else next(reversed(_BOXED.findall(text)), None)
+
+
+def _normal(answer: str) -> Decimal | str:
+    bare = "".join(answer.split()).rstrip(".").strip("$")
+    return Decimal(bare.replace(",", "")) if _NUMBER.fullmatch(bare) else bare
