@@ -12,7 +12,7 @@ from torch.distributed.tensor import DTensor
 from megatrain.baselines.native import TorchOptimizer
 from megatrain.baselines.plain import PlainModel, Setup
 from megatrain.baselines.process_group import join_alone
-from megatrain.baselines.sizing import free_gpu_bytes, micro_batch_size, token_bytes
+from megatrain.baselines.sizing import size_fsdp
 from megatrain.batch import Batch
 from megatrain.system import StepResult
 
@@ -21,17 +21,9 @@ class Fsdp:
     def __init__(self, setup: Setup) -> None:
         self._setup = setup
         self._model = model = PlainModel(setup, torch.float32)
-        decoder, size = model.decoder, model.decoder.size()
-        # The root's weights, and its gradient in two precisions; the same for two layers.
-        spare_bytes = free_gpu_bytes(setup) - 8 * (size.embedding + (size.head or 0) + 2 * max(size.layers))
-        per_token = token_bytes(setup, size, recomputes=True, fused_loss=False, residual_bytes=setup.dtype.itemsize)
-        self._rows = micro_batch_size(setup, spare_bytes, per_token)
-        # Sending every micro-batch's gradient to the CPU and adding it there is several times slower.
-        self._sums_on_gpu = self._rows < setup.settings.batch_size and (
-            not setup.has_gpu or 4 * decoder.parameters < spare_bytes / 2
-        )
-        if self._sums_on_gpu:
-            self._rows = micro_batch_size(setup, spare_bytes - 4 * sum(size.layers), per_token)
+        decoder = model.decoder
+        sizing = size_fsdp(setup, decoder)
+        self._rows, self._sums_on_gpu = sizing.rows, sizing.sums_on_gpu
 
         join_alone("cpu:gloo,cuda:nccl" if setup.has_gpu else "gloo")
         options: dict[str, Any] = {

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator
-from functools import partial
 from typing import Any
 
 import torch
@@ -10,11 +9,9 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from megatrain.baselines.plain import PlainModel, Setup, set_learning_rate
-from megatrain.baselines.sizing import free_gpu_bytes, micro_batch_size, token_bytes
+from megatrain.baselines.sizing import size_native
 from megatrain.batch import Batch
 from megatrain.system import StepResult
-
-_FEWEST_TOKENS_WITHOUT_RECOMPUTING = 4096  # below this, casting weights and adding gradients cost more than it saves
 
 
 class TorchOptimizer:
@@ -50,16 +47,8 @@ class Native:
     def __init__(self, setup: Setup) -> None:
         self._setup = setup
         self._model = model = PlainModel(setup, torch.float32)
-        settings, size = setup.settings, model.decoder.size()
-        # Weights, gradients and two moments in fp32, and autocast's copy of the weights.
-        spare_bytes = free_gpu_bytes(setup) - 18 * model.decoder.parameters
-        per_token = partial(token_bytes, setup, size, fused_loss=False, residual_bytes=4)
-        wanted_tokens = min(settings.batch_size * settings.seq_len, _FEWEST_TOKENS_WITHOUT_RECOMPUTING)
-        if settings.micro_batch_size:
-            wanted_tokens = settings.micro_batch_size * settings.seq_len
-        kept_bytes = max(wanted_tokens, settings.seq_len) * per_token(recomputes=False)
-        self._recomputes = setup.has_gpu and kept_bytes > spare_bytes
-        self._rows = micro_batch_size(setup, spare_bytes, per_token(recomputes=self._recomputes))
+        sizing = size_native(setup, model.decoder)
+        self._rows, self._recomputes = sizing.rows, sizing.recomputes
         if self._recomputes:
             model.recompute_layers()
         for _ in model.load():

@@ -6,10 +6,11 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from transformers import PreTrainedConfig
 
 from megatrain.batch import IGNORED, Batch, split_for
+from megatrain.engine.attention import packed_arguments
 from megatrain.engine.decoder import Decoder
 from megatrain.engine.kernels import fastest_attention
 from megatrain.engine.skeleton import move_buffers
@@ -27,6 +28,7 @@ class Setup:
     dtype: torch.dtype
     scratch: Path  # an empty folder on disk, removed after the run
     micro_batch_limit: int | None  # set when a larger micro-batch has run out of memory
+    gpu_bytes: float | None = None  # set when planning for a GPU that is not there
 
     @property
     def has_gpu(self) -> bool:
@@ -34,11 +36,15 @@ class Setup:
 
 
 class PlainModel:
-    """The model's parameters have the type `stored`, and get their values from `load`."""
+    """The model's parameters have the type `stored`, and get their values from `load`.
 
-    def __init__(self, setup: Setup, stored: torch.dtype) -> None:
+    It gets the engine's attention, unless it `generates`, for which only its own can use a cache.
+    """
+
+    def __init__(self, setup: Setup, stored: torch.dtype, generates: bool = False) -> None:
         self._setup = setup
-        self.decoder = Decoder(setup.model, stored)
+        rows = () if generates else (setup.settings.seq_len, setup.settings.pack)
+        self.decoder = Decoder(setup.model, stored, *rows)
         self.module = self.decoder.model
         # A random start runs the model's initialisation, which would draw again for the units already in place.
         self._donor = self.decoder if setup.weights else Decoder(setup.model, stored)
@@ -84,9 +90,14 @@ class PlainModel:
         settings, device = self._setup.settings, self._setup.device
         parts = split_for(batch, settings, rows, self._setup.has_gpu)
         for part in parts:
-            tensors: dict[str, Tensor] = {
-                name: torch.from_numpy(array).to(device) for name, array in vars(part).items()
+            tensors: dict[str, Any] = {
+                name: torch.from_numpy(getattr(part, name)).to(device) for name in ("input_ids", "labels")
             }
+            if part.packed:
+                tensors |= packed_arguments(part.lengths, settings.seq_len, device)
+            if getattr(self.decoder.config, "output_router_logits", False):  # the mask keeps padding out of its loss
+                tensors["attention_mask"] = torch.from_numpy(part.real()).to(device, torch.long)
+                tensors["output_router_logits"] = self.module.training
             share = int((part.labels[:, 1:] != IGNORED).sum()) / batch.targets
             with fastest_attention(device, fixed_shape=part.input_ids.shape == (rows, settings.seq_len)):
                 yield {**tensors, "use_cache": False}, share, part is parts[-1]

@@ -13,8 +13,8 @@ from torch import Tensor, nn
 
 from megatrain.baselines.plain import PlainModel, Setup, set_learning_rate
 from megatrain.baselines.process_group import join_alone
-from megatrain.baselines.sizing import free_gpu_bytes, micro_batch_size, token_bytes
-from megatrain.baselines.zero_config import BUCKET, PREFETCH, zero_config
+from megatrain.baselines.sizing import INFINITY_DISK_BYTES, size_zero
+from megatrain.baselines.zero_config import zero_config
 from megatrain.baselines.zero_operators import build_operators
 from megatrain.batch import Batch
 from megatrain.config import SystemConfig
@@ -38,7 +38,7 @@ class Zero:
             os.environ["DS_PIN_MEMORY_BACKEND"] = "native"
         build_operators(system.name, setup.has_gpu)
 
-        self._rows = self._micro_batch_size()
+        self._rows = size_zero(setup, decoder, system).rows
         self._config = zero_config(system, setup, self._rows, decoder.parameters)
         backend = "nccl" if setup.has_gpu else "gloo"
         join_alone(backend)
@@ -97,23 +97,12 @@ class Zero:
             raise Unsupported(f"{system.name} uses Liger kernels, which need a GPU. system.liger=false runs without.")
         if system.name == "reflow" and setup.dtype == torch.float32:
             raise Unsupported("Reflow does not train in fp32. Set train.dtype=bf16.")
-        needed_bytes, free_bytes = 16 * parameters, shutil.disk_usage(setup.scratch).free
+        needed_bytes, free_bytes = INFINITY_DISK_BYTES * parameters, shutil.disk_usage(setup.scratch).free
         if system.name == "infinity" and needed_bytes > free_bytes:
             raise Unsupported(
                 f"ZeRO-Infinity needs {needed_bytes / 1e9:,.0f} GB of disk, and there is {free_bytes / 1e9:,.0f} GB. "
                 "Point system.disk_dir at a larger one."
             )
-
-    def _micro_batch_size(self) -> int:
-        setup, system, decoder = self._setup, self._system, self._model.decoder
-        largest = max(entry.placeholder.numel() for unit in decoder.units for entry in unit.entries)
-        element = setup.dtype.itemsize
-        # Buckets and prefetched weights; the largest parameter with its gradient; and the state that stays here.
-        fixed_bytes = element * (BUCKET + PREFETCH + 3 * largest) + 18 * (1 - system.offload_ratio) * decoder.parameters
-        if system.name == "reflow":
-            fixed_bytes += element * decoder.parameters
-        per_token = token_bytes(setup, decoder.size(), recomputes=True, fused_loss=system.liger, residual_bytes=element)
-        return micro_batch_size(setup, free_gpu_bytes(setup) - fixed_bytes, per_token)
 
 
 def _apply_liger(module: Any) -> None:

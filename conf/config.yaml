@@ -29,6 +29,7 @@ hydra:
         megatrain model.path=NAME data.path=rows.jsonl  a Hugging Face model on your rows
         megatrain -m system=megatrain,zero3 model=3b    a sweep
         megatrain -m experiment=long_context            one of the paper's tables
+        megatrain task=plan model=120b                  what it needs, and what fits
         megatrain task=report                           tables and plots from the records
 
       Groups (group=option):

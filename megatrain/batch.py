@@ -1,5 +1,6 @@
-"""The rows of one step, and their division into padded micro-batches."""
+"""The rows of one step, and their division into padded or packed micro-batches."""
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -33,10 +34,20 @@ class Batch:
 
 @dataclass(frozen=True)
 class MicroBatch:
-    """Rows padded on the right. A causal model needs no mask for that: no real token can see the padding."""
+    """Rows padded on the right. A causal model needs no mask for that: no real token can see the padding.
+
+    Packed rows lie end to end in one line instead, and a row's first token is no target.
+    """
 
     input_ids: Tokens
     labels: Tokens
+    lengths: tuple[int, ...] = ()  # of the rows
+    packed: bool = False
+
+    def real(self) -> NDArray[np.bool_]:
+        """Which places hold a row's token, and not padding."""
+        lines = [sum(self.lengths)] if self.packed else self.lengths
+        return np.arange(self.input_ids.shape[1]) < np.array(lines)[:, None]
 
 
 def count_targets(labels: Tokens) -> int:
@@ -52,13 +63,42 @@ def check_vocabulary(input_ids: Tokens, labels: Tokens, vocabulary: int) -> None
 
 def split_for(batch: Batch, settings: Settings, full_rows: int, has_gpu: bool) -> list[MicroBatch]:
     """How every system splits a step, given the rows of `seq_len` tokens that it can compute at once."""
-    return split(
-        batch,
-        most_rows=settings.micro_batch_size or settings.batch_size,
-        most_tokens=full_rows * settings.seq_len,
-        seq_len=settings.seq_len,
-        align=64 if has_gpu else 4,
+    limits = {
+        "most_rows": settings.micro_batch_size or settings.batch_size,
+        "most_tokens": full_rows * settings.seq_len,
+    }
+    if settings.pack:
+        return pack(batch, **limits)
+    return split(batch, **limits, seq_len=settings.seq_len, align=64 if has_gpu else 4)
+
+
+def pack(batch: Batch, *, most_rows: int, most_tokens: int) -> list[MicroBatch]:
+    """Join rows into lines of about equal length, without padding, leaving out rows without a target."""
+    useful = [row for row, labels in enumerate(batch.labels) if count_targets(labels)]
+    tokens = sum(batch.lengths[row] for row in useful)
+    # A line may end almost a row short of the limit. Allowing for that saves a last line of a few tokens.
+    surely = max(most_tokens - max(batch.lengths, default=0), 1)
+    enough = (
+        tokens / math.ceil(tokens / surely) if tokens > most_tokens and 4 * surely > 3 * most_tokens else most_tokens
     )
+    groups: list[list[int]] = []
+    filled = 0
+    for row in useful:
+        length = batch.lengths[row]
+        if not groups or filled >= enough or len(groups[-1]) == most_rows or filled + length > most_tokens:
+            groups.append([])
+            filled = 0
+        groups[-1].append(row)
+        filled += length
+    return [
+        MicroBatch(
+            np.concatenate([batch.input_ids[row] for row in rows])[None],
+            np.concatenate([np.append(IGNORED, batch.labels[row][1:]) for row in rows])[None],
+            tuple(batch.lengths[row] for row in rows),
+            packed=True,
+        )
+        for rows in groups
+    ]
 
 
 def split(batch: Batch, *, most_rows: int, most_tokens: int, seq_len: int, align: int) -> list[MicroBatch]:
@@ -85,7 +125,11 @@ def split(batch: Batch, *, most_rows: int, most_tokens: int, seq_len: int, align
                 continue
         groups.append((needed, [row]))
     return [
-        MicroBatch(_pad(batch.input_ids, rows, width, 0), _pad(batch.labels, rows, width, IGNORED))
+        MicroBatch(
+            _pad(batch.input_ids, rows, width, 0),
+            _pad(batch.labels, rows, width, IGNORED),
+            tuple(batch.lengths[row] for row in rows),
+        )
         for width, rows in groups
     ]
 

@@ -13,7 +13,7 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
 from megatrain.bench.supervisor import supervise
-from megatrain.config import Config, parse_config
+from megatrain.config import Config, SystemConfig, parse_config
 from megatrain.errors import MegaTrainError, require_choice
 from megatrain.overrides import REFUSALS, explain
 from megatrain.sweep import note_record
@@ -22,7 +22,8 @@ _INTERRUPTED = 130
 
 
 def register_schema() -> None:
-    ConfigStore.instance().store(name="schema", node=Config)
+    schema = Config(system=SystemConfig(placement="${if_set:${model.fold},host,auto}"))
+    ConfigStore.instance().store(name="schema", node=schema)
     OmegaConf.register_new_resolver("lookup", lambda key, table, default: table.get(key, default), replace=True)
     OmegaConf.register_new_resolver("if_set", lambda key, then, other: other if key is None else then, replace=True)
 
@@ -75,6 +76,11 @@ def _job(composed: DictConfig, visible_gpus: str | None) -> None:
             from megatrain.report.report import write_report  # pandas is slow to import, and a run never needs it
 
             write_report(Path(config.results_dir).expanduser())
+            return
+        if config.task == "plan":
+            from megatrain.projection.table import print_plan  # it needs PyTorch, which supervising a run does not
+
+            print_plan(config)
             return
         status, record = supervise(config, in_sweep)
     except MegaTrainError as error:

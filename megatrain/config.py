@@ -21,6 +21,8 @@ SYSTEMS = {
         "weight_slots",
         "gradient_slots",
         "overlap_update",
+        "weights",
+        "offloaded_layers",
     ),
     "zero3": (),
     "zero3_tuned": ("liger", "offload_ratio"),
@@ -29,7 +31,7 @@ SYSTEMS = {
     "fsdp": (),
     "native": (),
 }
-TASKS = ("train", "score", "report")
+TASKS = ("train", "score", "plan", "report")
 SCHEDULES = ("constant", "linear", "cosine")
 MOST_LAYERS = 4096
 
@@ -48,6 +50,8 @@ class SystemConfig:
     offload_ratio: float = 1.0
     liger: bool = False
     disk_dir: str | None = None
+    weights: str = Settings.weights
+    offloaded_layers: int | None = None
 
 
 @dataclass
@@ -57,6 +61,8 @@ class ModelConfig:
     layers: int | None = None
     width: float = 1.0
     shape: dict[str, Any] = field(default_factory=dict)
+    fold: int | None = None
+    router_loss: float | None = None
 
 
 @dataclass
@@ -73,6 +79,7 @@ class DataConfig:
     response_column: str | None = None
     eval_rows: int | None = None
     holdout: float | None = None
+    pack: bool = False
 
 
 @dataclass
@@ -117,6 +124,13 @@ class MeasureConfig:
 
 
 @dataclass
+class RatesConfig:
+    tflops: float | None = None
+    link_gb: float | None = None
+    update_billions: float | None = None
+
+
+@dataclass
 class Config:
     task: str = "train"
     experiment: str | None = None
@@ -132,6 +146,8 @@ class Config:
     metrics_dir: str | None = None
     results_dir: str = "results"
     skip_done: bool = False
+    export_mxfp4: bool = False
+    rates: RatesConfig = field(default_factory=RatesConfig)
 
     @property
     def is_tiny(self) -> bool:
@@ -145,7 +161,7 @@ class Config:
 # The group that holds each of the engine's settings, under the same name.
 SETTING_GROUPS = {
     name: group
-    for group in ("system", "train", "optim", "memory")
+    for group in ("system", "model", "data", "train", "optim", "memory")
     for name in vars(getattr(Config(), group))
     if name in Settings.__dataclass_fields__
 }
@@ -154,6 +170,7 @@ SETTING_GROUPS = {
 _NEEDS = (
     ("checkpoint.every", "checkpoint.dir"),
     ("data.holdout", "data.path"),
+    ("export_mxfp4", "export_dir"),
     ("data.prompt_column", "data.response_column"),
     ("data.response_column", "data.prompt_column"),
 )
@@ -204,9 +221,15 @@ def _check(config: Config) -> None:
         if value == "":
             raise InputError(f"{key} is empty. Give it a value, or leave it out.")
     for key, needed in _NEEDS:
-        if values[key] is not None and values[needed] is None:
+        if values[key] and values[needed] is None:
             raise InputError(f"{key} needs {needed}.")
     _check_evaluation(config, values)
+    require_range("model.router_loss", config.model.router_loss, 0)
+    for name, rate in vars(config.rates).items():
+        require_range(f"rates.{name}", rate, 0.001)
+    for key in ("export_dir", "checkpoint.dir", "measure.exact_match"):
+        if config.model.fold and values[key]:
+            raise InputError(f"A folded run learns nothing, so it cannot be used with {key}.")
     if sum(values[f"data.{kind}_column"] is not None for kind in ("text", "messages", "prompt")) > 1:
         raise InputError("Set only one of data.text_column, data.messages_column and data.prompt_column.")
     if config.checkpoint.dir and config.system.name != "megatrain":

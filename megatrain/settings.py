@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from megatrain.errors import require_choice, require_range
+from megatrain.errors import InputError, require_choice, require_range
 
 BETAS = (0.9, 0.999)
 EPSILON = 1e-8
@@ -23,8 +23,11 @@ RANGES: dict[str, tuple[float, ...]] = {
     "kept_layers": (0,),
     "weight_slots": (1, 2),
     "gradient_slots": (1, 2),
+    "batch_tokens": (1,),
+    "fold": (1,),
+    "offloaded_layers": (0,),
 }
-CHOICES = {"dtype": ("bf16", "fp32"), "placement": ("auto", "host")}
+CHOICES = {"dtype": ("bf16", "fp32"), "placement": ("auto", "host"), "weights": ("fp32", "bf16")}
 
 
 def check_setting(name: str, value: object, shown_as: str) -> None:
@@ -58,7 +61,21 @@ class Settings:
     weight_slots: int = 2  # 1 turns double buffering off
     gradient_slots: int = 2  # with 1, a gradient waits for the last one's download
     overlap_update: bool = True  # run the update behind the next forward pass
+    pack: bool = False  # compute rows end to end, without padding
+    batch_tokens: int | None = None  # with `pack`, the most tokens in a step, if that is less than full rows make
+    weights: str = "fp32"  # "bf16" keeps no master weights, and rounds updates stochastically
+    fold: int | None = None  # for measuring only: the layers share this many sets of host state, and learn nothing
+    offloaded_layers: int | None = None  # the first layers' kept inputs wait in host memory
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
             check_setting(name, value, name)
+        if self.fold and self.placement != "host":
+            raise InputError('fold needs placement="host".')
+
+    @property
+    def full_rows(self) -> int:
+        """How many rows of `seq_len` tokens are as large as the largest step."""
+        if self.pack and self.batch_tokens:
+            return min(self.batch_size, -(-self.batch_tokens // self.seq_len))
+        return self.batch_size

@@ -14,6 +14,7 @@ _COMMON = {"vocab_size": VOCABULARY, "hidden_size": 32, "num_hidden_layers": 5, 
 _COMMON |= {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
 _LLAMA = {"intermediate_size": 48, "num_key_value_heads": 2, "max_position_embeddings": 64}
 _ALTERNATING = {"sliding_window": 3, "layer_types": ["sliding_attention", "full_attention"] * 2 + ["sliding_attention"]}
+_ROUTED = {"num_experts_per_tok": 2, "output_router_logits": True, "router_aux_loss_coef": 0.1}
 
 FAMILIES = {
     "llama": _LLAMA,
@@ -31,6 +32,9 @@ FAMILIES = {
     "gpt_neox": {"intermediate_size": 48},
     "bloom": {},
     "opt": {"ffn_dim": 48, "word_embed_proj_dim": 16, "dropout": 0.0},
+    "mixtral": {**_LLAMA, **_ROUTED, "num_local_experts": 8},
+    "qwen3_moe": {**_LLAMA, **_ROUTED, "num_experts": 64, "moe_intermediate_size": 8, "mlp_only_layers": [1]},
+    "gpt_oss": {**_LLAMA, **_ROUTED, **_ALTERNATING, "num_local_experts": 8, "head_dim": 8, "intermediate_size": 32},
 }
 
 
@@ -41,7 +45,8 @@ def small_config(family="llama", **changes):
 def saved_model(folder, family="llama", **changes):
     """A plain model with no parameter left at a round starting value, saved in `folder`."""
     torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(small_config(family, **changes), attn_implementation="eager").train()
+    plainest = {"attn_implementation": "eager", "experts_implementation": "eager"}
+    model = AutoModelForCausalLM.from_config(small_config(family, **changes), **plainest).train()
     with torch.no_grad():
         for parameter in model.parameters():
             parameter.add_(0.05 * torch.randn_like(parameter))
@@ -66,10 +71,12 @@ def plain_loss(model, batch):
         return pad_sequence([torch.tensor(row) for row in rows], True, filler).to(model.device)
 
     mask = padded([[1] * length for length in batch.lengths], 0)
-    logits = model(input_ids=padded(batch.input_ids, 0), attention_mask=mask, use_cache=False).logits
-    return torch.nn.functional.cross_entropy(
-        logits[:, :-1].flatten(0, 1).float(), padded(batch.labels, -100)[:, 1:].flatten()
+    output = model(input_ids=padded(batch.input_ids, 0), attention_mask=mask, use_cache=False)
+    loss = torch.nn.functional.cross_entropy(
+        output.logits[:, :-1].flatten(0, 1).float(), padded(batch.labels, -100)[:, 1:].flatten()
     )
+    balanced = model.training and output.get("aux_loss") is not None
+    return loss + model.router_aux_loss_coef * output.aux_loss if balanced else loss
 
 
 class PlainTrainer:
@@ -77,7 +84,7 @@ class PlainTrainer:
         self.model, self.clip, self.autocast = model, clip, autocast
         groups = {True: [], False: []}
         for name, parameter in model.named_parameters():
-            groups[parameter.ndim > 1 and "norm" not in name].append(parameter)
+            groups[parameter.ndim > 1 and "norm" not in name and "bias" not in name].append(parameter)
         self.optimizer = torch.optim.AdamW(
             [{"params": groups[True], "weight_decay": weight_decay}, {"params": groups[False], "weight_decay": 0}], lr
         )

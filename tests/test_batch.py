@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from megatrain import Batch, InputError
-from megatrain.batch import split
+from megatrain.batch import pack, split
 
 
 @given(
@@ -22,6 +22,24 @@ def test_splitting_keeps_every_target_and_every_limit(lengths, most_rows, full_r
         assert part.input_ids.shape[1] <= 300
         assert part.input_ids.size <= 300 * full_rows
         assert ((part.input_ids == part.labels) | (part.labels == -100)).all()
+
+
+@given(lengths=st.lists(st.integers(0, 300), max_size=60), most_rows=st.integers(1, 60), full_rows=st.integers(1, 8))
+def test_packing_keeps_every_target_and_every_limit_and_pads_nothing(lengths, most_rows, full_rows):
+    batch = Batch([[number + 1] * length for number, length in enumerate(lengths)])
+    parts = pack(batch, most_rows=most_rows, most_tokens=300 * full_rows)
+    assert [token for part in parts for token in part.input_ids[0]] == [
+        token for row in batch.input_ids if len(row) > 1 for token in row
+    ]
+    assert sum((part.labels != -100).sum() for part in parts) == batch.targets
+    for part in parts:
+        assert len(part.lengths) <= most_rows
+        assert sum(part.lengths) == part.input_ids.size <= 300 * full_rows
+
+
+def test_packing_leaves_no_short_last_line():
+    parts = pack(Batch([[1] * 10] * 101), most_rows=101, most_tokens=500)
+    assert [part.input_ids.size for part in parts] == [340, 340, 330]
 
 
 def test_one_long_row_does_not_pad_the_short_ones():

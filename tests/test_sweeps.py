@@ -27,12 +27,20 @@ EXPERIMENTS = {
 
 @pytest.mark.parametrize("option", GROUP_OPTIONS)
 def test_every_configuration_file_composes(option):
-    changed = composed(option) != composed()
+    data = ("data.path=rows.jsonl", "data.holdout=0.5")
+    changed = composed(option, *data) != composed(*data)
     assert changed != (option in ("system=megatrain", "system=megatrain_auto", "model=tiny", "ablation=none"))
 
 
+def test_a_request_keeps_its_id_when_keys_are_added():
+    assert supervisor._request_id(composed("experiment=headline", "model=reference")) == "6ba2d3a9e8645f29"
+    assert supervisor._request_id(composed("data.pack=true")) != supervisor._request_id(composed())
+
+
 def test_every_experiment_has_a_toy_run():
-    assert {f"experiment={name}" for name in EXPERIMENTS} == {o for o in GROUP_OPTIONS if o.startswith("experiment=")}
+    assert {f"experiment={name}" for name in [*EXPERIMENTS, "accuracy"]} == {
+        o for o in GROUP_OPTIONS if o.startswith("experiment=")
+    }
 
 
 @pytest.mark.parametrize("name", EXPERIMENTS)

@@ -7,5 +7,5 @@ hydra:
   mode: MULTIRUN
   sweeper:
     params:
-      model: 7b,14b,32b,72b
+      model: 7b,14b,32b,72b,120b
       system: megatrain,megatrain_auto,zero3,zero3_tuned,reflow,infinity,fsdp,native

@@ -90,7 +90,11 @@ def _train(config: Config, report: Report, scratch: Path, micro_batch_limit: int
             if isinstance(event, Step):
                 counts = {"tokens": event.batch.tokens, "flops": flops.count(event.batch)}
                 timing = {"number": event.number, "lr": event.lr, "seconds": event.seconds, "timed": event.timed}
-                report(step={**asdict(event.result), **counts, **timing}, **_peaks())
+                report(
+                    step={**asdict(event.result), **counts, **timing},
+                    last_update_seconds=event.update_seconds,
+                    **_peaks(),
+                )
             elif isinstance(event, Evaluation):
                 report(evaluation=asdict(event))
             else:

@@ -34,6 +34,10 @@ class Display:
                 f"{system}: {config['model']['name']}, {record.parameters:,} parameters, "
                 f"{config['train']['dtype']} on {device}"
             )
+            if config["model"]["fold"]:
+                self._console.print("The model is folded: its speed and GPU memory are real, but it learns nothing.")
+            if config["system"]["weights"] == "bf16":
+                self._console.print("Weights are kept in bf16 and rounded stochastically, without fp32 masters.")
         if "rows" in fields:
             self._console.print(
                 "Rows: {kept:,} kept ({cut:,} of them cut), {dropped:,} dropped".format(**fields["rows"])

@@ -11,16 +11,16 @@ class FlopCounter:
     """A multiply-add is 2 FLOPs and backward costs twice forward, so each weight of a matrix costs 6 a token.
 
     Attention does two products, QK' and PV, for each pair of a token and one that it sees. Each is a multiply-add for
-    every head dimension, which makes 12 FLOPs a pair and dimension. Logits are computed for targets only.
+    every head dimension, which makes 12 FLOPs a pair and dimension. Logits are computed for targets only, and of a
+    mixture only the chosen experts count.
     """
 
     def __init__(self, decoder: Decoder) -> None:
         config = decoder.config
-        matrices = (entry for unit in decoder.layers for entry in unit.entries if entry.decays)
-        self._layer_weights = sum(entry.placeholder.numel() for entry in matrices)
+        size = decoder.size()
+        self._layer_weights = sum(size.active)
         self._head_weights = decoder.model.get_output_embeddings().weight.numel()
-        heads = getattr(config, "num_attention_heads", 0)
-        self._head_dimensions = heads and heads * (getattr(config, "head_dim", None) or config.hidden_size // heads)
+        self._head_dimensions = size.attention_width
         window = getattr(config, "sliding_window", None)
         kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * len(decoder.layers)
         reach = {"full_attention": None, "sliding_attention": window}

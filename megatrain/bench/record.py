@@ -35,6 +35,7 @@ class Record:
     parameters: int | None = None
     paper_flops_per_token: int | None = None
     startup_seconds: float | None = None
+    last_update_seconds: float | None = None
     tokens_per_second: float | None = None
     tflops: float | None = None
     tflops_paper: float | None = None

@@ -20,7 +20,12 @@ from megatrain.config import Config
 from megatrain.training.folders import writable
 
 # Stored request ids were hashed without these keys, and must still match.
-_UNNAMED_AT_DEFAULT = ("data.holdout", "measure.exact_match", "measure.answer_tokens")
+_UNNAMED_AT_DEFAULT = {
+    "system": ("weights", "offloaded_layers"),
+    "model": ("fold", "router_loss"),
+    "data": ("holdout", "pack"),
+    "measure": ("exact_match", "answer_tokens"),
+}
 
 
 def supervise(config: Config, in_sweep: bool) -> tuple[str, Path]:
@@ -84,6 +89,7 @@ def _stages(config: Config, scratch: str, limit: int | None) -> Generator[dict[s
 
 def _new_record(config: Config, too_large: list[int]) -> Record:
     return Record(
+        kind="folded" if config.model.fold else "measured",
         request_id=_request_id(config),
         config=asdict(config),
         environment=describe_environment(),
@@ -96,9 +102,13 @@ def _request_id(config: Config) -> str:
     """The same for runs that ask for the same thing."""
     asked = asdict(replace(config, results_dir="", skip_done=False))
     defaults = asdict(Config())
-    for group, _, name in (key.partition(".") for key in _UNNAMED_AT_DEFAULT):
-        if asked[group][name] == defaults[group][name]:
-            del asked[group][name]
+    for group, names in _UNNAMED_AT_DEFAULT.items():
+        asked[group] = {
+            key: value for key, value in asked[group].items() if key not in names or value != defaults[group][key]
+        }
+    del asked["rates"]  # no run reads them
+    if not config.export_mxfp4:
+        del asked["export_mxfp4"]
     return hashlib.sha256(json.dumps(asked, sort_keys=True).encode()).hexdigest()[:16]
 
 

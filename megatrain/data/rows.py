@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from megatrain.batch import Batch, check_vocabulary, count_targets
+from megatrain.batch import Batch, Tokens, check_vocabulary, count_targets
 from megatrain.data.encoding import Encoder
 from megatrain.errors import InputError
 
@@ -51,6 +51,9 @@ class Rows:
 
     def __len__(self) -> int:
         return len(self._ends) - 1
+
+    def lengths(self) -> Tokens:
+        return np.diff(self._ends) // 8
 
     def take(self, indices: Iterable[int]) -> Batch:
         spans = ((self._ends[index], self._ends[index + 1]) for index in indices)

@@ -7,7 +7,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from megatrain.batch import Batch
+from megatrain.batch import Batch, Tokens
 from megatrain.data.rows import Rows
 
 
@@ -50,6 +50,15 @@ class Epochs:
 
     def batch(self, step: int) -> Batch:
         epoch, index = divmod(step, self.steps_per_epoch)
+        return self._rows.take(self._ordered(epoch)[index * self._batch_size : (index + 1) * self._batch_size])
+
+    def most_tokens(self, steps: int) -> int:
+        """In any of the first `steps` steps, looking a thousand epochs ahead at most."""
+        lengths, starts = self._rows.lengths(), np.arange(0, len(self._rows), self._batch_size)
+        epochs = range(min(math.ceil(steps / self.steps_per_epoch), 1000))
+        return max(int(np.add.reduceat(lengths[self._ordered(epoch)], starts).max()) for epoch in epochs)
+
+    def _ordered(self, epoch: int) -> Tokens:
         if self._shuffle and epoch != self._epoch:
             self._epoch, self._order = epoch, np.random.default_rng([self._seed, epoch]).permutation(len(self._rows))
-        return self._rows.take(self._order[index * self._batch_size : (index + 1) * self._batch_size])
+        return self._order

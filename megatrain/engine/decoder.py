@@ -1,4 +1,4 @@
-"""Any dense transformers decoder, seen as an embedding, a chain of layers and a head."""
+"""Any transformers decoder, seen as an embedding, a chain of layers and a head."""
 
 from collections import defaultdict
 from contextlib import suppress
@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedConfig
 
+from megatrain.engine import routers
+from megatrain.engine.attention import MASK_FREE, PACKED, choose_attention, packed_arguments
 from megatrain.engine.footprint import ModelSize
 from megatrain.engine.probe import probe
 from megatrain.engine.skeleton import build_skeleton, find_layers, learned_positions, refuse
@@ -21,13 +23,22 @@ class _ReachedLastLayer(Exception):
 
 
 class Decoder:
-    """A weightless model and its units. When the head is tied to the embedding, the two are one unit."""
+    """A weightless model and its units. When the head is tied to the embedding, the two are one unit.
 
-    def __init__(self, config: PreTrainedConfig, dtype: torch.dtype) -> None:
+    Given the `seq_len` of the rows to come, and whether they are `packed`, it gets the attention that suits them.
+    """
+
+    def __init__(
+        self, config: PreTrainedConfig, dtype: torch.dtype, seq_len: int | None = None, packed: bool = False
+    ) -> None:
         self.dtype = dtype
         self.model = build_skeleton(config, dtype)
         self.config = self.model.config.get_text_config()
         stack = find_layers(self.model)
+        if seq_len is not None:
+            choose_attention(self.model, stack, seq_len, packed)
+        # With its layers taken out, a model would fail to compute its own router loss.
+        self._options = {"output_router_logits": False} if hasattr(self.config, "output_router_logits") else {}
         self.templates = list(stack)
         self._stand_ins = StandIns(stack)
 
@@ -39,7 +50,8 @@ class Decoder:
                 refuse(config, f"{entry.names[0]} is shared between layers")
             entries[places.pop()].append(entry)
         outer = entries[None]
-        self._structure = structure = probe(self.model, stack, outer, dtype)
+        packing = packed_arguments([3], 3, torch.device("cpu")) if packed else {}
+        self._structure = structure = probe(self.model, stack, outer, dtype, **self._options, **packing)
         for entry in outer:
             if entry not in structure.before and entry not in structure.after:
                 refuse(config, f"text never reaches {entry.names[0]}, so it is more than a language model")
@@ -55,18 +67,35 @@ class Decoder:
         self.vocabulary, self._embedding_size = self.model.get_input_embeddings().weight.shape
 
     def size(self) -> ModelSize:
-        matrices = [[entry.placeholder for entry in unit.entries if entry.decays] for unit in self.layers]
-        fused = self.config._attn_implementation == "sdpa"
+        hidden, attention = self._structure.hidden_size, self.config._attn_implementation
+        chosen = getattr(self.config, "num_experts_per_tok", 1)
+        widths, active = [], []
+        for unit in self.layers:
+            shapes = [entry.placeholder.shape for entry in unit.entries if entry.decays]
+            # Experts' matrices are stacked, and a token goes through the chosen ones.
+            used: list[Any] = [shape[1:] for shape in shapes if self.has_experts and len(shape) == 3] * chosen
+            used += [shape for shape in shapes if not (self.has_experts and len(shape) == 3)]
+            norms = sum("Norm" in type(entry.owners[0][0]).__name__ for entry in unit.entries)
+            widths.append(sum(sum(shape[:2]) for shape in used) + max(0, norms - 2) * hidden)
+            active.append(sum(shape.numel() for shape in used))
+        heads = getattr(self.config, "num_attention_heads", 0)
         return ModelSize(
             embedding=self.embedding.size,
             layers=tuple(unit.size for unit in self.layers),
             head=None if self.head is self.embedding else self.head.size,
-            hidden=self._structure.hidden_size,
+            hidden=hidden,
             vocabulary=self.vocabulary,
-            activation_width=max(sum(sum(matrix.shape[:2]) for matrix in layer) for layer in matrices),
-            unfused_heads=0 if fused else getattr(self.config, "num_attention_heads", 0),
-            window=getattr(self.config, "sliding_window", None),
+            activation_width=max(widths),
+            unfused_heads=heads if attention == "eager" else 0,
+            window=None if attention in (MASK_FREE, PACKED) else getattr(self.config, "sliding_window", None),
+            active=tuple(active),
+            attention_width=heads and heads * (getattr(self.config, "head_dim", None) or hidden // heads),
+            router_loss=bool(routers.loss_coefficient(self.config)),
         )
+
+    @property
+    def has_experts(self) -> bool:
+        return self.config.model_type in routers.FAMILIES
 
     def check_length(self, seq_len: int) -> None:
         """Refuse rows that would run past a learned table of positions."""
@@ -74,7 +103,7 @@ class Decoder:
         if limit and seq_len > limit:
             raise InputError(f"This model has {limit:,} learned positions, so seq_len cannot be {seq_len:,}.")
 
-    def embed(self, input_ids: Tensor) -> tuple[Tensor, list[Arguments]]:
+    def embed(self, input_ids: Tensor, **packing: Any) -> tuple[Tensor, list[Arguments]]:
         """The first layer's input, and every layer's other arguments. The embedding must be bound."""
         inputs: list[Tensor] = []
         recorded: list[Arguments] = []
@@ -86,9 +115,9 @@ class Decoder:
                 raise _ReachedLastLayer
             return self._as_layer_output(hidden)
 
-        # Some models build no causal mask unless they are given a padding mask.
+        mask = torch.ones_like(input_ids)  # some models build no causal mask unless they are given a padding mask
         with self._stand_ins.answering(record), suppress(_ReachedLastLayer):
-            self.model(input_ids=input_ids, attention_mask=torch.ones_like(input_ids), use_cache=False)
+            self.model(input_ids=input_ids, attention_mask=mask, use_cache=False, **self._options, **packing)
         return inputs[0], recorded
 
     def logits(self, hidden: Tensor) -> Tensor:
@@ -99,7 +128,7 @@ class Decoder:
         unused = hidden.new_zeros((len(hidden), 1, self._embedding_size))
         output = self._as_layer_output(hidden.unsqueeze(1))
         with self._stand_ins.answering(lambda *_: output):
-            logits = self.model(inputs_embeds=unused, use_cache=False).logits
+            logits = self.model(inputs_embeds=unused, use_cache=False, **self._options).logits
         if self.head is not self.embedding:
             self.embedding.unbind()
         return logits.reshape(len(hidden), -1)

@@ -2,6 +2,7 @@
 
 import math
 import os
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import asdict
@@ -13,13 +14,16 @@ from transformers import PreTrainedConfig
 
 from megatrain.batch import Batch, check_vocabulary, split_for
 from megatrain.engine.decoder import Decoder
+from megatrain.engine.experts import group_experts
 from megatrain.engine.gradients import Gradients
 from megatrain.engine.kernels import Kernels
 from megatrain.engine.optimizer import Optimizer
 from megatrain.engine.passes import Flow, Passes
 from megatrain.engine.plan import Resources, compute_dtype, make_plan
-from megatrain.engine.schedule import Visit, evaluation_visits, run_step, visits
+from megatrain.engine.routers import RouterLoss, loss_coefficient
+from megatrain.engine.schedule import counting_visits, evaluation_visits, run_step, visits
 from megatrain.engine.seeds import own_random_state
+from megatrain.engine.shelf import Shelf
 from megatrain.engine.skeleton import load_config, move_buffers
 from megatrain.engine.slots import WeightSlots
 from megatrain.engine.state import UnitState
@@ -69,7 +73,9 @@ class Engine:
         self.settings = settings
         self.device = device = choose_device(settings.device)
         has_gpu = device.type == "cuda"
-        self._decoder = decoder = Decoder(model, DTYPES[compute_dtype(settings.dtype, has_gpu)])
+        self._decoder = decoder = Decoder(
+            model, DTYPES[compute_dtype(settings.dtype, has_gpu)], settings.seq_len, settings.pack
+        )
         decoder.check_length(settings.seq_len)
         self.plan = make_plan(decoder.size(), settings, free_resources(device))
         source = open_weights(decoder, weights, settings.seed)
@@ -82,7 +88,12 @@ class Engine:
             self._optimizer = Optimizer(self._states, settings, threads=max(1, usable_cores() - has_gpu))
             self._slots = WeightSlots(settings.weight_slots, self._states, self._optimizer, self._streams)
             self._gradients = Gradients(settings.gradient_slots, self._states, self._streams)
-        self._kernels = Kernels(self.plan.compiled, (self.plan.policy.micro_batch_size, settings.seq_len))
+            self._shelf = Shelf(self.plan.shelf_bytes // decoder.dtype.itemsize, decoder.dtype, self._streams)
+        if decoder.has_experts:
+            group_experts(decoder.model)
+        self._router_loss = RouterLoss(decoder.model, device) if loss_coefficient(decoder.config) else None
+        planned_shape = None if settings.pack else (self.plan.policy.micro_batch_size, settings.seq_len)
+        self._kernels = Kernels(self.plan.compiled, planned_shape)
         self._batches_seen = 0
         self._pending: StepResult | None = None
 
@@ -94,7 +105,7 @@ class Engine:
 
     def backward(self, batch: Batch) -> StepResult:
         """The first half of `step`: compute the batch's gradient, in place of any earlier one."""
-        loss = self._run(batch, lambda passes: visits(self._decoder, self.plan.policy, passes))
+        loss = self._run(batch, training=True)
         grad_norm = self._gradients.norm()
         self._batches_seen += 1
         self._pending = StepResult(loss, grad_norm, skipped=not math.isfinite(grad_norm))
@@ -106,15 +117,16 @@ class Engine:
         result, self._pending = self._require_gradient(), None
         if not result.skipped:
             with self._on_device():
-                self._optimizer.start(self.settings.lr if lr is None else lr, result.grad_norm)
+                lr = self.settings.lr if lr is None else lr
+                self._optimizer.start(0 if self.settings.fold else lr, result.grad_norm)
         if not self.settings.overlap_update:
             self.flush()
 
     def evaluate(self, batch: Batch) -> float:
-        """The mean loss over the batch's targets, without dropout. A gradient that awaits its update is dropped."""
+        """The mean loss over the batch's targets, without dropout or a router loss. It drops a waiting gradient."""
         self._decoder.model.eval()
         try:
-            return self._run(batch, lambda passes: evaluation_visits(self._decoder, passes))
+            return self._run(batch, training=False)
         finally:
             self._decoder.model.train()
 
@@ -169,6 +181,7 @@ class Engine:
         return {
             **asdict(self.plan.policy),
             "units": len(self._decoder.units),
+            "weights": self.settings.weights,
             "compiled": self.plan.compiled,
             "attention": self._decoder.config._attn_implementation,
             "planned_device_gb": self.plan.device_bytes / 1e9,
@@ -182,7 +195,7 @@ class Engine:
             self._streams.drain()
             self._states.clear()
             self._pending = None
-            del self._optimizer, self._slots, self._gradients
+            del self._optimizer, self._slots, self._gradients, self._shelf
 
     def __enter__(self) -> Self:
         return self
@@ -195,28 +208,44 @@ class Engine:
         by_residence = list(dict.fromkeys([decoder.embedding, decoder.head, *decoder.layers]))
         resident = by_residence[: self.plan.policy.resident_units]
         scratch = torch.empty(max(unit.size for unit in decoder.units), dtype=torch.float32, device=self.device)
-        states = {}
+        states: dict[Unit, UnitState] = {}
+        fold, rounded = self.settings.fold, self.settings.weights == "bf16"
+        alike: dict[int, list[Unit]] = defaultdict(list)  # layers by their size
         for unit in decoder.units:
+            if fold and unit in decoder.layers:
+                alike[unit.size].append(unit)
+                if len(alike[unit.size]) > fold:
+                    states[unit] = states[alike[unit.size][-1 - fold]]
+                    continue
             master = scratch[: unit.size].zero_()
             source.fill(unit, master)
-            states[unit] = UnitState(unit.size, decoder.dtype, self.device, unit in resident)
+            states[unit] = UnitState(unit.size, decoder.dtype, self.device, unit in resident, rounded)
             states[unit].set_master(master)
         return states
 
-    def _run(self, batch: Batch, route: Callable[[Passes], Iterator[Visit]]) -> float:
-        """Send the batch along a route, and return its loss."""
+    def _run(self, batch: Batch, training: bool) -> float:
+        """Send the batch through the model, and return its loss."""
         self._check(batch)
         self._pending = None
+        decoder, policy, router_loss = self._decoder, self.plan.policy, self._router_loss
         one_thread = torch.autograd.set_multithreading_enabled(False)  # handing over short graphs only costs time
         with one_thread, self._on_device(), own_random_state(self.device), torch.enable_grad():
             scale = torch.tensor(1 / batch.targets, dtype=torch.float32, device=self.device)
             seed = (self.settings.seed, self._batches_seen)
-            passes = Passes(self._decoder, self._kernels, self.plan.policy.loss_slice, seed, scale)
+            passes = Passes(decoder, self._kernels, policy.loss_slice, seed, scale, self._shelf, router_loss)
+            route = visits(decoder, policy, passes) if training else evaluation_visits(decoder, passes)
+            waves = self._waves(batch)
             try:
-                run_step(self._waves(batch), list(route(passes)), self._slots, self._gradients)
+                if router_loss:
+                    router_loss.reset(counting=training)
+                    if training and len(waves) > 1:
+                        run_step(waves, list(counting_visits(decoder, passes)), self._slots, self._gradients)
+                        router_loss.counting = False
+                run_step(waves, list(route), self._slots, self._gradients)
             finally:
                 self._streams.drain()  # or the update would read gradients that are still on their way
-            return passes.loss_sum.item() / batch.targets
+                self._shelf.clear()
+            return passes.loss_sum.item() / batch.targets + (router_loss.value() if router_loss else 0)
 
     def _waves(self, batch: Batch) -> list[list[Flow]]:
         settings, policy = self.settings, self.plan.policy
@@ -227,7 +256,7 @@ class Engine:
             if micro_batch.input_ids.size > room:
                 waves.append([])
                 room = policy.wave_size * settings.seq_len
-            waves[-1].append(Flow.start(number, micro_batch, self.device))
+            waves[-1].append(Flow.start(number, micro_batch, self.device, settings.seq_len))
             room -= micro_batch.input_ids.size
         return waves
 

@@ -1,7 +1,10 @@
-"""The memory and the relative time that a way of running a step needs. Plain arithmetic, without PyTorch."""
+"""The memory and the time that a way of running a step needs. Plain arithmetic, without PyTorch."""
 
 import math
+from collections import Counter
 from dataclasses import dataclass
+from functools import cached_property
+from itertools import accumulate
 
 
 @dataclass(frozen=True)
@@ -13,13 +16,17 @@ class ModelSize:
     head: int | None  # None when tied to the embedding
     hidden: int
     vocabulary: int
-    activation_width: int  # inputs plus outputs of one layer's matrices
+    activation_width: int  # inputs plus outputs of the matrices that a token meets in one layer
     unfused_heads: int  # attention heads whose scores are written to memory
-    window: int | None  # of sliding attention; rows this long need a mask
+    window: int | None  # of sliding attention that needs a mask once rows are this long
+    active: tuple[int, ...] = ()  # for each layer, the weights of the matrices that a token meets
+    attention_width: int = 0  # heads times their size
+    router_loss: bool = False
 
     def saved_bytes(self, element_bytes: int, seq_len: int, compiled: bool) -> float:
-        """What a layer saves for one token. At 14B that is 0.83 times its matrices' widths compiled, and 1.27 eager."""
-        return (0.9 if compiled else 1.6) * element_bytes * self.activation_width + 10 * self.unfused_heads * seq_len
+        """What a layer saves for one token. Compiled, matrices that read the same input share it."""
+        width = self.activation_width - 3 * self.hidden if compiled else 1.6 * self.activation_width
+        return element_bytes * max(width, 0.7 * self.activation_width) + 10 * self.unfused_heads * seq_len
 
     def by_residence(self) -> list[int]:
         """Units in the order in which they move to the GPU.
@@ -28,6 +35,15 @@ class ModelSize:
         the forward pass start while the CPU is still updating the later ones.
         """
         return [self.embedding, *([] if self.head is None else [self.head]), *self.layers]
+
+    def streamed(self, resident_units: int) -> tuple[int, int]:
+        """The sum and the largest of the units that are not resident."""
+        return self._tails[max(0, len(self._tails) - 1 - resident_units)]
+
+    @cached_property
+    def _tails(self) -> list[tuple[int, int]]:
+        units = [0, *reversed(self.by_residence())]
+        return list(zip(accumulate(units), accumulate(units, max), strict=True))
 
 
 @dataclass(frozen=True)
@@ -39,6 +55,13 @@ class Workload:
     has_gpu: bool
     compiled: bool
     slots: int  # for weights and gradients together
+    state_bytes: int = 12  # for a parameter's weight and moments
+    fold: int | None = None
+
+    @cached_property
+    def folded_away(self) -> int:
+        """Elements that share another layer's host state."""
+        return sum(size * max(0, count - (self.fold or count)) for size, count in Counter(self.size.layers).items())
 
 
 @dataclass(frozen=True)
@@ -49,31 +72,46 @@ class Policy:
     checkpoint_interval: int
     kept_layers: int
     loss_slice: int  # targets whose logits exist at once
+    offloaded_layers: int = 0  # the inputs that this many first layers keep wait in host memory
+
+
+def input_bytes(work: Workload, policy: Policy) -> int:
+    """One layer's input for a whole wave."""
+    return policy.wave_size * work.seq_len * work.size.hidden * work.element_bytes
+
+
+def shelf_bytes(work: Workload, policy: Policy) -> int:
+    return math.ceil(policy.offloaded_layers / policy.checkpoint_interval) * input_bytes(work, policy)
+
+
+def process_bytes(has_gpu: bool) -> float:
+    """Python and PyTorch; with a GPU also the CUDA libraries and the compiler's workers."""
+    return 5e9 if has_gpu else 0.6e9
 
 
 def host_bytes(work: Workload, policy: Policy) -> int:
-    # Python, PyTorch and the batch; with a GPU also the CUDA libraries and the compiler's workers.
-    process_bytes = (6e9 if work.has_gpu else 0.6e9) + 64 * work.batch_size * work.seq_len
-    return int(process_bytes + (12 + work.element_bytes) * sum(work.size.by_residence()[policy.resident_units :]))
+    stored = work.size.streamed(policy.resident_units)[0] - work.folded_away
+    state = (work.state_bytes + work.element_bytes) * stored
+    return int(process_bytes(work.has_gpu) + 64 * work.batch_size * work.seq_len + state + shelf_bytes(work, policy))
 
 
 def device_bytes(work: Workload, policy: Policy) -> int:
-    """The peak on the compute device, erring on the high side."""
+    """The allocator's peak on the compute device, erring on the high side."""
     size, element = work.size, work.element_bytes
-    units = size.by_residence()
-    resident, streamed = sum(units[: policy.resident_units]), units[policy.resident_units :]
-    buffers = work.slots * element * max(streamed, default=0) + 4 * max(units)
+    (total, largest), (streamed, largest_streamed) = size.streamed(0), size.streamed(policy.resident_units)
+    resident = total - streamed
+    buffers = work.slots * element * largest_streamed + 4 * largest
 
     saved = size.saved_bytes(element, work.seq_len, work.compiled)
     masked = size.unfused_heads or (size.window is not None and work.seq_len >= size.window)
     mask = element * work.seq_len if masked else 0
     hidden = element * size.hidden
 
-    wave_tokens = policy.wave_size * work.seq_len
+    wave_tokens, micro_tokens = policy.wave_size * work.seq_len, policy.micro_batch_size * work.seq_len
     recomputed = len(size.layers) - policy.kept_layers
-    inputs = math.ceil(recomputed / policy.checkpoint_interval) + min(policy.checkpoint_interval, recomputed)
-    carried = wave_tokens * (hidden + 2 * mask)
-    activations = wave_tokens * (inputs * hidden + policy.kept_layers * (saved + hidden + mask))
+    inputs = math.ceil(recomputed / policy.checkpoint_interval) + min(policy.checkpoint_interval - 1, recomputed)
+    carried = wave_tokens * (hidden + 2 * mask) + (2 * micro_tokens * hidden if policy.offloaded_layers else 0)
+    activations = wave_tokens * (inputs * hidden + policy.kept_layers * (saved + mask)) - shelf_bytes(work, policy)
     head = size.head or size.embedding
     if policy.wave_size < work.batch_size:
         kept = activations + element * resident
@@ -81,28 +119,77 @@ def device_bytes(work: Workload, policy: Policy) -> int:
         # Resident gradients appear as activations go, so the peak is at the start of backward or at its end.
         kept = max(activations + element * min(head, resident), element * resident)
 
-    micro_tokens = policy.micro_batch_size * work.seq_len
-    in_layer = micro_tokens * (1.6 * saved + mask) + element * max(size.layers)
-    logit_bytes = 3 * element if work.compiled else 2 * element + 10
+    in_layer = micro_tokens * ((1.6 if recomputed else 0.6) * saved + mask) + element * max(size.layers)
+    logit_bytes = 2 * element if work.compiled else 2 * element + 10
     in_head = policy.loss_slice * size.vocabulary * logit_bytes + element * head + 2 * micro_tokens * hidden
-    tensors = 12 * resident + buffers + carried + kept + max(in_layer, in_head)
-    # The allocator's rounding; with a GPU also the libraries' kernels and workspaces.
-    return int(1.02 * tensors + (1.5e9 if work.has_gpu else 0))
+    tensors = work.state_bytes * resident + buffers + carried + kept + max(in_layer, in_head)
+    return int(1.04 * tensors + (0.3e9 if work.has_gpu else 0))  # the allocator's rounding, and libraries' workspaces
+
+
+@dataclass(frozen=True)
+class Rates:
+    """Each a second. The defaults were measured on an H100 and an H200, beside the faster of their 16-core hosts."""
+
+    flops: float = 700e12  # in large matrix products
+    link_bytes: float = 41e9  # each way at once
+    updates: float = 3.8e9  # parameters on the CPU, beside the transfers
+    memory_bytes: float = 2.8e12  # on the GPU
+
+
+@dataclass(frozen=True)
+class Pace:
+    """Seconds of a steady step, and of the three kinds of work that overlap in it."""
+
+    step: float
+    arithmetic: float
+    update: float
+    transfers: float
+
+    @property
+    def limit(self) -> str:
+        waiting = self.step > 1.15 * self.arithmetic
+        return "GPU arithmetic" if not waiting else "CPU update" if 3 * self.update > self.transfers else "transfers"
+
+
+def forward_flops(size: ModelSize, seq_len: int) -> int:
+    """For one token through all layers, in a full row."""
+    return (
+        2 * sum(size.active[: len(size.layers)] or size.layers) + 2 * len(size.layers) * size.attention_width * seq_len
+    )
+
+
+def pace(work: Workload, policy: Policy, rates: Rates) -> Pace:
+    size, element, depth = work.size, work.element_bytes, len(work.size.layers)
+    streamed = size.streamed(policy.resident_units)[0]
+    waves = math.ceil(work.batch_size / policy.wave_size)
+    tokens = work.batch_size * work.seq_len / waves
+    recomputed = 1 - policy.kept_layers / depth
+    refilled = recomputed * (1 - 1 / policy.checkpoint_interval)
+
+    # Between its products, a layer moves its activations through memory about one and a half times.
+    moved = (1.5 if work.compiled else 6) * element * size.activation_width * depth
+    forward = tokens * (forward_flops(size, work.seq_len) / rates.flops + moved / rates.memory_bytes)
+    head = tokens * size.vocabulary * (6 * size.hidden / rates.flops + 3 * element / rates.memory_bytes)
+    micro_batches = math.ceil(policy.wave_size / policy.micro_batch_size)
+    summing = (8 + element) * (micro_batches + 1) * size.streamed(0)[0] / rates.memory_bytes
+    # Recomputing leaves out a layer's last product.
+    backward = forward * (2 + 0.73 * recomputed + refilled) + head + summing
+
+    weights, shelved = element * streamed / rates.link_bytes, shelf_bytes(work, policy) / rates.link_bytes
+    update = streamed / rates.updates
+    start = 0 if policy.resident_units else size.embedding / rates.updates  # nothing hides the first unit's update
+    forward_link, backward_link = max(weights, shelved), weights * (1 + refilled) + shelved
+    counting = waves if size.router_loss and waves > 1 else 0  # forward passes that only count the experts' tokens
+    step = max(start + forward, forward_link, update) + max(backward, backward_link)
+    step += (waves - 1 + counting) * max(forward, forward_link) + (waves - 1) * max(backward, backward_link + weights)
+    arithmetic = waves * (forward + backward) + counting * forward
+    return Pace(
+        step, arithmetic, update, (waves + counting) * forward_link + waves * backward_link + (waves - 1) * weights
+    )
 
 
 def relative_seconds(work: Workload, policy: Policy) -> float:
-    """A step's time at the rates of a Hopper GPU and a 16-core host. It only ranks policies, and is never reported."""
-    flops, link_bytes, updates = (6e14, 3e10, 2.3e9) if work.has_gpu else (1e11, 1e10, 3e8)
-    size = work.size
-    streamed = sum(size.by_residence()[policy.resident_units :])
-    waves = math.ceil(work.batch_size / policy.wave_size)
-    micro_batches = math.ceil(work.batch_size / policy.micro_batch_size)
-    tokens = work.batch_size * work.seq_len + 256 * micro_batches  # summing gradients costs like 256 more tokens
-    forward = 2 * sum(size.layers) * tokens / waves / flops
-    recomputed = 1 - policy.kept_layers / len(size.layers)
-    refilled = recomputed * (1 - 1 / policy.checkpoint_interval)
-    backward = forward * (2 + 0.8 * recomputed + refilled)
-    transfer, update = work.element_bytes * streamed / link_bytes, streamed / updates
-    first_wave = max(forward, transfer, update) + max(backward, transfer * (1 + refilled))
-    later_wave = max(forward, transfer) + max(backward, transfer * (2 + refilled))
-    return first_wave + (waves - 1) * later_wave + 0.1 * update  # no update hides entirely
+    """Ranks policies. It assumes a slow host, since too little memory for the update costs more than too much."""
+    rates = Rates(link_bytes=3e10, updates=2.3e9) if work.has_gpu else Rates(1e11, 1e10, 3e8, 2e10)
+    times = pace(work, policy, rates)
+    return times.step + 0.1 * (times.update + shelf_bytes(work, policy) / rates.link_bytes)  # neither hides entirely

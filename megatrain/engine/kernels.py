@@ -28,10 +28,10 @@ def fastest_attention(device: torch.device, fixed_shape: bool) -> AbstractContex
 class Kernels:
     """Layers are passed in as arguments, so all layers of a kind share one compiled graph.
 
-    The planned shape gets a graph of its own. All other shapes share a graph with symbolic sizes.
+    The planned shape gets a graph of its own. Other shapes, and packed lines, share a graph with symbolic sizes.
     """
 
-    def __init__(self, compiled: bool, planned_shape: tuple[int, int]) -> None:
+    def __init__(self, compiled: bool, planned_shape: tuple[int, int] | None) -> None:
         self._compiled = compiled
         self._planned_shape = planned_shape
         self._output = {dynamic: self._compile(_output, dynamic) for dynamic in (False, True)}

@@ -8,6 +8,7 @@ import torch
 
 from megatrain.engine import adamw_cpu
 from megatrain.engine.adamw_cpu import Coefficients
+from megatrain.engine.seeds import seed_at
 from megatrain.engine.state import UnitState
 from megatrain.engine.units import Unit
 from megatrain.settings import BETAS, Settings
@@ -36,15 +37,16 @@ class Optimizer:
             variance_scale=1 / math.sqrt(1 - BETAS[1] ** self.steps),
             shrink=1 - lr * self._settings.weight_decay,
         )
-        for unit, state in self._states.items():
+        for index, (unit, state) in enumerate(self._states.items()):
+            noise_seed = seed_at(self._settings.seed, self.steps, index)
             if state.weights.is_cuda:
                 from megatrain.engine import adamw_gpu  # Triton comes only with CUDA builds of PyTorch
 
                 for span in _spans(unit, coefficients, unit.size):
-                    adamw_gpu.update(state, *span)
+                    adamw_gpu.update(state, *span, noise_seed)
             else:
                 spans = _spans(unit, coefficients, CHUNK)
-                self._tasks[unit] = [self._pool.submit(adamw_cpu.update, state, *span) for span in spans]
+                self._tasks[unit] = [self._pool.submit(adamw_cpu.update, state, *span, noise_seed) for span in spans]
         for unit, state in self._states.items():
             if state.resident:
                 self.wait(unit)  # only a run without a GPU has tasks for resident units

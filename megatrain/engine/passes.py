@@ -2,17 +2,20 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from megatrain.batch import IGNORED, MicroBatch
+from megatrain.engine.attention import packed_arguments
 from megatrain.engine.decoder import Decoder
 from megatrain.engine.gradients import Add
 from megatrain.engine.kernels import Kernels
+from megatrain.engine.routers import RouterLoss
 from megatrain.engine.seeds import reseed
+from megatrain.engine.shelf import Shelf
 from megatrain.engine.stand_ins import Arguments
 
 _EMBEDDING, _HEAD = -1, -2  # their places among the layer numbers, for seeding
@@ -36,25 +39,40 @@ class Flow:
     targets: Tensor
     arguments: list[Arguments] = field(default_factory=list)
     inputs: dict[int, Tensor] = field(default_factory=dict)  # by layer; the head's is one past the last
-    graphs: dict[int, tuple[Tensor, list[Tensor]]] = field(default_factory=dict)  # of kept layers: output and leaves
+    graphs: dict[int, tuple[list[Tensor], list[Tensor]]] = field(default_factory=dict)  # kept: outputs and leaves
+    packing: dict[str, Any] = field(default_factory=dict)  # tells the model where packed rows start
+    real: Tensor = field(init=False)  # 1 for each token and 0 for padding
     gradient: Tensor = field(init=False)  # of the loss, at the output of the next layer to go backward
 
     @classmethod
-    def start(cls, number: int, micro_batch: MicroBatch, device: torch.device) -> "Flow":
+    def start(cls, number: int, micro_batch: MicroBatch, device: torch.device, seq_len: int = 0) -> "Flow":
         following = np.roll(micro_batch.labels, -1, axis=1)
         following[:, -1] = IGNORED
         positions = np.flatnonzero(following != IGNORED)
         arrays = (micro_batch.input_ids, positions, following.ravel()[positions])
         input_ids, on_device, targets = (torch.from_numpy(array).to(device) for array in arrays)
-        return cls(number, input_ids, on_device, targets)
+        flow = cls(number, input_ids, on_device, targets)
+        flow.real = torch.from_numpy(micro_batch.real().ravel()).to(device, torch.float32)
+        if micro_batch.packed:
+            flow.packing = packed_arguments(micro_batch.lengths, seq_len or max(micro_batch.lengths), device)
+        return flow
 
 
 class Passes:
     """The passes of one step. No autograd graph reaches past a single unit."""
 
     def __init__(
-        self, decoder: Decoder, kernels: Kernels, loss_slice: int, seed: tuple[int, int], scale: Tensor
+        self,
+        decoder: Decoder,
+        kernels: Kernels,
+        loss_slice: int,
+        seed: tuple[int, int],
+        scale: Tensor,
+        shelf: Shelf | None = None,
+        router_loss: RouterLoss | None = None,
     ) -> None:
+        self._shelf = shelf
+        self._router_loss = router_loss
         self._decoder = decoder
         self._kernels = kernels
         self._loss_slice = loss_slice
@@ -65,11 +83,22 @@ class Passes:
     @torch.no_grad()
     def embed(self, flow: Flow, unit: Bound) -> None:
         self._reseed(flow, _EMBEDDING)
-        flow.inputs[0], flow.arguments = self._decoder.embed(flow.input_ids)
+        flow.inputs[0], flow.arguments = self._decoder.embed(flow.input_ids, **flow.packing)
 
     @torch.no_grad()
     def forward(self, flow: Flow, unit: Bound) -> None:
-        flow.inputs[unit.layer + 1] = self._layer_output(flow, unit.layer, flow.inputs[unit.layer])
+        flow.inputs[unit.layer + 1] = self._layer_outputs(flow, unit.layer, self._input(flow, unit.layer))[0]
+
+    def forward_offloading_input(self, flow: Flow, unit: Bound) -> None:
+        assert self._shelf is not None
+        self._shelf.put(unit.layer, flow.inputs[unit.layer])
+        self.forward_dropping_input(flow, unit)
+
+    def forward_to_nothing(self, flow: Flow, unit: Bound) -> None:
+        """The last layer of a pass that only counts the experts' tokens."""
+        self.forward(flow, unit)
+        flow.inputs.clear()
+        del flow.arguments
 
     def forward_dropping_input(self, flow: Flow, unit: Bound) -> None:
         self.forward(flow, unit)
@@ -77,20 +106,23 @@ class Passes:
 
     def forward_kept(self, flow: Flow, unit: Bound) -> None:
         hidden = flow.inputs.pop(unit.layer).detach().requires_grad_()
-        output = self._layer_output(flow, unit.layer, hidden)
-        flow.graphs[unit.layer] = (output, [hidden, *unit.parameters])
-        flow.inputs[unit.layer + 1] = output.detach()
+        outputs = self._layer_outputs(flow, unit.layer, hidden)
+        flow.graphs[unit.layer] = (outputs, [hidden, *unit.parameters])
+        flow.inputs[unit.layer + 1] = outputs[0].detach()
 
     def loss(self, flow: Flow, unit: Bound) -> None:
         """The loss and its gradient, for a slice of the targets at a time. Other positions never get logits."""
         self._reseed(flow, _HEAD)
+        if self._router_loss:
+            self._router_loss.counting = False  # layers run again from here on
         hidden = flow.inputs.pop(len(self._decoder.layers))
         flow.gradient = hidden.new_zeros(hidden.shape)
         for positions, targets in self._slices(flow):
             selected = hidden.flatten(0, 1)[positions].requires_grad_()
             logits = self._decoder.logits(selected)
             gradient = self._score(logits, targets)
-            flow.gradient.flatten(0, 1)[positions] = _backward(logits, gradient, [selected, *unit.parameters], unit.add)
+            leaves = [selected, *unit.parameters]
+            flow.gradient.flatten(0, 1)[positions] = self._backward([logits], gradient, leaves, unit.add)
             del logits, gradient  # before the next slice makes its own
 
     @torch.no_grad()
@@ -101,19 +133,20 @@ class Passes:
         del flow.arguments
 
     def backward_kept(self, flow: Flow, unit: Bound) -> None:
-        output, leaves = flow.graphs.pop(unit.layer)
-        flow.gradient = _backward(output, flow.gradient, leaves, unit.add)
+        outputs, leaves = flow.graphs.pop(unit.layer)
+        flow.gradient = self._backward(outputs, flow.gradient, leaves, unit.add)
 
     def backward(self, flow: Flow, unit: Bound) -> None:
         self._reseed(flow, unit.layer)
-        hidden = flow.inputs.pop(unit.layer).detach().requires_grad_()
+        hidden = self._input(flow, unit.layer).detach().requires_grad_()
+        del flow.inputs[unit.layer]
         template = self._decoder.templates[unit.layer]
         anchor = self._kernels.anchor(template, hidden, flow.arguments[unit.layer], flow.gradient)
-        flow.gradient = _backward(anchor, None, [hidden, *unit.parameters], unit.add)
+        flow.gradient = self._backward([anchor, *self._routed(flow)], None, [hidden, *unit.parameters], unit.add)
 
     def embed_backward(self, flow: Flow, unit: Bound) -> None:
         self._reseed(flow, _EMBEDDING)
-        hidden, _ = self._decoder.embed(flow.input_ids)
+        hidden, _ = self._decoder.embed(flow.input_ids, **flow.packing)
         unit.add(torch.autograd.grad(hidden, unit.parameters, flow.gradient, allow_unused=True))
         del flow.gradient, flow.arguments
 
@@ -127,16 +160,28 @@ class Passes:
         self.loss_sum += losses.sum(dtype=torch.float64)
         return gradient
 
-    def _layer_output(self, flow: Flow, layer: int, hidden: Tensor) -> Tensor:
+    def _input(self, flow: Flow, layer: int) -> Tensor:
+        if layer not in flow.inputs:
+            assert self._shelf is not None
+            flow.inputs[layer] = self._shelf.take()
+        return flow.inputs[layer]
+
+    def _layer_outputs(self, flow: Flow, layer: int, hidden: Tensor) -> list[Tensor]:
+        """The next hidden state, and then what the router loss reads."""
         self._reseed(flow, layer)
-        return self._kernels.output(self._decoder.templates[layer], hidden, flow.arguments[layer])
+        output = self._kernels.output(self._decoder.templates[layer], hidden, flow.arguments[layer])
+        return [output, *self._routed(flow)]
+
+    def _routed(self, flow: Flow) -> list[Tensor]:
+        return self._router_loss.take(flow.real) if self._router_loss else []
 
     def _reseed(self, flow: Flow, layer: int) -> None:
         reseed(flow.input_ids.device, *self._seed, flow.number, layer)
 
-
-def _backward(output: Tensor, gradient: Tensor | None, leaves: list[Tensor], add: Add) -> Tensor:
-    """`leaves` are a unit's input, then its parameters. Add the parameters' gradients, and return the input's."""
-    of_input, *of_parameters = torch.autograd.grad(output, leaves, gradient, allow_unused=True)
-    add(of_parameters)
-    return of_input
+    def _backward(self, outputs: list[Tensor], gradient: Tensor | None, leaves: list[Tensor], add: Add) -> Tensor:
+        """`leaves` are a unit's input, then its parameters. Add the parameters' gradients, and return the input's."""
+        of_routed = [self._router_loss.gradient() for _ in outputs[1:] if self._router_loss]
+        gradients: list[Any] = [gradient, *of_routed]
+        of_input, *of_parameters = torch.autograd.grad(outputs, leaves, gradients, allow_unused=True)
+        add(of_parameters)
+        return of_input

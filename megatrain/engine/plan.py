@@ -7,11 +7,21 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
-from megatrain.engine.footprint import ModelSize, Policy, Workload, device_bytes, host_bytes, relative_seconds
+from megatrain.engine.footprint import (
+    ModelSize,
+    Policy,
+    Workload,
+    device_bytes,
+    host_bytes,
+    input_bytes,
+    relative_seconds,
+    shelf_bytes,
+)
 from megatrain.errors import DoesNotFit
 from megatrain.settings import Settings
 
 _INTERVALS = (1, 2, 4, 8)
+KERNEL_BYTES = 1e9  # of GPU memory that libraries take outside the allocator, once they run
 _SMALLEST_COMPILED_LAYER = 2_000_000  # parameters; below this, launching kernels takes longer than running them
 
 
@@ -29,6 +39,7 @@ class Plan:
     compiled: bool
     device_bytes: int
     host_bytes: int
+    shelf_bytes: int = 0  # of the host's, for offloaded inputs
 
 
 def compute_dtype(chosen: str | None, has_gpu: bool) -> str:
@@ -37,31 +48,55 @@ def compute_dtype(chosen: str | None, has_gpu: bool) -> str:
 
 def make_plan(size: ModelSize, settings: Settings, resources: Resources) -> Plan:
     """The fastest plan that fits, among those that the settings allow. Raises DoesNotFit if there is none."""
+    plan = fitting_plan(size, settings, resources)
+    if plan is None:
+        raise DoesNotFit(_Search(size, settings, resources).shortfall(), _remedies(size, settings, resources))
+    return plan
+
+
+def fitting_plan(size: ModelSize, settings: Settings, resources: Resources) -> Plan | None:
     search = _Search(size, settings, resources)
     work = search.work
     fitting = [search.keeping_more(policy) for policy in search.policies() if search.fits(policy)]
     if not fitting:
-        raise DoesNotFit(search.shortfall(), _remedies(size, settings, resources))
+        return None
     best = min(fitting, key=lambda policy: relative_seconds(work, policy))
-    return Plan(best, work.compiled, device_bytes(work, best), host_bytes(work, best))
+    return Plan(best, work.compiled, device_bytes(work, best), host_bytes(work, best), shelf_bytes(work, best))
+
+
+def fits(size: ModelSize, settings: Settings, resources: Resources) -> bool:
+    search = _Search(size, settings, resources)
+    return any(map(search.fits, search.policies()))
+
+
+def least_needs(size: ModelSize, settings: Settings, resources: Resources) -> tuple[int, int]:
+    """The bytes on the compute device and on the host of the policy that comes closest to fitting."""
+    return _Search(size, settings, resources).closest()
+
+
+def workload(size: ModelSize, settings: Settings, has_gpu: bool) -> Workload:
+    worth_compiling = has_gpu and max(size.layers) >= _SMALLEST_COMPILED_LAYER
+    element_bytes = 2 if compute_dtype(settings.dtype, has_gpu) == "bf16" else 4
+    return Workload(
+        size,
+        settings.full_rows,
+        settings.seq_len,
+        element_bytes=element_bytes,
+        has_gpu=has_gpu,
+        compiled=worth_compiling if settings.compile is None else settings.compile,
+        slots=settings.weight_slots + settings.gradient_slots,
+        state_bytes=8 + (element_bytes if settings.weights == "bf16" else 4),
+        fold=settings.fold,
+    )
 
 
 class _Search:
     def __init__(self, size: ModelSize, settings: Settings, resources: Resources) -> None:
-        has_gpu = resources.gpu_bytes is not None
-        worth_compiling = has_gpu and max(size.layers) >= _SMALLEST_COMPILED_LAYER
+        gpu_bytes = resources.gpu_bytes
         self.settings = settings
-        self.work = Workload(
-            size,
-            settings.batch_size,
-            settings.seq_len,
-            element_bytes=2 if compute_dtype(settings.dtype, has_gpu) == "bf16" else 4,
-            has_gpu=has_gpu,
-            compiled=worth_compiling if settings.compile is None else settings.compile,
-            slots=settings.weight_slots + settings.gradient_slots,
-        )
+        self.work = workload(size, settings, has_gpu=gpu_bytes is not None)
         self.host_budget = _budget(resources.host_bytes, settings.host_gb)
-        self.device_budget = _budget(resources.gpu_bytes, settings.gpu_gb)
+        self.device_budget = _budget(None if gpu_bytes is None else int(gpu_bytes - KERNEL_BYTES), settings.gpu_gb)
 
     def policies(self) -> Iterator[Policy]:
         settings, size = self.settings, self.work.size
@@ -71,7 +106,17 @@ class _Search:
         for micro, wave in self._batch_splits():
             loss_slice = min(max(micro * settings.seq_len // 2, 64), 8192 if self.work.has_gpu else 512)
             for interval, resident in itertools.product(intervals, residents):
-                yield Policy(resident, micro, wave, interval, kept, loss_slice)
+                yield self._offloading(Policy(resident, micro, wave, interval, kept, loss_slice))
+
+    def _offloading(self, policy: Policy) -> Policy:
+        """Send as few kept inputs to the host as make the rest fit the GPU."""
+        work, layers = self.work, self.settings.offloaded_layers
+        if layers is None:
+            if not work.has_gpu or device_bytes(work, policy) <= self.device_budget:
+                return policy
+            excess = device_bytes(work, replace(policy, offloaded_layers=1)) - self.device_budget
+            layers = (1 + max(0, math.ceil(excess / input_bytes(work, policy)))) * policy.checkpoint_interval
+        return replace(policy, offloaded_layers=min(layers, len(work.size.layers) - policy.kept_layers))
 
     def needs(self, policy: Policy) -> tuple[int, int]:
         on_device, on_host = device_bytes(self.work, policy), host_bytes(self.work, policy)
@@ -88,16 +133,20 @@ class _Search:
         """
         settings, depth = self.settings, len(self.work.size.layers)
         chosen_by_hand = settings.kept_layers is not None or settings.checkpoint_interval is not None
-        if chosen_by_hand or policy.checkpoint_interval > 1 or policy.wave_size < settings.batch_size:
+        short_of_memory = policy.checkpoint_interval > 1 or policy.offloaded_layers
+        if chosen_by_hand or short_of_memory or policy.wave_size < settings.full_rows:
             return policy
         kept = _largest(depth, lambda count: self.fits(replace(policy, kept_layers=count)))
         return replace(policy, kept_layers=kept) if kept >= depth / 10 else policy  # fewer do not repay compiling
 
-    def shortfall(self) -> str:
+    def closest(self) -> tuple[int, int]:
         def excess(need: tuple[int, int]) -> tuple[float, int]:
             return max(0, need[0] - self.device_budget) + max(0, need[1] - self.host_budget), sum(need)
 
-        on_device, on_host = min(map(self.needs, self.policies()), key=excess)
+        return min(map(self.needs, self.policies()), key=excess)
+
+    def shortfall(self) -> str:
+        on_device, on_host = self.closest()
         needed, present = f"{_gb(on_host)} of host memory", _gb(self.host_budget)
         if self.device_budget < math.inf:
             needed, present = f"{needed} and {_gb(on_device)} of GPU memory", f"{present} and {_gb(self.device_budget)}"
@@ -108,7 +157,7 @@ class _Search:
     def _batch_splits(self) -> Iterator[tuple[int, int]]:
         """Rows in a micro-batch and in a wave, largest first."""
         settings = self.settings
-        rows = min(settings.wave_size or settings.batch_size, settings.batch_size)
+        rows = min(settings.wave_size or settings.full_rows, settings.full_rows)
         if settings.micro_batch_size:
             micros = [min(settings.micro_batch_size, rows)]
         else:
@@ -120,30 +169,36 @@ class _Search:
 
 
 def _remedies(size: ModelSize, settings: Settings, resources: Resources) -> list[dict[str, Any]]:
-    """Changes that would fit: other settings, a smaller batch, and last a shallower model."""
+    """Changes that would fit: other settings, a smaller batch, bf16 weights, and last a shallower model."""
 
-    def fits(changes: dict[str, Any]) -> bool:
+    def fits_with(changes: dict[str, Any]) -> bool:
         others = {key: value for key, value in changes.items() if key != "layers"}
         model = replace(size, layers=size.layers[: changes.get("layers")])
-        search = _Search(model, replace(settings, **others), resources)
-        return any(map(search.fits, search.policies()))
+        return fits(model, replace(settings, **others), resources)
 
     def needed(changes: dict[str, Any]) -> dict[str, Any]:
         for key in list(changes):
-            if fits(fewer := {other: value for other, value in changes.items() if other != key}):
+            if fits_with(fewer := {other: value for other, value in changes.items() if other != key}):
                 changes = fewer
         return changes
 
     def deepest(changes: dict[str, Any]) -> int:
-        return _largest(len(size.layers) - 1, lambda layers: fits({"layers": layers, **changes}))
+        return _largest(len(size.layers) - 1, lambda layers: fits_with({"layers": layers, **changes}))
 
-    loosest: dict[str, Any] = {"dtype": "bf16", "micro_batch_size": 1, "placement": "auto"}
-    loosest |= dict.fromkeys(("host_gb", "gpu_gb", "wave_size", "checkpoint_interval", "kept_layers"))
-    remedies = [needed(loosest)] if fits(loosest) else []
+    loosest: dict[str, Any] = {"dtype": "bf16", "micro_batch_size": 1, "placement": "host" if settings.fold else "auto"}
+    loosest |= dict.fromkeys(
+        ("host_gb", "gpu_gb", "wave_size", "checkpoint_interval", "kept_layers", "offloaded_layers")
+    )
+    remedies = [needed(loosest)] if fits_with(loosest) else []
     for key, least in (("seq_len", 128), ("batch_size", 1)):
         smaller = [value for value in _halvings(getattr(settings, key)) if value >= least]
-        if smaller and fits({key: smaller[-1]}):
-            remedies.append({key: next(value for value in smaller if fits({key: value}))})
+        if smaller and fits_with({key: smaller[-1]}):
+            remedies.append({key: next(value for value in smaller if fits_with({key: value}))})
+    rounding = {"weights": "bf16"}
+    if fits_with(rounding):
+        remedies.append(rounding)
+    elif not fits_with(loosest) and fits_with({**loosest, **rounding}):
+        remedies.append(needed({**loosest, **rounding}))
     if layers := deepest({}):
         remedies.append({"layers": layers})
     elif not remedies and (layers := deepest(loosest)):

@@ -28,12 +28,14 @@ class Structure:
     hidden_size: int = 0
 
 
-def probe(model: PreTrainedModel, stack: nn.ModuleList, outer: list[Entry], dtype: torch.dtype) -> Structure:
-    """`outer` lists the parameters outside `stack`."""
+def probe(
+    model: PreTrainedModel, stack: nn.ModuleList, outer: list[Entry], dtype: torch.dtype, **options: Any
+) -> Structure:
+    """`outer` lists the parameters outside `stack`. `options` go to the model's forward."""
     if any(getattr(module, "is_causal", True) is False for module in stack.modules()):
         refuse(model.config, "its attention is not causal")
     try:
-        return _Probe(model, stack, outer, dtype).run()
+        return _Probe(model, stack, outer, dtype).run(options)
     except MegaTrainError:
         raise
     except Exception as error:  # arbitrary model code ran, in a way that its authors did not plan for
@@ -50,9 +52,9 @@ class _Probe:
         self.structure = Structure()
         self.outputs: list[Tensor] = []
 
-    def run(self) -> Structure:
+    def run(self, options: dict[str, Any]) -> Structure:
         with torch.random.fork_rng(devices=[]), torch.enable_grad(), StandIns(self.stack).answering(self.visit):
-            logits = self.model(input_ids=torch.zeros((2, 3), dtype=torch.long), use_cache=False).logits
+            logits = self.model(input_ids=torch.zeros((2, 3), dtype=torch.long), use_cache=False, **options).logits
         if len(self.outputs) != len(self.layers):
             refuse(self.model.config, "it does not run each layer once, in order")
         leaves = _leaves(logits)
@@ -88,7 +90,10 @@ class _Probe:
         buffers = [(module, dict(module._buffers)) for module in layer.modules()]
         move_buffers(layer, torch.device("meta"))
         hidden, (args, kwargs) = tree_map_only(Tensor, lambda tensor: tensor.to("meta"), (hidden, arguments))
+        config = self.model.config
+        experts, config._experts_implementation = config._experts_implementation, "batched_mm"  # it runs on meta
         output = layer(hidden, *args, **kwargs)
+        config._experts_implementation = experts
         for module, real in buffers:
             module._buffers.update(real)
         return None if isinstance(output, Tensor) else len(output)

@@ -32,11 +32,12 @@ def visits(decoder: Decoder, policy: Policy, passes: Passes) -> Iterator[Visit]:
         recomputed[first : first + policy.checkpoint_interval] for first in recomputed[:: policy.checkpoint_interval]
     ]
 
-    # Forward. Only a block's first layer keeps its input.
+    # Forward. Only a block's first layer keeps its input, on the GPU or on the host.
     yield Visit(decoder.embedding, passes.embed)
     for block in blocks:
+        keeping = passes.forward_offloading_input if block[0] < policy.offloaded_layers else passes.forward
         for layer in block:
-            yield Visit(layers[layer], passes.forward if layer == block[0] else passes.forward_dropping_input, layer)
+            yield Visit(layers[layer], keeping if layer == block[0] else passes.forward_dropping_input, layer)
     for layer in kept:
         yield Visit(layers[layer], passes.forward_kept, layer)
 
@@ -58,6 +59,12 @@ def evaluation_visits(decoder: Decoder, passes: Passes) -> Iterator[Visit]:
     for layer, unit in enumerate(decoder.layers):
         yield Visit(unit, passes.forward_dropping_input, layer)
     yield Visit(decoder.head, passes.loss_alone)
+
+
+def counting_visits(decoder: Decoder, passes: Passes) -> Iterator[Visit]:
+    """A router loss needs the whole batch's counts before any wave goes backward."""
+    *leading, last, _ = evaluation_visits(decoder, passes)
+    yield from (*leading, last._replace(run=passes.forward_to_nothing))
 
 
 def run_step(waves: list[list[Flow]], route: list[Visit], slots: WeightSlots, gradients: Gradients) -> None:

@@ -6,11 +6,14 @@ from contextlib import AbstractContextManager
 import torch
 
 
+def seed_at(*place: int) -> int:
+    return int.from_bytes(hashlib.blake2b(repr(place).encode(), digest_size=8).digest())
+
+
 def reseed(device: torch.device, *place: int) -> None:
     """Seed the device's generator from `place`, so that a recomputed layer draws the same dropout masks."""
-    seed = int.from_bytes(hashlib.blake2b(repr(place).encode(), digest_size=8).digest())
     generator = torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
-    generator.manual_seed(seed)
+    generator.manual_seed(seed_at(*place))
 
 
 def own_random_state(device: torch.device) -> AbstractContextManager[None]:

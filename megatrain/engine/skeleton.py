@@ -16,6 +16,8 @@ from transformers import (
     PreTrainedModel,
 )
 
+from megatrain.engine import routers
+from megatrain.engine.mxfp4 import is_mxfp4
 from megatrain.errors import InputError, Unsupported, first_line
 
 
@@ -62,6 +64,9 @@ def build_skeleton(config: PreTrainedConfig, dtype: torch.dtype) -> PreTrainedMo
     """The model in training mode, with real buffers on the CPU and parameters on the meta device."""
     if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING or config.is_encoder_decoder:
         refuse(config, "it is not a decoder-only language model")
+    config = copy.deepcopy(config)
+    if is_mxfp4(config):
+        del config.quantization_config  # its weights are unpacked as they are read
     if getattr(config, "quantization_config", None):
         refuse(config, "its weights are quantized")
     if getattr(config, "layerdrop", 0):
@@ -69,10 +74,10 @@ def build_skeleton(config: PreTrainedConfig, dtype: torch.dtype) -> PreTrainedMo
     attention = attention_kernel(config)
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(
-            copy.deepcopy(config), dtype=dtype, attn_implementation=attention, trust_remote_code=False
+            config, dtype=dtype, attn_implementation=attention, trust_remote_code=False
         )
-    if any("expert" in name for name, _ in model.named_parameters()):
-        refuse(config, "it is a mixture of experts")
+    if config.model_type not in routers.FAMILIES and any("expert" in name for name, _ in model.named_parameters()):
+        refuse(config, f"it is a mixture of experts, and not one of {', '.join(routers.FAMILIES)}")
     try:
         model.get_input_embeddings()
     except (AttributeError, NotImplementedError):

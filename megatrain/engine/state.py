@@ -24,24 +24,33 @@ def join_master(weights: Tensor, remainder: Tensor) -> Tensor:
 
 
 class UnitState:
-    """A resident unit lives on the compute device. Any other lives on the host, and is streamed."""
+    """A resident unit lives on the compute device. Any other lives on the host, and is streamed.
 
-    def __init__(self, size: int, dtype: torch.dtype, device: torch.device, resident: bool) -> None:
+    A `rounded` unit has no master: its weights take only bf16 values, whichever `dtype` holds them.
+    """
+
+    def __init__(
+        self, size: int, dtype: torch.dtype, device: torch.device, resident: bool, rounded: bool = False
+    ) -> None:
         self.resident = resident
+        self.rounded = rounded
+        end = (8 + (dtype.itemsize if rounded else 4)) * size
         if resident:
-            memory = torch.zeros(12 * size, dtype=torch.uint8, device=device)
+            memory = torch.zeros(end, dtype=torch.uint8, device=device)
         else:
-            memory = allocate_host((12 + dtype.itemsize) * size, pinned=device.type == "cuda")
+            memory = allocate_host(end + dtype.itemsize * size, pinned=device.type == "cuda")
         self.mean = memory[: 4 * size].view(torch.float32)
         self.variance = memory[4 * size : 8 * size].view(torch.float32)
         self.weights = memory[8 * size : (8 + dtype.itemsize) * size].view(dtype)
-        self.remainder = memory[10 * size : 12 * size].view(torch.int16) if dtype == torch.bfloat16 else None
+        is_split = dtype == torch.bfloat16 and not rounded
+        self.remainder = memory[10 * size : end].view(torch.int16) if is_split else None
         # A resident gradient exists only from its backward pass to its update, in memory that activations have left.
-        self.gradient = None if resident else memory[12 * size :].view(dtype)
+        self.gradient = None if resident else memory[end:].view(dtype)
 
     def set_master(self, master: Tensor) -> None:
         if self.remainder is None:
-            self.weights.copy_(master)
+            for source, weights in zip(master.split(CHUNK), self.weights.split(CHUNK), strict=True):
+                weights.copy_(source.bfloat16() if self.rounded else source)
             return
         parts = (tensor.split(CHUNK) for tensor in (master, self.weights, self.remainder))
         for source, weights, remainder in zip(*parts, strict=True):

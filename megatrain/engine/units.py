@@ -21,7 +21,7 @@ class Entry:
     @property
     def decays(self) -> bool:
         module, attribute = self.owners[0]
-        return self.placeholder.ndim > 1 and attribute != "bias" and "Norm" not in type(module).__name__
+        return self.placeholder.ndim > 1 and not attribute.endswith("bias") and "Norm" not in type(module).__name__
 
     def assign(self, parameter: nn.Parameter) -> None:
         for module, attribute in self.owners:

@@ -3,18 +3,15 @@
 import hashlib
 import json
 import os
-from pathlib import Path
 from typing import Protocol
 
 import torch
-from safetensors import SafetensorError, safe_open
+from safetensors import SafetensorError
 from torch import Tensor, nn
-from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import WeightRenaming, rename_source_key
-from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, cached_file
 
 from megatrain.engine.decoder import Decoder
 from megatrain.engine.seeds import own_random_state, reseed
+from megatrain.engine.stored import find_tensors
 from megatrain.engine.units import Unit
 from megatrain.errors import InputError, Unsupported, first_line
 
@@ -68,32 +65,24 @@ class StoredWeights:
         self._path = os.fspath(path)
         self._last_layer = decoder.layers[-1]
         model = decoder.model
-        expected = model.state_dict()
-        renamings = [rule for rule in get_model_conversion_mapping(model) if isinstance(rule, WeightRenaming)]
-        self._places: dict[str, tuple[str, str]] = {}
         try:
-            for file in self._files():
-                with safe_open(file, "pt") as stored:
-                    for key in stored.keys():  # noqa: SIM118 (not a dict)
-                        name = key
-                        if name not in expected:
-                            name, _ = rename_source_key(key, renamings, [], model.base_model_prefix, expected)
-                        if name in expected:
-                            self._check_shape(key, stored.get_slice(key).get_shape(), list(expected[name].shape))
-                            self._places[name] = (file, key)
+            self._stored = find_tensors(model, self._path)
         except (OSError, SafetensorError, json.JSONDecodeError, KeyError) as error:
             raise InputError(f"Cannot read the weights of {self._path}: {first_line(error)}") from error
+        for name, expected in model.state_dict().items():
+            if name in self._stored:
+                self._check_shape(self._stored[name].key, self._stored[name].shape, list(expected.shape))
         for unit in decoder.units:
             for entry in unit.entries:
-                if not any(name in self._places for name in entry.names):
+                if not any(name in self._stored for name in entry.names):
                     raise InputError(f"The weights of {self._path} lack {entry.names[0]}.")
         for name, buffer in model.named_buffers():
-            if name in self._places:
+            if name in self._stored:
                 buffer.copy_(self._read(name))
 
     def fill(self, unit: Unit, flat: Tensor) -> None:
         for entry, view in zip(unit.entries, unit.views(flat), strict=True):
-            first, *others = [name for name in entry.names if name in self._places]
+            first, *others = [name for name in entry.names if name in self._stored]
             weights = self._read(first)
             for name in others:
                 if not torch.equal(weights, self._read(name)):
@@ -106,20 +95,9 @@ class StoredWeights:
         digests = sorted(hashlib.sha256(tensor.float().numpy().data).digest() for tensor in tensors)
         return hashlib.sha256(b"".join(digests)).hexdigest()[:16]
 
-    def _files(self) -> list[str]:
-        if single := cached_file(self._path, SAFE_WEIGHTS_NAME, _raise_exceptions_for_missing_entries=False):
-            return [single]
-        if index := cached_file(self._path, SAFE_WEIGHTS_INDEX_NAME, _raise_exceptions_for_missing_entries=False):
-            shards = set(json.loads(Path(index).read_bytes())["weight_map"].values())
-            return [cached_file(self._path, shard) for shard in sorted(shards)]
-        raise InputError(f"{self._path} has no safetensors weights. Pickled weights (.bin) are never loaded.")
-
     def _check_shape(self, key: str, stored: list[int], expected: list[int]) -> None:
         if stored != expected:
             raise InputError(f"{key} in {self._path} has the shape {stored}, but its config calls for {expected}.")
 
     def _read(self, name: str) -> Tensor:
-        # Opened anew each time: a file that stays mapped would add its whole size to the process's memory.
-        file, key = self._places[name]
-        with safe_open(file, "pt") as stored:
-            return stored.get_tensor(key)
+        return self._stored[name].read()

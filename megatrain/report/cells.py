@@ -12,6 +12,7 @@ from megatrain.report.runs import plain_text
 MISSING = "not run"
 EMPTY = "-"
 PAPER = "paper, second-hand"
+PROJECTED = "projected"
 GROUP = ["machine", "workload"]  # ratios are formed only among runs that agree on these
 
 HEADINGS = {
@@ -24,7 +25,7 @@ HEADINGS = {
     "gpu_gb": "GPU GB",
     "micro_batch": "Micro-batch",
 }
-_ALWAYS_SHOWN = ("model.width", "data.path", "memory.gpu_gb", "memory.host_gb")
+_ALWAYS_SHOWN = ("model.width", "data.path", "memory.gpu_gb", "memory.host_gb", "data.pack")
 
 
 @dataclass(frozen=True)
@@ -88,6 +89,7 @@ def speed_ups(runs: pd.DataFrame, placement: str, speed: str = "tokens_per_secon
     """For each run, how many times as fast the engine was on the same machine and workload."""
     finished = runs[runs["status"] == "ok"]
     engines = finished[finished["system"].str.startswith(f"megatrain {placement}")]
+    engines = engines[~engines["system"].str.contains("weights=bf16")]  # the baselines keep fp32 masters
     # Among several, the one with the least set by hand stands for the engine.
     plainest = engines.sort_values("system", key=lambda labels: labels.str.len(), kind="stable").drop_duplicates(GROUP)
     engine_speed = {(run.machine, run.workload): (run.Index, getattr(run, speed)) for run in plainest.itertuples()}

@@ -9,9 +9,10 @@ from megatrain.report.runs import latest
 
 _METRICS = ("tokens_per_second", "step_seconds", "tflops", "host_gb", "gpu_gb", "micro_batch")
 _NOTE = (
-    "All values are measured. Step seconds are the mean of the timed steps, with the fastest and the slowest in "
-    "brackets. A speed-up says how many times as fast as this row the engine "
-    "was, with that placement, on the same machine and with equal settings. TFLOPS give no credit for recomputing."
+    "All values are measured. A folded run's layers share their host state, so its host memory is not the model's. "
+    "Step seconds are the mean of the timed steps, with the fastest and the slowest in brackets. A speed-up says how "
+    "many times as fast as this row the engine was, with fp32 masters and that placement, on the same machine and with "
+    "equal settings. TFLOPS give no credit for recomputing."
 )
 
 

@@ -7,14 +7,22 @@ from typing import Any
 
 import pandas as pd
 
-from megatrain.report.cells import PAPER, number
+from megatrain.projection.peers import host_gb
+from megatrain.report.cells import PAPER, PROJECTED, number
+from megatrain.report.runs import UNTUNED
 
 CITATION = (
     'The paper is "MegaTrain: Full Precision Training of 100B+ Parameter Large Language Models on a Single GPU" (Yuan '
     "et al., arXiv 2604.05091). Its values here are second-hand: they come from published summaries, and not from the "
     "paper's text."
 )
-_MODELS = ("7b", "14b", "32b", "72b", "120b")
+_MODELS = {  # and their parameters
+    "7b": 7_615_616_512,
+    "14b": 14_770_033_664,
+    "32b": 32_763_876_352,
+    "72b": 72_706_203_648,
+    "120b": 116_829_156_672,
+}
 _SWITCHES = {
     ("weight_slots", 1): "no double buffering",
     ("gradient_slots", 1): "no gradient buffers",
@@ -40,7 +48,9 @@ class Shape:
         chosen = runs["experiment"] == self.experiment
         if self.takes_other_runs:
             chosen |= pd.Series([_is_plain_shape(run) for run in runs.itertuples()], index=runs.index)
-        return runs[chosen]
+        if self.metrics == ("host_gb",):
+            chosen &= runs["kind"] != "folded"  # the one figure that folding makes unreal
+        return runs[chosen & (runs["system"] != UNTUNED)]
 
 
 def paper_values(experiment: str) -> pd.DataFrame:
@@ -51,6 +61,13 @@ def paper_values(experiment: str) -> pd.DataFrame:
     batches = values["batch"].map(lambda batch: "" if pd.isna(batch) else f"batch {number(batch)}").astype(str)
     source = values["hardware"] + f" ({PAPER})"
     return values.assign(source=source, machine=source, setting=batches, workload=values["case"] + batches)
+
+
+def projected_host_memory() -> pd.DataFrame:
+    """With the columns that tables read from our own runs."""
+    figures = [(case, *figure) for case, parameters in _MODELS.items() for figure in host_gb(parameters).items()]
+    labels = dict.fromkeys(("source", "machine"), PROJECTED)
+    return pd.DataFrame(figures, columns=["case", "system", "host_gb"]).assign(status="ok", **labels)
 
 
 def _is_plain_shape(run: Any) -> bool:
@@ -74,7 +91,8 @@ SHAPES = (
         "Model",
         lambda run: run.model,
         ("tflops_paper",),
-        "TFLOPS by the paper's count, 6 a token for every parameter.",
+        "TFLOPS by the paper's count, 6 a token for every parameter, which for 120b includes idle experts. A folded "
+        "run does all the work of a step on layers that share their host state.",
         takes_other_runs=True,
     ),
     Shape(
@@ -83,7 +101,8 @@ SHAPES = (
         "Model",
         lambda run: run.model,
         ("host_gb",),
-        "Peak host memory in GB. The paper's values for this figure were not recovered.",
+        "Peak host memory in GB. Projected rows multiply the bytes measured for a parameter, with all state on the "
+        "host. The paper's values for this figure were not recovered.",
         takes_other_runs=True,
     ),
     Shape(

@@ -11,7 +11,7 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from megatrain.report.cells import HEADINGS, PAPER, number, step_spread
+from megatrain.report.cells import HEADINGS, PAPER, PROJECTED, number, step_spread
 from megatrain.report.paper import Shape
 
 MOST_PANELS = 12
@@ -25,6 +25,7 @@ _STYLE: Any = {
     "svg.hashsalt": "megatrain",  # the same records give the same file
 }
 _COLOURS = {
+    "megatrain host, weights=bf16": "#7b5cd6",
     "megatrain host": "#0b62b8",
     "megatrain auto": "#56b4e9",
     "zero3_tuned": "#d55e00",
@@ -39,12 +40,17 @@ Panel = tuple[str, list[str], pd.DataFrame]  # a title, a label for each bar, an
 
 @matplotlib.rc_context(_STYLE)
 def comparison_plot(groups: Sequence[pd.DataFrame]) -> bytes | None:
-    panels = [(f"{runs['setting'].iloc[0]}\n{runs['source'].iloc[0]}", list(runs["system"]), runs) for runs in groups]
+    panels = []
+    for runs in groups:
+        first = runs.iloc[0]
+        title = f"{first['setting']}\n{'folded, ' * (first['kind'] == 'folded')}{first['source']}"
+        panels.append((title, list(runs["system"]), runs))
     return _bars(panels, "tokens_per_second", same_scale=False)
 
 
 @matplotlib.rc_context(_STYLE)
 def experiment_plot(runs: pd.DataFrame, shape: Shape) -> bytes | None:
+    runs = runs.assign(source=runs["source"].where(runs["kind"] != "folded", "folded, " + runs["source"]))
     if shape.numeric:
         return _lines(runs, shape)
     panels = []
@@ -54,6 +60,25 @@ def experiment_plot(runs: pd.DataFrame, shape: Shape) -> bytes | None:
             labels = [f"{label} ({setting})" for label, setting in zip(labels, group["setting"], strict=True)]
         panels.append((str(source), labels, group))
     return _bars(panels, shape.metrics[0], same_scale=True)
+
+
+@matplotlib.rc_context(_STYLE)
+def loss_plot(groups: Sequence[tuple[str, pd.DataFrame]]) -> bytes | None:
+    """Curves that agree hide each other, so each is drawn thinner than the one below it."""
+    groups = [(title, runs[runs["losses"].map(bool)]) for title, runs in groups if runs["losses"].map(bool).any()]
+    groups = groups[:MOST_PANELS]
+    if not groups:
+        return None
+    figure = Figure(figsize=(10, 3.2 * len(groups)), layout="constrained")
+    for axes, (title, runs) in zip(figure.subplots(len(groups), squeeze=False)[:, 0], groups, strict=True):
+        for index, run in enumerate(runs.head(MOST_PANELS).itertuples()):
+            steps = [run.first_step + number for number in range(1, len(run.losses) + 1)]
+            style: dict[str, Any] = {"linewidth": 6 * 0.55**index + 0.3, "label": _fitted(run.system, 44)}
+            axes.plot(steps, run.losses, color=_colour(run.system), **style)
+        axes.set(xlabel="Step", ylabel="Training loss")
+        axes.set_title(_fitted(title, 100), loc="left", fontsize=9, weight="bold")
+        axes.legend(frameon=False)
+    return _svg(figure)
 
 
 def _bars(panels: list[Panel], metric: str, same_scale: bool) -> bytes | None:
@@ -83,7 +108,7 @@ def _bar(axes: Axes, place: int, run: Any, metric: str) -> float:
     """Draw one run, and return where its bar ends."""
     value, end, text = getattr(run, metric), 0.0, run.status.replace("_", " ")
     if run.status == "ok" and not math.isnan(value):
-        hatch = "///" if PAPER in run.source else None
+        hatch = "///" if PAPER in run.source else "..." if run.source == PROJECTED else None
         axes.barh(place, value, color=_colour(run.system), hatch=hatch, edgecolor="white", linewidth=0)
         end, text = value, number(value)
         if spread := step_spread(run, metric):

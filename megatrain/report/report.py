@@ -7,7 +7,7 @@ from pathlib import Path
 import pandas as pd
 
 from megatrain.errors import InputError
-from megatrain.report import formats
+from megatrain.report import accuracy, formats
 from megatrain.report.cells import Table
 from megatrain.report.comparison import comparison_table, groups, problems_table
 from megatrain.report.paper import CITATION, SHAPES
@@ -42,7 +42,7 @@ def write_report(results_dir: Path) -> Path:
     texts = {
         "index.html": formats.html(_TITLE, paragraphs, tables),
         "report.md": formats.markdown(_TITLE, paragraphs, tables),
-        "runs.csv": formats.csv(runs.drop(columns=["options", "settings"])),
+        "runs.csv": formats.csv(runs.drop(columns=["options", "settings", "losses"])),
     }
     for table in tables:
         if not table.cells.empty:
@@ -51,7 +51,7 @@ def write_report(results_dir: Path) -> Path:
             texts[f"{table.name}.svg"] = table.plot.decode()
     folder = results_dir / "report"
     _replace_files(folder, texts)
-    _print(tables[0])
+    _print(runs)
     print(f"Report: {folder / 'index.html'}, with Markdown, CSV and LaTeX beside it")
     return folder / "index.html"
 
@@ -59,20 +59,25 @@ def write_report(results_dir: Path) -> Path:
 def print_comparison(paths: list[Path]) -> None:
     runs, _ = read_runs(paths)
     if not runs.empty:
-        _print(comparison_table(runs))
+        _print(runs)
 
 
 def _tables(runs: pd.DataFrame) -> list[Table]:
-    compared = [group for group in groups(runs) if len(group) > 1]
-    tables = [replace(comparison_table(runs), plot=comparison_plot(compared))]
+    timed = runs[~accuracy.is_accuracy(runs)]
+    tables = []
+    if not timed.empty:
+        compared = [group for group in groups(timed) if len(group) > 1]
+        tables.append(replace(comparison_table(timed), plot=comparison_plot(compared)))
     tables += [table for shape in SHAPES for table in paper_tables(shape, runs)]
+    tables.append(accuracy.accuracy_table(runs))
     problems = problems_table(runs)
     return tables if problems.cells.empty else [*tables, problems]
 
 
 def _replace_files(folder: Path, texts: dict[str, str]) -> None:
     """Also removes an earlier report's tables that this one lacks, and leaves any other file alone."""
-    names = ["comparison", "unfinished", *(shape.experiment + end for shape in SHAPES for end in ("", "_speed_up"))]
+    names = ["comparison", "unfinished", accuracy.NAME]
+    names += [shape.experiment + end for shape in SHAPES for end in ("", "_speed_up")]
     try:
         folder.mkdir(exist_ok=True)
         for name, text in texts.items():
@@ -83,7 +88,12 @@ def _replace_files(folder: Path, texts: dict[str, str]) -> None:
         raise InputError(f"Cannot write the report to {folder}: {error.strerror}.") from error
 
 
-def _print(comparison: Table) -> None:
-    for (machine, workload), cells in comparison.cells.groupby(["Machine", "Workload"], sort=False):
-        print(f"\n{workload} ({machine})\n{cells.iloc[:, 2:].to_string(index=False)}")
+def _print(runs: pd.DataFrame) -> None:
+    for_accuracy = accuracy.is_accuracy(runs)
+    if not for_accuracy.all():
+        compared = comparison_table(runs[~for_accuracy]).cells
+        for (machine, workload), cells in compared.groupby(["Machine", "Workload"], sort=False):
+            print(f"\n{workload} ({machine})\n{cells.iloc[:, 2:].to_string(index=False)}")
+    if for_accuracy.any():
+        print(f"\n{accuracy.accuracy_table(runs).cells.to_string(index=False)}")
     print()

@@ -21,7 +21,7 @@ from megatrain.report.cells import (
     system_name,
     system_order,
 )
-from megatrain.report.paper import Shape, paper_values
+from megatrain.report.paper import Shape, paper_values, projected_host_memory
 from megatrain.report.runs import latest
 
 _ROW = ["case", "source", "setting", "machine", "workload"]
@@ -54,8 +54,10 @@ def _combined(shape: Shape, all_runs: pd.DataFrame) -> pd.DataFrame:
     lacking = [case for case in theirs["case"].unique() if case not in set(ours.get("case", []))]
     gaps = pd.DataFrame({"case": lacking}).assign(source="ours", status=MISSING, system="megatrain host")
     parts = [ours.assign(ours=True), gaps.assign(ours=True), theirs.assign(ours=False, speed=theirs["tflops_paper"])]
+    if shape.experiment == "host_memory":
+        parts[1] = projected_host_memory().assign(ours=False)
     runs = pd.concat([part for part in parts if not part.empty] or parts, ignore_index=True)
-    runs = runs.reindex(columns=dict.fromkeys([*runs.columns, *all_runs.columns, *_ROW]))
+    runs = runs.reindex(columns=dict.fromkeys([*runs.columns, *all_runs.columns, *_ROW, "speed"]))
     runs[_ROW] = runs[_ROW].astype(object).fillna("")
     order = {
         row.Index: (_case_order(row.case), not row.ours, row.source, row.setting, system_order(row.system))

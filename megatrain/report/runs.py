@@ -13,6 +13,7 @@ from megatrain.bench.record import RESULTS, SCHEMA_VERSION, STATUSES
 from megatrain.config import SYSTEMS, Config, SystemConfig
 
 MOST_RECORD_BYTES = 10**9  # a record takes about 100 bytes a step
+UNTUNED = "no fine-tuning"  # stands for the system in a run of task=score
 
 # What must be equal before two runs are compared: all of these groups, but for the micro-batch, which is tuning.
 _WORKLOAD_GROUPS = ("model", "data", "train", "optim", "memory")
@@ -92,7 +93,10 @@ def _row(record: dict[str, Any]) -> dict[str, Any]:
     options = {key: value for key, value in system.items() if key in SYSTEMS.get(system["name"], system)}
     figures = {column: _number(record[name]) for column, name in _FIGURES.items()}
     timed = [_number(seconds) for seconds in record["step_seconds"][-record.get("timed_steps", 0) :]]
-    finished = record["status"] == "ok"
+    scores, match = config.get("task") == "score", record.get("exact_match") or {}
+    finished = record["status"] == "ok" and not scores
+    if match and not (0 <= match["correct"] <= match["rows"] and match["rows"]):
+        raise ValueError("a share lies between 0 and 1")
     if finished and not (timed and all(1e-9 < value < 1e12 for value in (figures["tokens_per_second"], *timed))):
         raise ValueError("a finished run has a speed")
     if len(timed) > 2:
@@ -106,7 +110,8 @@ def _row(record: dict[str, Any]) -> dict[str, Any]:
         "machine": plain_text(record["machine_id"]),
         "hardware": plain_text(environment["gpu"] or "CPU").removeprefix("NVIDIA "),
         "commit": plain_text(environment.get("commit") or ""),
-        "system": _system_label(plain_text(system["name"]), options, micro_batch_size),
+        "kind": settings["kind"],
+        "system": UNTUNED if scores else _system_label(plain_text(system["name"]), options, micro_batch_size),
         "options": options,
         "workload": json.dumps(settings, sort_keys=True),
         "settings": settings,
@@ -121,6 +126,12 @@ def _row(record: dict[str, Any]) -> dict[str, Any]:
         "fastest_step": min(timed) if finished else math.nan,
         "slowest_step": max(timed) if finished else math.nan,
         **figures,
+        "data": plain_text(settings.get("data.path", "")),
+        "first_step": _number(record.get("first_step", 0)),
+        "losses": [_number(loss) for loss in record["losses"]],
+        "eval_loss": _number((record.get("eval_losses") or [None])[-1]),
+        "correct": _number(match.get("correct")),
+        "scored_rows": _number(match.get("rows")),
     }
 
 

@@ -16,6 +16,7 @@ from transformers import GenerationConfig, PreTrainedTokenizerBase
 from transformers.core_model_loading import revert_weight_conversion
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME
 
+from megatrain.engine import mxfp4
 from megatrain.engine.decoder import Decoder
 from megatrain.errors import InputError, MegaTrainError, first_line
 from megatrain.training.folders import sync, writable
@@ -43,28 +44,41 @@ def export(
     decoder: Decoder,
     tokenizer: PreTrainedTokenizerBase | None,
     source: str | None,
+    as_mxfp4: bool = False,
 ) -> None:
     """An earlier export stays whole until the new one is completely written."""
     try:
         for left_over in folder.glob(f"{_STAGING}*"):  # of an export that was killed
             shutil.rmtree(left_over)
         with tempfile.TemporaryDirectory(prefix=_STAGING, dir=folder) as staging:
-            _write_weights(Path(staging), weights, decoder)
-            _write_settings(staging, decoder, tokenizer, source)
+            _write_weights(Path(staging), _packed(weights) if as_mxfp4 else weights, decoder)
+            _write_settings(staging, decoder, tokenizer, source, as_mxfp4)
             _move_in(Path(staging), folder)
     except (OSError, SafetensorError) as error:
         raise MegaTrainError(f"Could not export to {folder}: {first_line(error)}") from error
+
+
+def _packed(weights: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
+    for name, tensor in weights:
+        if name.endswith(mxfp4.PARAMETERS):
+            yield from zip((f"{name}_blocks", f"{name}_scales"), mxfp4.pack(tensor.cpu()), strict=True)
+        else:
+            yield name, tensor
 
 
 def _write_weights(staging: Path, weights: Iterable[tuple[str, Tensor]], decoder: Decoder) -> None:
     model = decoder.model
     stored = model.state_dict().keys()
     buffers = ((name, buffer.cpu().clone()) for name, buffer in model.named_buffers() if name in stored)
-    converted = ((name, tensor.to("cpu", decoder.dtype).contiguous()) for name, tensor in weights)
+    converted = (
+        (name, tensor.to("cpu", decoder.dtype if tensor.is_floating_point() else None).contiguous())
+        for name, tensor in weights
+    )
     contents: list[list[str]] = []
     total_bytes = 0
     for shard in _shards(itertools.chain(converted, buffers)):
         shard = revert_weight_conversion(model, shard)  # to the names of published checkpoints, which other tools read
+        shard = {name: tensor.contiguous() for name, tensor in shard.items()}
         save_file(shard, staging / f"{len(contents)}.shard", metadata={"format": "pt"})
         contents.append(list(shard))
         total_bytes += sum(tensor.nbytes for tensor in shard.values())
@@ -93,10 +107,12 @@ def _shards(tensors: Iterable[tuple[str, Tensor]]) -> Iterator[dict[str, Tensor]
 
 
 def _write_settings(
-    staging: str, decoder: Decoder, tokenizer: PreTrainedTokenizerBase | None, source: str | None
+    staging: str, decoder: Decoder, tokenizer: PreTrainedTokenizerBase | None, source: str | None, as_mxfp4: bool
 ) -> None:
     config = copy.deepcopy(decoder.model.config)
     config.architectures = [type(decoder.model).__name__]
+    if as_mxfp4:
+        config.quantization_config = mxfp4.QUANTIZATION
     if tokenizer is not None:
         tokenizer.save_pretrained(staging)
         if source is None:  # a shape knows no tokens, and generating has to stop somewhere

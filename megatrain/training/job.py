@@ -13,11 +13,12 @@ from megatrain.data.encoding import Encoder, load_tokenizer
 from megatrain.data.rows import Rows
 from megatrain.data.sources import Epochs, RandomTokens, Source, builtin_rows
 from megatrain.data.splits import evaluation_rows, training_rows
+from megatrain.engine import mxfp4, routers
 from megatrain.engine.decoder import Decoder
 from megatrain.engine.engine import DTYPES, choose_device
 from megatrain.engine.plan import compute_dtype
 from megatrain.engine.skeleton import load_config, with_depth
-from megatrain.errors import InputError, first_line
+from megatrain.errors import InputError, Unsupported, first_line
 from megatrain.settings import Settings
 from megatrain.training.answers import check_scoring
 
@@ -57,11 +58,15 @@ def longest_row(config: Config, model: PreTrainedConfig) -> int:
 
 def prepare(config: Config, scratch: Path) -> Job:
     data, train = config.data, config.train
+    if config.model.fold and (config.system.name, config.system.placement) != ("megatrain", "host"):
+        raise Unsupported("model.fold works only with system=megatrain and system.placement=host.")
     model, encoder = open_model(config)
+    if config.export_mxfp4:
+        mxfp4.check_packable(model)
     device = choose_device()
     dtype = compute_dtype(train.dtype, device.type == "cuda")
-    decoder = Decoder(model, DTYPES[dtype])
     seq_len = longest_row(config, model)
+    decoder = Decoder(model, DTYPES[dtype], seq_len, data.pack)
     decoder.check_length(seq_len)
     assert train.batch_size is not None
 
@@ -89,6 +94,9 @@ def prepare(config: Config, scratch: Path) -> Job:
         settings = replace(
             settings, seq_len=min(seq_len, -(-longest // 64) * 64), batch_size=min(settings.batch_size, len(rows))
         )
+    if isinstance(source, Epochs) and data.pack:
+        assert train.steps is not None
+        settings = replace(settings, batch_tokens=source.most_tokens(train.steps))
     tokenizer = _exported_tokenizer(config, encoder)
     return Job(config, settings, model, decoder, device, source, rows, eval_rows, example, tokenizer)
 
@@ -110,6 +118,10 @@ def _model_config(model: ModelConfig) -> PreTrainedConfig:
             raise
         except Exception as error:  # each config class validates in its own way
             raise InputError(f"Bad model.shape: {first_line(error)[:200]}") from error
+    if model.router_loss is not None:
+        if config.model_type not in routers.FAMILIES:
+            raise InputError(f"model.router_loss is for mixtures of experts, and {config.model_type!r} is none.")
+        config.router_aux_loss_coef, config.output_router_logits = model.router_loss, bool(model.router_loss)
     return with_depth(config, model.layers) if model.layers else config
 
 

@@ -23,6 +23,7 @@ class Step:
     seconds: float
     timed: bool  # whether it comes after the warm-up
     pause: bool  # whether its update is done, so that the caller may evaluate or save
+    update_seconds: float | None = None  # of `seconds`, in a pause: waiting for the step's own update
 
 
 def train(
@@ -41,10 +42,11 @@ def train(
         batch, lr = source.batch(number - 1), learning_rate(config.optim, number - 1, steps)
         result = system.step(batch, lr)
         pause = number in (warm, steps) or wants_pause(number)
+        stepped = time.perf_counter()
         if pause:
             system.flush()
         now = time.perf_counter()
-        yield Step(number, batch, lr, result, now - last, timed=number > warm, pause=pause)
+        yield Step(number, batch, lr, result, now - last, number > warm, pause, now - stepped if pause else None)
         last = time.perf_counter() if pause else now
         skipped = skipped + 1 if result.skipped else 0
         if skipped == min(MOST_SKIPPED_IN_A_ROW, steps):

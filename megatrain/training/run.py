@@ -86,7 +86,14 @@ class Run:
                 if self._is_due(step.number, config.train.eval_every):
                     yield from self._evaluate(system, step.number)
         if self._export_dir and not self.stopped:
-            export(self._export_dir, system.named_weights(), job.decoder, job.tokenizer, config.model.path)
+            export(
+                self._export_dir,
+                system.named_weights(),
+                job.decoder,
+                job.tokenizer,
+                config.model.path,
+                config.export_mxfp4,
+            )
             if config.export_dir:
                 yield Saved("model", self._export_dir)
 

@@ -32,7 +32,7 @@ class Scorer:
         config = replace(config, train=replace(config.train, dtype=dtype, seq_len=longest_row(config, model)))
         weights = str(tuned) if tuned else config.model.path
         setup = Setup(model, weights, config.settings(), device, DTYPES[dtype], scratch, None)
-        self._model = PlainModel(setup, setup.dtype)
+        self._model = PlainModel(setup, setup.dtype, generates=True)
         decoder = self._model.decoder
         self.config = replace(config, model=replace(config.model, layers=len(decoder.layers)))
         self.parameters = decoder.parameters

@@ -1,10 +1,12 @@
 """Starts the system that a run asks for."""
 
+from dataclasses import replace
 from pathlib import Path
 
 from megatrain.baselines.plain import Setup
 from megatrain.config import SETTING_GROUPS
-from megatrain.engine.engine import Engine
+from megatrain.engine.engine import Engine, free_resources
+from megatrain.engine.plan import fits
 from megatrain.errors import DoesNotFit
 from megatrain.system import System
 from megatrain.training.job import Job
@@ -39,6 +41,14 @@ def _start_engine(job: Job) -> Engine:
             {f"{groups[name]}.{name}": "null" if value is None else value for name, value in remedy.items()}
             for remedy in error.remedies
         ]
+        if job.rows is None and _fits_folded(job):  # random tokens, so the run is for measuring
+            overrides.append({"system.placement": "host", "model.fold": 2})
         if not overrides and not job.config.model.path and not job.config.is_tiny:
             overrides = [{"model": "tiny"}]
         raise DoesNotFit(error.shortfall, overrides) from None
+
+
+def _fits_folded(job: Job) -> bool:
+    if job.settings.fold or job.config.export_dir or job.config.checkpoint.dir:
+        return False
+    return fits(job.decoder.size(), replace(job.settings, placement="host", fold=2), free_resources(job.device))

@@ -60,3 +60,12 @@ def test_rows_of_varying_length_stop_recompiling(tmp_path):
         )
     # Forward and recomputing, each for many rows and for one; and the loss, for many targets and for one.
     assert counters["stats"]["unique_graphs"] <= 6
+
+
+@pytest.mark.usefixtures("without_code_generation")
+def test_packed_lines_of_any_length_share_their_graphs(tmp_path):
+    model = saved_model(tmp_path)
+    with cpu_engine(tmp_path, compile=True, pack=True, batch_size=12, seq_len=64, kept_layers=0) as engine:
+        assert_trains_like(engine, model, steps=5, batches=lambda step: uneven_batch(step, 9 - 2 * step, 64 - step))
+    assert counters["stats"]["unique_graphs"] == 3
+    assert not counters["graph_break"]

@@ -28,7 +28,7 @@ POLICIES = {
     "every third layer": {"checkpoint_interval": 3, "micro_batch_size": 4},
     "all kept": {"kept_layers": 5},
     "some kept": {"kept_layers": 2, "checkpoint_interval": 2, "micro_batch_size": 2},
-    "waves": {"wave_size": 1, "checkpoint_interval": 2},
+    "waves": {"wave_size": 1, "checkpoint_interval": 2, "offloaded_layers": 3},
 }
 RESIDENT_UNITS = {"host": 0, "part resident": 3, "all resident": 7}
 
@@ -56,6 +56,7 @@ def test_losses_gradients_and_weights_equal_plain_training(tmp_path, monkeypatch
 @settings(max_examples=30)
 @given(
     layers=st.integers(1, 6),
+    family=st.sampled_from(["llama", "mixtral"]),
     tied=st.booleans(),
     resident=st.integers(0, 8),
     choices=st.fixed_dictionaries(
@@ -64,6 +65,8 @@ def test_losses_gradients_and_weights_equal_plain_training(tmp_path, monkeypatch
             "wave_size": st.integers(1, 6),
             "checkpoint_interval": st.integers(1, 7),
             "kept_layers": st.integers(0, 7),
+            "offloaded_layers": st.integers(0, 7),
+            "pack": st.booleans(),
             "weight_slots": st.integers(1, 2),
             "gradient_slots": st.integers(1, 2),
             "overlap_update": st.booleans(),
@@ -71,9 +74,9 @@ def test_losses_gradients_and_weights_equal_plain_training(tmp_path, monkeypatch
         }
     ),
 )
-def test_any_mix_of_settings_equals_plain_training(tmp_path_factory, layers, tied, resident, choices):
+def test_any_mix_of_settings_equals_plain_training(tmp_path_factory, layers, family, tied, resident, choices):
     folder = tmp_path_factory.mktemp("model")
-    model = saved_model(folder, num_hidden_layers=layers, tie_word_embeddings=tied)
+    model = saved_model(folder, family, num_hidden_layers=layers, tie_word_embeddings=tied)
     with pytest.MonkeyPatch.context() as monkeypatch:
         force_policy(monkeypatch, resident_units=resident)
         with cpu_engine(folder, lr=1e-3, **choices) as engine:

@@ -6,6 +6,7 @@ import torch
 
 from megatrain import Batch, Engine, Settings
 from megatrain.engine.streams import Streams
+from tests.command import QUICK, run_in_process
 from tests.engine.test_exactness import force_policy
 from tests.reference import PlainTrainer, assert_same_gradients, saved_model, small_config, uneven_batch, whole_state
 
@@ -40,12 +41,37 @@ def test_bf16_tracks_plain_mixed_precision_for_50_steps(tmp_path, monkeypatch, r
     assert losses[-1] < 0.7 * losses[0]
 
 
-@pytest.mark.parametrize("family", ["qwen2", "gemma2", "gpt2"])
+@pytest.mark.parametrize("family", ["qwen2", "gemma2", "gpt2", "gpt_oss"])
 def test_fp32_gradients_equal_plain_transformers(tmp_path, family):
     _, _, gradients = PlainTrainer(saved_model(tmp_path, family), lr=0).step(uneven_batch(0))
     with Engine(tmp_path, Settings(batch_size=6, seq_len=14, dtype="fp32", placement="host", wave_size=2)) as engine:
         engine.backward(uneven_batch(0))
         assert_same_gradients(dict(engine.named_gradients()), gradients)
+
+
+@pytest.mark.parametrize(
+    ("family", "pack", "compiled"), [("qwen2", True, True), ("gpt_oss", False, True), ("mixtral", True, False)]
+)
+def test_bf16_gradients_with_flash_attention_and_grouped_experts_track_fp32(tmp_path, family, pack, compiled):
+    """Every token goes to every expert, since rounding would otherwise change some choices."""
+    experts = {} if family == "qwen2" else {"num_local_experts": 4, "num_experts_per_tok": 4}
+    kinds = {"layer_types": ["sliding_attention", "full_attention"]} if family != "mixtral" else {}
+    model = saved_model(tmp_path, family, num_hidden_layers=2, **experts, **kinds)
+    batch = uneven_batch(0, rows=16, width=60)
+    loss, _, gradients = PlainTrainer(model, lr=0).step(batch)
+    with Engine(tmp_path, Settings(batch_size=16, seq_len=60, pack=pack, compile=compiled, kept_layers=0)) as engine:
+        assert engine.backward(batch).loss == pytest.approx(loss, rel=2e-3)
+        assert_same_gradients(dict(engine.named_gradients()), gradients, tolerance=5e-2)
+
+
+def test_a_stopped_run_resumes_and_exports(tmp_path):
+    run = (*QUICK, "train.steps=6", "system.weights=bf16")
+    unbroken = run_in_process(*run)
+    run_in_process(*run, "train.steps=3", f"checkpoint.dir={tmp_path / 'saves'}")
+    resumed = run_in_process(*run, f"checkpoint.dir={tmp_path / 'saves'}", f"export_dir={tmp_path / 'tuned'}")
+    assert (resumed.status, resumed.first_step) == ("ok", 3)
+    assert resumed.losses == pytest.approx(unbroken.losses[3:], rel=1e-4)
+    assert (tmp_path / "tuned/config.json").exists()
 
 
 def state_after_training(choices, tied):
@@ -84,6 +110,7 @@ def delay(monkeypatch, stream):
         ({"checkpoint_interval": 1}, False),
         ({"checkpoint_interval": 2, "kept_layers": 2, "wave_size": 2}, True),
         ({"checkpoint_interval": 1, "weight_slots": 1, "gradient_slots": 1, "wave_size": 2}, False),
+        ({"checkpoint_interval": 1, "offloaded_layers": 4}, False),
     ],
 )
 def test_delaying_a_stream_changes_nothing(monkeypatch, stream, choices, tied):

@@ -53,7 +53,8 @@ def test_a_random_start_is_the_models_own_initialisation(family):
     config = small_config(family, hidden_size=64)
     ours = weights_of(config)
     for name, parameter in AutoModelForCausalLM.from_config(config).named_parameters():
-        assert ours[name].abs().mean() == pytest.approx(parameter.abs().mean().item(), rel=0.2), name
+        chance = 0.2 if parameter.numel() > 8 else 2  # a sink or a router's bias is only a few draws
+        assert ours[name].abs().mean() == pytest.approx(parameter.abs().mean().item(), rel=chance), name
 
 
 def test_a_random_start_depends_on_the_seed_alone():
@@ -69,8 +70,7 @@ def test_a_random_start_depends_on_the_seed_alone():
 @pytest.mark.parametrize(
     ("family", "changes", "reason"),
     [
-        ("mixtral", {}, "mixture of experts"),
-        ("gpt_oss", {}, "mixture of experts"),
+        ("deepseek_v3", {}, "mixture of experts, and not one of gpt_oss, mixtral"),
         ("t5", {}, "not a decoder-only"),
         ("bert", {}, "not causal"),
         ("opt", {"layerdrop": 0.1}, "layerdrop"),

@@ -18,7 +18,7 @@ REFERENCE = Settings(batch_size=96, seq_len=1024)
 
 @cache
 def decoder(name):
-    return Decoder(AutoConfig.for_model(**composed(f"model={name}").model.shape), torch.bfloat16)
+    return Decoder(AutoConfig.for_model(**composed(f"model={name}").model.shape), torch.bfloat16, 1024)
 
 
 @pytest.mark.parametrize(
@@ -29,6 +29,7 @@ def decoder(name):
         ("14b", 14_770_033_664),
         ("32b", 32_763_876_352),
         ("72b", 72_706_203_648),
+        ("120b", 116_829_156_672),
     ],
 )
 def test_shapes_have_the_published_parameter_counts(name, parameters):
@@ -42,6 +43,29 @@ def test_14b_fits_an_h200_only_by_keeping_state_on_it():
     assert (policy.wave_size, policy.checkpoint_interval) == (96, 1)
     with pytest.raises(DoesNotFit, match="fit with placement=auto, or with layers="):
         make_plan(size, replace(REFERENCE, placement="host"), H200)
+
+
+def test_bf16_weights_are_suggested_when_masters_do_not_fit_and_never_chosen():
+    size = decoder("14b").size()
+    with pytest.raises(DoesNotFit) as refusal:
+        make_plan(size, REFERENCE, H100)
+    assert {"weights": "bf16"} in refusal.value.remedies
+    assert make_plan(size, replace(REFERENCE, weights="bf16"), H100).policy.resident_units > 0
+
+
+def test_a_small_card_keeps_activations_on_the_host():
+    settings = replace(REFERENCE, placement="host", fold=2, gpu_gb=24)
+    plan = make_plan(decoder("14b").size(), settings, H100)
+    assert plan.device_bytes <= 24e9
+    assert plan.policy.offloaded_layers > 30
+    assert plan.policy.wave_size == 96
+
+
+def test_depth_adds_only_kept_inputs_on_the_gpu_and_nothing_on_a_folded_host():
+    size, settings = decoder("32b").size(), replace(REFERENCE, placement="host", fold=2, checkpoint_interval=1)
+    shallow, deep = (make_plan(replace(size, layers=size.layers[:depth]), settings, H200) for depth in (8, 64))
+    assert deep.host_bytes == shallow.host_bytes
+    assert deep.device_bytes - shallow.device_bytes == pytest.approx(56 * 96 * 1024 * 5120 * 2, rel=0.05)
 
 
 def test_host_placement_takes_14_bytes_a_parameter_and_keeps_nothing_on_the_gpu():

@@ -29,9 +29,9 @@ def test_splitting_a_master_loses_nothing(patterns):
     assert torch.equal(weights[no_tie], master.bfloat16()[no_tie])
 
 
-def linear_unit(dtype, device, **settings):
+def linear_unit(dtype, device, rounded=False, **settings):
     unit = Unit("linear", list_entries(torch.nn.Linear(70, 50, device="meta")))
-    state = UnitState(unit.size, dtype, torch.device(device), resident=device == "cuda")
+    state = UnitState(unit.size, dtype, torch.device(device), resident=device == "cuda", rounded=rounded)
     return unit, state, Optimizer({unit: state}, Settings(batch_size=1, seq_len=2, **settings), threads=3)
 
 
@@ -69,6 +69,40 @@ def test_bf16_does_not_swallow_small_updates(device):
         adamw.start(1e-5, math.sqrt(unit.size))
         adamw.flush()
     torch.testing.assert_close(state.master(), torch.full((unit.size,), 0.990), rtol=0, atol=3e-5)
+
+
+def rounded_after_small_updates(dtype, device, steps=1000, **settings):
+    unit, state, adamw = linear_unit(dtype, device, rounded=True, weight_decay=0, clip=0, **settings)
+    state.set_master(torch.ones(unit.size))
+    for _ in range(steps):
+        state.gradient = torch.ones_like(state.weights)
+        adamw.start(1e-5, math.sqrt(unit.size))
+        adamw.flush()
+    return state.master()
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_stochastic_rounding_keeps_small_updates_in_the_mean(dtype, device):
+    """Each weight falls by 2**-8 a Poisson number of times, with mean 2.56, if its draws are independent."""
+    weights = rounded_after_small_updates(dtype, device)
+    spread = math.sqrt(2.56) / 256
+    assert torch.equal(weights, weights.bfloat16().float())
+    assert weights.mean() == pytest.approx(0.990, abs=4 * spread / math.sqrt(len(weights)))
+    assert weights.std() == pytest.approx(spread, rel=0.1)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_rounding_depends_on_the_seed_and_not_on_who_updates_what(monkeypatch, device):
+    whole = rounded_after_small_updates(torch.bfloat16, "cpu", 100)
+    monkeypatch.setattr(optimizer, "CHUNK", 999)
+    assert torch.equal(rounded_after_small_updates(torch.bfloat16, device, 100), whole)
+    assert not torch.equal(rounded_after_small_updates(torch.bfloat16, device, 100, seed=1), whole)
+
+
+def test_bf16_weights_take_12_bytes_a_parameter():
+    state = UnitState(1024, torch.bfloat16, torch.device("cpu"), resident=False, rounded=True)
+    assert state.weights.untyped_storage().nbytes() == 12 * 1024
 
 
 def test_denormal_moments_are_flushed_to_zero():

@@ -1,0 +1,53 @@
+"""Computes all experts of a layer in two grouped matrix products.
+
+Unlike transformers' own grouped path, its backward pass has no scattered additions, which are slow and, for a bias
+that thousands of tokens share, lose digits in bf16.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import grouped_mm
+from transformers import PreTrainedModel
+from transformers.integrations.moe import ExpertsInterface
+
+_NAME = "sorted_groups"
+_uncompiled_grouped_mm = torch.compiler.disable(grouped_mm)  # the compiler knows it only for bf16
+
+
+def group_experts(model: PreTrainedModel) -> None:
+    ExpertsInterface.register(_NAME, apply_experts)
+    model.config._experts_implementation = _NAME
+
+
+def apply_experts(experts: Any, hidden: Tensor, chosen: Tensor, shares: Tensor) -> Tensor:
+    """`chosen` and `shares` hold each token's experts, and the weight of each in its result."""
+    numbers, order = chosen.flatten().sort(stable=True)
+    undo = torch.empty_like(order).scatter(0, order, torch.arange(len(order), device=order.device))
+    every = torch.arange(experts.num_experts, device=order.device)
+    ends = torch.searchsorted(numbers, every, right=True, out_int32=True)
+
+    def project(inputs: Tensor, name: str) -> Tensor:
+        weights = getattr(experts, name)
+        multiply = grouped_mm if inputs.dtype == torch.bfloat16 else _uncompiled_grouped_mm
+        outputs = multiply(inputs, weights if experts.is_transposed else weights.mT, offs=ends)
+        if not experts.has_bias:
+            return outputs
+        return outputs + (numbers[:, None] == every).to(inputs.dtype) @ getattr(experts, f"{name}_bias")
+
+    by_expert = _Permute.apply(hidden.repeat_interleave(chosen.shape[1], dim=0), order, undo)
+    results = project(experts._apply_gate(project(by_expert, "gate_up_proj")), "down_proj")
+    by_token = _Permute.apply(results, undo, order).unflatten(0, chosen.shape)
+    return (by_token * shares[..., None]).sum(dim=1).to(hidden.dtype)
+
+
+class _Permute(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, rows: Tensor, order: Tensor, undo: Tensor) -> Tensor:
+        context.save_for_backward(undo)
+        return rows[order]
+
+    @staticmethod
+    def backward(context: Any, *gradient: Tensor) -> tuple[Tensor, None, None]:
+        return gradient[0][context.saved_tensors[0]], None, None

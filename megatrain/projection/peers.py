@@ -1,0 +1,31 @@
+"""What each system takes for a parameter, and what the baselines take for a step.
+
+The baselines' figures are fitted to the published records of the reference workload at batches 16 and 96.
+"""
+
+from typing import NamedTuple
+
+from megatrain.engine.footprint import process_bytes
+
+
+class Peer(NamedTuple):
+    host_bytes: float  # for a parameter
+    seconds: float | None = None  # for a parameter in each step, whatever the batch; None if never measured
+    flops: float | None = None  # a second, with recomputing counted
+
+
+PEERS = {
+    "zero3": Peer(21.4, 0.50e-9, 492e12),
+    "zero3_tuned": Peer(21.4, 0.53e-9, 690e12),
+    "reflow": Peer(15.4, 0.38e-9, 679e12),
+    "fsdp": Peer(20.5, 1.01e-9, 434e12),
+    "infinity": Peer(2),  # its weights, without its buffers
+    "native": Peer(0),
+}
+_ENGINE_BYTES = {"megatrain host": 14, "megatrain host, weights=bf16": 12}
+
+
+def host_gb(parameters: int) -> dict[str, float]:
+    """By system, with all state offloaded, for those whose host memory has been measured."""
+    each = _ENGINE_BYTES | {name: peer.host_bytes for name, peer in PEERS.items() if peer.seconds and peer.host_bytes}
+    return {system: (process_bytes(has_gpu=True) + size * parameters) / 1e9 for system, size in each.items()}

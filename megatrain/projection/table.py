@@ -1,0 +1,82 @@
+"""`task=plan`: prints what a model needs under each system. It reads no weights and no data, and needs no GPU."""
+
+import textwrap
+from dataclasses import replace
+
+import pandas as pd
+import torch
+
+from megatrain.config import Config, RatesConfig
+from megatrain.engine.decoder import Decoder
+from megatrain.engine.engine import DTYPES
+from megatrain.engine.footprint import Rates
+from megatrain.engine.plan import KERNEL_BYTES, Resources, compute_dtype
+from megatrain.machine import free_host_bytes
+from megatrain.projection.outlook import MOST_ROWS, Outlook, baseline_outlooks, engine_outlooks
+from megatrain.training.job import longest_row, open_model
+
+_ASSUMED_GPU_GB = 80
+
+
+def print_plan(config: Config) -> None:
+    model, _ = open_model(config)
+    seq_len, dtype = longest_row(config, model), compute_dtype(config.train.dtype, has_gpu=True)
+    decoder = Decoder(model, DTYPES[dtype], seq_len, config.data.pack)
+    decoder.check_length(seq_len)
+    system = replace(config.system, placement="host")  # every placement gets its row
+    settings = replace(config, system=system, train=replace(config.train, seq_len=seq_len)).settings()
+    settings = replace(settings, gpu_gb=None, host_gb=None)
+    resources, budgets = _budgets(config)
+    rates = _rates(config.rates)
+
+    outlooks = list(engine_outlooks(decoder.size(), settings, resources, rates))
+    if not settings.fold:
+        outlooks += baseline_outlooks(decoder, settings, resources, rates, config.system.offload_ratio)
+    rows = [_cells(outlook, settings.batch_size * seq_len) for outlook in outlooks]
+    note = (
+        "Every figure is projected, not measured. A system that lacks host memory is timed as if it had enough. The "
+        "largest batch is for one pass through the model; a larger one is split. Times assume "
+        f"rates.tflops={rates.flops / 1e12:g}, rates.link_gb={rates.link_bytes / 1e9:g} and "
+        f"rates.update_billions={rates.updates / 1e9:g}, and the defaults were measured on Hopper GPUs with 16 cores."
+    )
+    print(
+        f"{config.model.name}: {decoder.parameters:,} parameters in {len(decoder.layers):,} layers, "
+        f"{settings.batch_size:,} rows of {seq_len:,} tokens a step, {dtype}\n{budgets}\n\n"
+        f"{pd.DataFrame(rows).set_index('System').rename_axis(None).to_string()}\n\n{textwrap.fill(note, 110)}"
+    )
+
+
+def _budgets(config: Config) -> tuple[Resources, str]:
+    """A stated budget may exceed this machine, since it may describe another."""
+    host_gb, gpu_gb = config.memory.host_gb, config.memory.gpu_gb
+    host_source = gpu_source = "stated"
+    if host_gb is None:
+        host_gb, host_source = free_host_bytes() / 1e9, "free here"
+    if gpu_gb is None and torch.cuda.is_available():
+        gpu_gb, gpu_source = (torch.cuda.mem_get_info()[0] - KERNEL_BYTES) / 1e9, "free here"
+    elif gpu_gb is None:
+        gpu_gb, gpu_source = _ASSUMED_GPU_GB, "assumed, since there is none here; set memory.gpu_gb"
+    words = f"Budgets: {host_gb:,.1f} GB on the host ({host_source}) and {gpu_gb:,.1f} GB on the GPU ({gpu_source})"
+    return Resources(int(host_gb * 1e9), int(gpu_gb * 1e9 + KERNEL_BYTES)), words
+
+
+def _rates(stated: RatesConfig) -> Rates:
+    return Rates(
+        flops=stated.tflops * 1e12 if stated.tflops else Rates.flops,
+        link_bytes=stated.link_gb * 1e9 if stated.link_gb else Rates.link_bytes,
+        updates=stated.update_billions * 1e9 if stated.update_billions else Rates.updates,
+    )
+
+
+def _cells(outlook: Outlook, tokens: int) -> dict[str, str]:
+    seconds, batch = outlook.step_seconds, outlook.largest_batch
+    return {
+        "System": outlook.system,
+        "Fits": f"no: {', '.join(outlook.lacking)}" if outlook.lacking else "yes",
+        "Host GB": f"{outlook.host_bytes / 1e9:,.1f}",
+        "GPU GB": f"{outlook.gpu_bytes / 1e9:,.1f}",
+        "Largest batch": f"{batch:,}{'+' * (batch >= MOST_ROWS)}" if batch else "-",
+        "Step seconds": f"{seconds:,.{1 if seconds >= 10 else 3}f}" if seconds else "-",
+        "Tokens/s": f"{tokens / seconds:,.0f}" if seconds else "-",
+        "Limited by": outlook.limit or "-",
+    }

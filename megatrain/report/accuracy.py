@@ -1,0 +1,83 @@
+"""The paper's Table 3: exact match after fine-tuning with each system, and their loss curves."""
+
+import json
+import math
+from importlib.resources import files
+
+import pandas as pd
+
+from megatrain.report.cells import EMPTY, PAPER, Table, number, system_order
+from megatrain.report.plots import loss_plot
+from megatrain.report.runs import UNTUNED, latest
+
+NAME = "accuracy"
+
+_TITLE = "Accuracy after fine-tuning (Table 3)"
+_NOTE = (
+    "Exact match of the final answer in greedy replies to held-out rows, with its standard error. The final loss is "
+    "on those rows, and is compared with the engine's under equal settings. The paper tuned on 70% of MetaMathQA."
+)
+_STAND_IN = (
+    " Rows marked as a stand-in are a scaled-down stand-in for the paper's table, with another model, other data or "
+    "fewer rows. They show whether the systems agree, and their exact match cannot be compared with the paper's."
+)
+
+
+def is_accuracy(runs: pd.DataFrame) -> pd.Series:
+    return (runs["experiment"] == NAME) | (runs["system"] == UNTUNED)
+
+
+def accuracy_table(all_runs: pd.DataFrame) -> Table:
+    runs = latest(all_runs[is_accuracy(all_runs) | all_runs["scored_rows"].notna()])
+    runs = runs.assign(test=runs["settings"].map(_test)).sort_values(
+        "system", key=lambda systems: systems.map(lambda name: (name != UNTUNED, system_order(name)))
+    )
+    rows, panels = [], []
+    for _, group in runs.groupby(["model", "test"]):
+        engines = group[group["system"].str.startswith("megatrain") & (group["status"] == "ok")]
+        engine_loss = engines.groupby("workload")["eval_loss"].first()
+        for run in group.itertuples():
+            trained = run.system != UNTUNED and run.status == "ok"
+            gap = run.eval_loss / engine_loss.get(run.workload, math.nan) - 1 if run.eval_loss else math.nan
+            share = run.correct / run.scored_rows
+            match = f"{100 * share:.2f} ± {100 * math.sqrt(share * (1 - share) / run.scored_rows):.2f}"
+            rows.append(
+                {
+                    "Model": run.model,
+                    "Source": run.hardware + " (stand-in)" * _is_stand_in(run.model, run.settings),
+                    "Data": run.data,
+                    "System": run.system,
+                    "Exact match, %": run.status.replace("_", " ")
+                    if run.status != "ok"
+                    else EMPTY
+                    if math.isnan(share)
+                    else match,
+                    "Rows scored": number(run.scored_rows),
+                    "Steps": f"{len(run.losses):,} x {number(run.batch)} rows" if trained else EMPTY,
+                    "Final loss": EMPTY if math.isnan(run.eval_loss) or not trained else f"{run.eval_loss:.4f}",
+                    "Against the engine": EMPTY if math.isnan(gap) or not trained else f"{gap:.3%}",
+                }
+            )
+        panels.append((f"{group['model'].iloc[0]}, {group['data'].iloc[0]}", group))
+    note = _NOTE + _STAND_IN * any("(stand-in)" in row["Source"] for row in rows)
+    if not rows:
+        note += f" There are no runs of this yet: python run.py -m experiment={NAME}"
+    cells = pd.concat([pd.DataFrame(rows), _paper()], ignore_index=True).fillna(EMPTY)
+    return Table(NAME, _TITLE, note, cells, 4, loss_plot(panels))
+
+
+def _test(settings: dict[str, object]) -> str:
+    """The same for runs that are scored on the same rows."""
+    return json.dumps({key: value for key, value in settings.items() if key.startswith("data.")}, sort_keys=True)
+
+
+def _is_stand_in(model: str, settings: dict[str, object]) -> bool:
+    whole = "MetaMathQA" in str(settings.get("data.path")) and "data.eval_rows" not in settings
+    return not (whole and model in ("Qwen2.5-7B", "Qwen2.5-14B"))
+
+
+def _paper() -> pd.DataFrame:
+    with files("megatrain.report").joinpath("paper_accuracy.csv").open() as file:
+        return pd.read_csv(file, dtype=str).assign(Source=PAPER, Data="MetaMathQA")[
+            ["Model", "Source", "Data", "System", "Exact match, %"]
+        ]

@@ -1,0 +1,81 @@
+"""Held-out rows, exact match, and the experiment that uses them."""
+
+import csv
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from megatrain import InputError
+from megatrain.config import DataConfig
+from megatrain.data.splits import evaluation_rows, training_rows
+from megatrain.report.report import write_report
+from megatrain.training.answers import same_answer, split_question
+from tests.command import composed, read_records, run_command, run_in_process, write_rows
+
+
+@given(count=st.integers(100, 400), percent=st.integers(1, 99))
+def test_a_holdout_takes_its_exact_share_and_no_training_row(tmp_path_factory, count, percent):
+    path = write_rows(tmp_path_factory.mktemp("rows") / "rows.jsonl", [{"text": n} for n in range(count)])
+    data = DataConfig(path=path, holdout=percent / 100)
+    trained, held = ([row["text"] for _, row in rows(data, ())] for rows in (training_rows, evaluation_rows))
+    assert sorted(trained + held) == list(range(count))
+    assert len(held) == count * percent // 100
+
+
+@pytest.mark.parametrize(
+    ("reply", "reference", "same"),
+    [
+        ("so 3 + 4\n#### 7", "3 + 4 = 7\n#### 7", True),
+        ("It is 7.\n#### 8", "#### 7", False),
+        ("She pays $1,200.00 for 3 of them, so $1,200.", "#### 1200", True),
+        ("First 7, then 9", "#### 7", False),
+        ("#### -7", "#### 7", False),
+        ("#### 7\nAnother problem\n#### 9", "#### 7\nThe answer is: 7", True),
+        (r"so \boxed{\frac{1}{2}}.", r"The answer is: \frac{1}{2}", True),
+        ("", "#### 0", False),
+        (" Paris.", "Paris", True),
+        ("Room 7", "Gate 7", False),
+    ],
+)
+def test_final_answers_are_compared(reply, reference, same):
+    assert same_answer(reply, reference) == same
+
+
+def test_the_question_is_everything_before_the_last_reply():
+    parts = split_question(np.arange(8), np.array([-100, -100, 2, -100, -100, 5, 6, -100]))
+    assert [part.tolist() for part in parts] == [[0, 1, 2, 3, 4], [5, 6]]
+
+
+def test_what_cannot_be_scored_is_refused_before_training(tmp_path):
+    with pytest.raises(InputError, match="exact_match needs data"):
+        composed("measure.exact_match=true")
+    for row, holdout, cause in (
+        ({"text": "abc"}, 0.5, "a prompt and a reply"),
+        ({"text": "abc"}, 0.1, "none of the 4"),
+    ):
+        path = write_rows(tmp_path / "rows.jsonl", [row] * 4)
+        record = run_in_process(f"data.path={path}", f"data.holdout={holdout}", "measure.exact_match=true")
+        assert (cause in record.error, record.losses) == (True, [])
+
+
+def test_the_experiment_scores_a_learned_task_beside_the_untuned_model(tmp_path):
+    """Questions differ in length, so a batch of them needs padding. One held-out answer cannot be learned."""
+    rows = [{"question": "abc"[n % 3] * (2 + n % 3), "answer": f"#### {9 if n == 3 else n % 3}"} for n in range(40)]
+    toy = ("model.path=null", f"data.path={write_rows(tmp_path / 'rows.jsonl', rows)}", "measure.answer_tokens=8")
+    done = run_command(tmp_path, "-m", "experiment=accuracy", *toy, "train.steps=60", "system=untuned,megatrain")
+    assert done.returncode == 0, done.stderr
+    untuned, tuned = read_records(tmp_path)
+    assert (untuned["exact_match"], untuned["losses"]) == ({"correct": 0, "rows": 12}, [])
+    assert (tuned["exact_match"], tuned["rows"]["kept"]) == ({"correct": 11, "rows": 12}, 28)
+    page = write_report(tmp_path / "results")
+    with page.with_name("accuracy.csv").open() as file:
+        shown = [(row["System"], row["Exact match, %"]) for row in csv.DictReader(file)]
+    assert shown[:3] == [
+        ("no fine-tuning", "0.00 ± 0.00"),
+        ("megatrain host", "91.67 ± 7.98"),
+        ("no fine-tuning", "33.47"),
+    ]
+    assert "scaled-down stand-in" in page.read_text()
+    assert page.with_name("accuracy.svg").exists()
