@@ -121,6 +121,7 @@ class MeasureConfig:
     timeout_seconds: float | None = None
     exact_match: bool = False
     answer_tokens: int = 512
+    warmup_tokens: int | None = None
 
 
 @dataclass
@@ -212,6 +213,9 @@ def _check(config: Config) -> None:
     require_range("train.steps", config.train.steps, 1)
     require_range("optim.warmup_steps", config.optim.warmup_steps, 0)
     require_range("measure.warmup_steps", config.measure.warmup_steps, 0)
+    require_range("measure.warmup_tokens", config.measure.warmup_tokens, 2)
+    if config.measure.warmup_tokens and (config.data.path or config.model.path):
+        raise InputError("measure.warmup_tokens would leave out rows of your data. It is for runs on random tokens.")
     require_range("train.eval_every", config.train.eval_every, 1)
     require_range("data.eval_rows", config.data.eval_rows, 1)
     require_range("checkpoint.every", config.checkpoint.every, 1)

@@ -24,7 +24,7 @@ _UNNAMED_AT_DEFAULT = {
     "system": ("weights", "offloaded_layers"),
     "model": ("fold", "router_loss"),
     "data": ("holdout", "pack"),
-    "measure": ("exact_match", "answer_tokens"),
+    "measure": ("exact_match", "answer_tokens", "warmup_tokens"),
 }
 
 

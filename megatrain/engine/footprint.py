@@ -192,4 +192,6 @@ def relative_seconds(work: Workload, policy: Policy) -> float:
     """Ranks policies. It assumes a slow host, since too little memory for the update costs more than too much."""
     rates = Rates(link_bytes=3e10, updates=2.3e9) if work.has_gpu else Rates(1e11, 1e10, 3e8, 2e10)
     times = pace(work, policy, rates)
-    return times.step + 0.1 * (times.update + shelf_bytes(work, policy) / rates.link_bytes)  # neither hides entirely
+    return (
+        times.step + 0.1 * times.update + 0.5 * shelf_bytes(work, policy) / rates.link_bytes
+    )  # neither hides entirely

@@ -40,6 +40,9 @@ def train(
     last = time.perf_counter()
     for number in range(done + 1, steps + 1):
         batch, lr = source.batch(number - 1), learning_rate(config.optim, number - 1, steps)
+        if number <= warm and (tokens := config.measure.warmup_tokens):
+            rows = slice(max(1, tokens // max(batch.lengths)))
+            batch = Batch(*([row[:tokens] for row in part[rows]] for part in (batch.input_ids, batch.labels)))
         result = system.step(batch, lr)
         pause = number in (warm, steps) or wants_pause(number)
         stepped = time.perf_counter()

@@ -89,6 +89,12 @@ def test_the_timed_steps_hold_their_own_updates_and_no_other(monkeypatch, steps,
     assert [(step.seconds, step.timed) for step in scripted_steps(monkeypatch, [0] * steps)] == expected
 
 
+@pytest.mark.parametrize(("tokens", "first"), [(70, 64), (10, 10)])
+def test_a_short_warm_up_leaves_the_timed_steps_whole(tokens, first):
+    record = run_in_process(*QUICK, f"measure.warmup_tokens={tokens}")
+    assert (record.step_tokens, record.timed_steps) == ([first, 128, 128], 2)
+
+
 def test_only_skipped_steps_in_a_row_end_a_run(monkeypatch):
     assert len(scripted_steps(monkeypatch, [1, 1, 0, 1, 1, 0])) == 6
     with pytest.raises(MegaTrainError, match="up to step 4"):
