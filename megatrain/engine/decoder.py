@@ -76,7 +76,9 @@ class Decoder:
             used: list[Any] = [shape[1:] for shape in shapes if self.has_experts and len(shape) == 3] * chosen
             used += [shape for shape in shapes if not (self.has_experts and len(shape) == 3)]
             norms = sum("Norm" in type(entry.owners[0][0]).__name__ for entry in unit.entries)
-            widths.append(sum(sum(shape[:2]) for shape in used) + max(0, norms - 2) * hidden)
+            # Measured: each further norm saves one more hidden state, and routing three.
+            more = max(0, norms - 2) + 3 * self.has_experts
+            widths.append(sum(sum(shape[:2]) for shape in used) + more * hidden)
             active.append(sum(shape.numel() for shape in used))
         heads = getattr(self.config, "num_attention_heads", 0)
         return ModelSize(
