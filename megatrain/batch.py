@@ -61,11 +61,16 @@ def check_vocabulary(input_ids: Tokens, labels: Tokens, vocabulary: int) -> None
             raise InputError(f"Token {outside[0]} is outside the model's vocabulary of {vocabulary:,} tokens.")
 
 
-def split_for(batch: Batch, settings: Settings, full_rows: int, has_gpu: bool) -> list[MicroBatch]:
-    """How every system splits a step, given the rows of `seq_len` tokens that it can compute at once."""
+def split_for(
+    batch: Batch, settings: Settings, full_rows: int, has_gpu: bool, most_tokens: int = 0
+) -> list[MicroBatch]:
+    """How every system splits a step, given the rows of `seq_len` tokens that it can compute at once.
+
+    `most_tokens` sets a lower limit instead, and a row that is longer than that stands alone.
+    """
     limits = {
         "most_rows": settings.micro_batch_size or settings.batch_size,
-        "most_tokens": full_rows * settings.seq_len,
+        "most_tokens": most_tokens or full_rows * settings.seq_len,
     }
     if settings.pack:
         return pack(batch, **limits)

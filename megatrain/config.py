@@ -23,6 +23,7 @@ SYSTEMS = {
         "overlap_update",
         "weights",
         "offloaded_layers",
+        "slice_tokens",
     ),
     "zero3": (),
     "zero3_tuned": ("liger", "offload_ratio"),
@@ -52,6 +53,7 @@ class SystemConfig:
     disk_dir: str | None = None
     weights: str = Settings.weights
     offloaded_layers: int | None = None
+    slice_tokens: int | None = None
 
 
 @dataclass
@@ -63,6 +65,9 @@ class ModelConfig:
     shape: dict[str, Any] = field(default_factory=dict)
     fold: int | None = None
     router_loss: float | None = None
+    rope_type: str | None = None
+    rope_factor: float | None = None
+    rope_theta: float | None = None
 
 
 @dataclass
@@ -229,6 +234,8 @@ def _check(config: Config) -> None:
             raise InputError(f"{key} needs {needed}.")
     _check_evaluation(config, values)
     require_range("model.router_loss", config.model.router_loss, 0)
+    require_range("model.rope_factor", config.model.rope_factor, 1, 2**20)
+    require_range("model.rope_theta", config.model.rope_theta, 2)
     for name, rate in vars(config.rates).items():
         require_range(f"rates.{name}", rate, 0.001)
     for key in ("export_dir", "checkpoint.dir", "measure.exact_match"):

@@ -25,6 +25,7 @@ RANGES: dict[str, tuple[float, ...]] = {
     "gradient_slots": (1, 2),
     "batch_tokens": (1,),
     "fold": (1,),
+    "slice_tokens": (2,),
     "offloaded_layers": (0,),
 }
 CHOICES = {"dtype": ("bf16", "fp32"), "placement": ("auto", "host"), "weights": ("fp32", "bf16")}
@@ -66,6 +67,7 @@ class Settings:
     weights: str = "fp32"  # "bf16" keeps no master weights, and rounds updates stochastically
     fold: int | None = None  # for measuring only: the layers share this many sets of host state, and learn nothing
     offloaded_layers: int | None = None  # the first layers' kept inputs wait in host memory
+    slice_tokens: int | None = None  # longer rows go through a layer in slices of this many tokens
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():

@@ -1,11 +1,18 @@
 """task=plan, and its projections against published records."""
 
+import json
 import re
 
 import pytest
+import torch
 
+from megatrain.config import parse_config
+from megatrain.engine.decoder import Decoder
+from megatrain.engine.footprint import Policy, Rates, device_bytes, host_bytes, pace
+from megatrain.engine.plan import workload
 from megatrain.projection.table import print_plan
-from tests.command import composed, run_command
+from megatrain.training.job import open_model
+from tests.command import ROOT, composed, run_command
 
 
 def rows_of(text):
@@ -17,8 +24,8 @@ def test_120b_fits_a_large_host_only_with_bf16_weights(tmp_path):
     done = run_command(tmp_path, "task=plan", "model=120b", "memory.host_gb=1500", "memory.gpu_gb=141")
     assert done.returncode == 0, done.stderr
     rows = rows_of(done.stdout)
-    assert rows["megatrain host"][:2] == ["no: host", "1,640.6"]  # 14 bytes a parameter
-    assert rows["megatrain host, weights=bf16"][:2] == ["yes", "1,407.0"]
+    assert rows["megatrain host"][:2] == ["no: host", "1,639.1"]  # 14 bytes a parameter
+    assert rows["megatrain host, weights=bf16"][:2] == ["yes", "1,405.5"]
     assert rows["megatrain host, weights=bf16"][-1] == "CPU update"
     assert (rows["zero3"][0], rows["native"][0]) == ("no: host", "no: GPU")
     assert "projected, not measured" in done.stdout
@@ -41,3 +48,28 @@ def test_a_config_without_weights_is_enough_and_rates_scale_the_time(tmp_path, c
 def test_a_gpu_that_is_too_small_is_named(capsys):
     print_plan(composed("model=72b", "model.layers=4", "memory.gpu_gb=8", "memory.host_gb=1000"))
     assert {row[0] for row in rows_of(capsys.readouterr().out).values()} == {"no: GPU"}
+
+
+def published_runs():
+    """The engine's runs on full rows that recorded their last update."""
+    records = {file.stem[-6:]: json.loads(file.read_text()) for file in sorted(ROOT.glob("results/published/*/*.json"))}
+    return {
+        name: record
+        for name, record in records.items()
+        if (record["status"], record["config"]["data"]["path"]) == ("ok", None) and "weights" in record["plan"]
+    }
+
+
+@pytest.mark.parametrize("name", published_runs())
+def test_projections_are_close_to_the_published_runs(name):
+    record = published_runs()[name]
+    config = parse_config(record["config"])
+    settings = config.settings()
+    size = Decoder(open_model(config)[0], torch.bfloat16, settings.seq_len).size()
+    work = workload(size, settings, has_gpu=True)
+    policy = Policy(**{key: value for key, value in record["plan"].items() if key in Policy.__dataclass_fields__})
+    assert 1 <= device_bytes(work, policy) / 1e9 / record["peak_gpu_gb"] <= 1.1
+    assert 1 <= host_bytes(work, policy) / 1e9 / record["peak_host_gb"] <= 1.1
+    # In a steady step, the update runs beside a forward pass. The last step also waited for one that could not.
+    steady = record["step_seconds"][-1] - record["last_update_seconds"]
+    assert pace(work, policy, Rates()).step == pytest.approx(steady, rel=0.15)

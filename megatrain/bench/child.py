@@ -17,7 +17,9 @@ import transformers
 
 from megatrain.bench.flops import FlopCounter, paper_flops_per_token
 from megatrain.config import Config, parse_config
+from megatrain.engine.engine import Engine
 from megatrain.errors import DoesNotFit, MegaTrainError, Unsupported, first_line
+from megatrain.training.context import context_warning
 from megatrain.training.job import prepare
 from megatrain.training.loop import Step
 from megatrain.training.run import Evaluation, Run
@@ -77,12 +79,16 @@ def _train(config: Config, report: Report, scratch: Path, micro_batch_limit: int
     report(config=asdict(job.config), parameters=job.decoder.parameters)
     if job.rows is not None:
         report(rows={"kept": len(job.rows), "cut": job.rows.cut, "dropped": job.rows.dropped}, example=job.example)
+    if config.model.path and job.rows and (warning := context_warning(job.model, job.rows.longest)):
+        report(warning=warning)
     if config.measure.exact_match and config.export_dir:
         (scratch / _TUNED).symlink_to(Path(config.export_dir).expanduser().resolve())
     training = Run(job, scratch / _TUNED if config.measure.exact_match else None)
     report(first_step=training.first_step)
     flops = FlopCounter(job.decoder)
     system = start_system(job, scratch, micro_batch_limit)
+    if isinstance(system, Engine):
+        system.watch = lambda place: report(place=place)
     plan = system.describe()
     report(plan=plan, paper_flops_per_token=paper_flops_per_token(job.decoder, job.config), **_peaks())
     try:

@@ -1,6 +1,7 @@
 """What the user sees of a run: a progress bar on a terminal, a line a step elsewhere, and then a summary."""
 
 import statistics
+import time
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 from megatrain.bench.record import Record
 
 _RECENT_STEPS = 20  # that the shown speed is taken from
+_QUIET_SECONDS = 15
 
 
 class Display:
@@ -23,6 +25,7 @@ class Display:
             *columns, console=self._console, auto_refresh=False, disable=not self._console.is_terminal
         )
         self._task = self._progress.add_task("first step")
+        self._shown_at = time.monotonic()
 
     def show(self, fields: dict[str, Any]) -> None:
         """Show what the child has just reported."""
@@ -59,6 +62,12 @@ class Display:
             )
             self._progress.update(self._task, total=record.config["train"]["steps"])
             self._progress.start()
+        if "warning" in fields:
+            self._errors.print(f"warning: {fields['warning']}")
+        if "place" in fields:
+            self._show_place(fields["place"])
+        else:
+            self._shown_at = time.monotonic()
         if "step" in fields:
             self._show_step(fields["step"])
 
@@ -82,6 +91,15 @@ class Display:
         if match := record.exact_match:
             self._console.print(f"Exact match: {match['correct'] / match['rows']:.2%} of {match['rows']:,} rows")
         self._console.print(f"Record: {path}")
+
+    def _show_place(self, place: str) -> None:
+        """Only a slow step shows where it is."""
+        if time.monotonic() - self._shown_at < _QUIET_SECONDS:
+            return
+        self._progress.update(self._task, description=place, refresh=True)
+        if self._progress.disable:
+            self._console.print(f"  {place}")
+            self._shown_at = time.monotonic()
 
     def _show_step(self, step: dict[str, Any]) -> None:
         record = self._record

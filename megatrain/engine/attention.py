@@ -1,6 +1,7 @@
-"""Gives a model attention that needs no mask, where its own would build one or could not keep packed rows apart."""
+"""Gives a model attention without masks, where its own would build one, or could not take packed or sliced rows."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -9,31 +10,49 @@ from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
+from megatrain.engine.footprint import SMALLEST_SLICE
+from megatrain.engine.past_attention import past_attention
 from megatrain.engine.row_attention import row_attention
 from megatrain.errors import Unsupported
 
 MASK_FREE, PACKED = "mask_free", "packed"
 
-_KNOWN_LAYERS = {"full_attention", "sliding_attention"}
-_LONGEST_EAGER = 4096  # up to here, capped attention is faster with its scores in memory than in blocks
+# Nothing in a model says whether its layers honour positions and mix tokens only in attention, so each is tested.
+FAMILIES = frozenset(
+    """apertus arcee cohere cohere2 ernie4_5 exaone4 gemma gemma2 gemma3_text glm glm4 gpt2 gpt_bigcode gpt_neox gpt_oss
+    granite granite_swa helium hunyuan_v1_dense llama ministral ministral3 mistral mixtral olmo olmo2 olmo3 olmoe opt
+    phi phi3 qwen2 qwen2_moe qwen3 qwen3_moe seed_oss smollm3 starcoder2""".split()  # noqa: SIM905
+)
+_LONGEST_CAPPED_EAGER = 8192  # no fused kernel caps scores, and eager attention is faster than blocks while it fits
 
 
-def choose_attention(model: PreTrainedModel, stack: nn.ModuleList, seq_len: int, packed: bool) -> None:
+@dataclass
+class Past:
+    """Goes to a layer that runs on one slice of a row. Without `memory`, only its keys and values are wanted."""
+
+    memory: list[Tensor] = field(default_factory=list)  # the row's keys and values
+    start: Tensor | None = None  # of the slice
+    known: list[Tensor] = field(default_factory=list)  # the attention's results, if they were kept
+    found: list[Tensor] = field(default_factory=list)  # those results in a forward pass; else keys and values
+
+
+class FoundKeys(Exception):
+    """Ends an eager layer early. A compiled one loses its unused remainder by itself."""
+
+
+def choose_attention(model: PreTrainedModel, stack: nn.ModuleList, seq_len: int, packed: bool, sliced: bool) -> None:
     config = model.config.get_text_config()
-    replaceable = (
-        model.is_backend_compatible()
-        and _KNOWN_LAYERS.issuperset(getattr(config, "layer_types", None) or ())
-        and not any(isinstance(module, nn.Conv1d) for module in stack.modules())
-    )
+    replaceable = config.model_type in FAMILIES
     if packed and not replaceable:
-        raise Unsupported(f"Rows cannot be packed for the model type {config.model_type!r}: they would see each other.")
+        raise Unsupported(f"Rows cannot be packed for the model type {config.model_type!r}: they might see each other.")
+    if sliced and not replaceable:
+        raise Unsupported(f"Rows cannot be computed in slices for the model type {config.model_type!r}.")
     has_sinks = any(name.endswith(".sinks") for name, _ in stack.named_parameters())
     windowed = (getattr(config, "sliding_window", None) or seq_len + 1) <= seq_len
+    wanted = has_sinks or windowed or seq_len > SMALLEST_SLICE
     if getattr(config, "attn_logit_softcapping", None):
-        wanted = seq_len > _LONGEST_EAGER
-    else:
-        wanted = has_sinks or (windowed and config._attn_implementation == "sdpa")
-    if packed or (replaceable and wanted):
+        wanted = seq_len > _LONGEST_CAPPED_EAGER
+    if packed or sliced or (replaceable and wanted):
         for name in (MASK_FREE, PACKED):
             AttentionInterface.register(name, _attend)
             AttentionMaskInterface.register(name, _window_for_mask)
@@ -69,22 +88,33 @@ def _attend(
     s_aux: Tensor | None = None,
     cu_seq_lens_q: Tensor | None = None,
     max_length_q: int | None = None,
-    **others: Any,
+    past_slices: Past | None = None,
+    **_: Any,
 ) -> tuple[Tensor, None]:
     """Arguments have the names under which transformers passes them."""
     window, sinks, bounds = attention_mask, s_aux, cu_seq_lens_q
-    rows, _, length, size = query.shape
-    lost_bounds = bounds is None and module.config._attn_implementation == PACKED  # type: ignore[union-attr]
-    if lost_bounds or isinstance(window, Tensor) or others.get("position_bias") is not None:
-        raise Unsupported(f"{type(module).__name__} needs a mask, so it cannot run packed rows or without one.")
-    if bounds is None and sinks is None and not softcap and not window:
+    rows, _heads, length, size = query.shape
+    if bounds is None and module.config._attn_implementation == PACKED:  # type: ignore[union-attr]
+        raise Unsupported(f"{type(module).__name__} is not told where packed rows start.")
+    if bounds is None and sinks is None and past_slices is None and not softcap and not window:
         return sdpa_attention_forward(module, query, key, value, None, dropout=dropout, scaling=scaling)
+    # Under autocast, rotary tables in fp32 leave queries and keys wider than values.
+    flat = [part.to(value.dtype).transpose(1, 2).flatten(0, 1).contiguous() for part in (query, key, value)]
+    rule = (size**-0.5 if scaling is None else scaling, window or 0, softcap or 0.0, dropout)
+    if past_slices is not None:
+        return _attend_slice(flat, sinks, past_slices, rule)[None], None
     if bounds is None:
         bounds = torch.arange(rows + 1, dtype=torch.int32, device=query.device) * length
-    # Under autocast, rotary tables in fp32 leave queries and keys wider than values.
-    flat = (part.to(value.dtype).transpose(1, 2).flatten(0, 1).contiguous() for part in (query, key, value))
-    scale = size**-0.5 if scaling is None else scaling
-    output, *_ = row_attention(
-        *flat, sinks, bounds, max_length_q or length, scale, window or 0, softcap or 0.0, dropout
-    )
-    return output.unflatten(0, (rows, length)), None
+    return row_attention(*flat, sinks, bounds, max_length_q or length, *rule)[0].unflatten(0, (rows, length)), None
+
+
+def _attend_slice(flat: list[Tensor], sinks: Tensor | None, past: Past, rule: tuple[Any, ...]) -> Tensor:
+    query, key, value = flat
+    if not past.memory:
+        past.found.extend([key, value])
+        if not torch.compiler.is_compiling():
+            raise FoundKeys
+        return query.new_zeros((*query.shape[:2], value.shape[2]))
+    results = past_attention(*flat, *past.memory, sinks, past.start, past.known, *rule)
+    past.found.extend([key, value] if torch.is_grad_enabled() else results)
+    return results[0]

@@ -25,18 +25,23 @@ class _ReachedLastLayer(Exception):
 class Decoder:
     """A weightless model and its units. When the head is tied to the embedding, the two are one unit.
 
-    Given the `seq_len` of the rows to come, and whether they are `packed`, it gets the attention that suits them.
+    Given the rows' `seq_len`, and whether they are `packed` or `sliced`, it gets the attention that suits them.
     """
 
     def __init__(
-        self, config: PreTrainedConfig, dtype: torch.dtype, seq_len: int | None = None, packed: bool = False
+        self,
+        config: PreTrainedConfig,
+        dtype: torch.dtype,
+        seq_len: int | None = None,
+        packed: bool = False,
+        sliced: bool = False,
     ) -> None:
         self.dtype = dtype
         self.model = build_skeleton(config, dtype)
         self.config = self.model.config.get_text_config()
         stack = find_layers(self.model)
         if seq_len is not None:
-            choose_attention(self.model, stack, seq_len, packed)
+            choose_attention(self.model, stack, seq_len, packed, sliced)
         # With its layers taken out, a model would fail to compute its own router loss.
         self._options = {"output_router_logits": False} if hasattr(self.config, "output_router_logits") else {}
         self.templates = list(stack)
@@ -81,6 +86,7 @@ class Decoder:
             widths.append(sum(sum(shape[:2]) for shape in used) + more * hidden)
             active.append(sum(shape.numel() for shape in used))
         heads = getattr(self.config, "num_attention_heads", 0)
+        head_size = heads and (getattr(self.config, "head_dim", None) or hidden // heads)
         return ModelSize(
             embedding=self.embedding.size,
             layers=tuple(unit.size for unit in self.layers),
@@ -91,7 +97,9 @@ class Decoder:
             unfused_heads=heads if attention == "eager" else 0,
             window=None if attention in (MASK_FREE, PACKED) else getattr(self.config, "sliding_window", None),
             active=tuple(active),
-            attention_width=heads and heads * (getattr(self.config, "head_dim", None) or hidden // heads),
+            attention_width=heads * head_size,
+            key_width=(getattr(self.config, "num_key_value_heads", None) or heads) * head_size,
+            sliceable=attention in (MASK_FREE, PACKED),
             router_loss=bool(routers.loss_coefficient(self.config)),
         )
 

@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import asdict
+from functools import partial
 from typing import Any, Self
 
 import torch
@@ -21,10 +22,11 @@ from megatrain.engine.optimizer import Optimizer
 from megatrain.engine.passes import Flow, Passes
 from megatrain.engine.plan import Resources, compute_dtype, make_plan
 from megatrain.engine.routers import RouterLoss, loss_coefficient
-from megatrain.engine.schedule import counting_visits, evaluation_visits, run_step, visits
+from megatrain.engine.schedule import Visit, counting_visits, evaluation_visits, run_step, visits
 from megatrain.engine.seeds import own_random_state
 from megatrain.engine.shelf import Shelf
 from megatrain.engine.skeleton import load_config, move_buffers
+from megatrain.engine.sliced_passes import SlicedPasses
 from megatrain.engine.slots import WeightSlots
 from megatrain.engine.state import UnitState
 from megatrain.engine.streams import Streams
@@ -73,9 +75,8 @@ class Engine:
         self.settings = settings
         self.device = device = choose_device(settings.device)
         has_gpu = device.type == "cuda"
-        self._decoder = decoder = Decoder(
-            model, DTYPES[compute_dtype(settings.dtype, has_gpu)], settings.seq_len, settings.pack
-        )
+        dtype = DTYPES[compute_dtype(settings.dtype, has_gpu)]
+        self._decoder = decoder = Decoder(model, dtype, settings.seq_len, settings.pack, bool(settings.slice_tokens))
         decoder.check_length(settings.seq_len)
         self.plan = make_plan(decoder.size(), settings, free_resources(device))
         source = open_weights(decoder, weights, settings.seed)
@@ -92,8 +93,10 @@ class Engine:
         if decoder.has_experts:
             group_experts(decoder.model)
         self._router_loss = RouterLoss(decoder.model, device) if loss_coefficient(decoder.config) else None
-        planned_shape = None if settings.pack else (self.plan.policy.micro_batch_size, settings.seq_len)
-        self._kernels = Kernels(self.plan.compiled, planned_shape)
+        policy = self.plan.policy
+        planned_shape = (policy.micro_batch_size, policy.slice_tokens or settings.seq_len)
+        self._kernels = Kernels(self.plan.compiled, planned_shape if policy.slice_tokens or not settings.pack else None)
+        self.watch: Callable[[str], None] | None = None  # is told of each layer as a step comes to it
         self._batches_seen = 0
         self._pending: StepResult | None = None
 
@@ -232,7 +235,10 @@ class Engine:
         with one_thread, self._on_device(), own_random_state(self.device), torch.enable_grad():
             scale = torch.tensor(1 / batch.targets, dtype=torch.float32, device=self.device)
             seed = (self.settings.seed, self._batches_seen)
-            passes = Passes(decoder, self._kernels, policy.loss_slice, seed, scale, self._shelf, router_loss)
+            sliced = partial(SlicedPasses, slice_tokens=policy.slice_tokens, seq_len=self.settings.seq_len)
+            passes = (sliced if policy.slice_tokens else Passes)(
+                decoder, self._kernels, policy.loss_slice, seed, scale, self._shelf, router_loss
+            )
             route = visits(decoder, policy, passes) if training else evaluation_visits(decoder, passes)
             waves = self._waves(batch)
             try:
@@ -241,15 +247,21 @@ class Engine:
                     if training and len(waves) > 1:
                         run_step(waves, list(counting_visits(decoder, passes)), self._slots, self._gradients)
                         router_loss.counting = False
-                run_step(waves, list(route), self._slots, self._gradients)
+                run_step(waves, list(route), self._slots, self._gradients, self._tell)
             finally:
                 self._streams.drain()  # or the update would read gradients that are still on their way
                 self._shelf.clear()
             return passes.loss_sum.item() / batch.targets + (router_loss.value() if router_loss else 0)
 
+    def _tell(self, visit: Visit) -> None:
+        if self.watch and visit.layer >= 0:
+            direction = "backward" if visit.yields_gradient else "forward"
+            self.watch(f"{direction}, layer {visit.layer + 1} of {len(self._decoder.layers)}")
+
     def _waves(self, batch: Batch) -> list[list[Flow]]:
         settings, policy = self.settings, self.plan.policy
-        micro_batches = split_for(batch, settings, policy.micro_batch_size, self.device.type == "cuda")
+        has_gpu = self.device.type == "cuda"
+        micro_batches = split_for(batch, settings, policy.micro_batch_size, has_gpu, policy.slice_tokens)
         waves: list[list[Flow]] = []
         room = 0
         for number, micro_batch in enumerate(micro_batches):

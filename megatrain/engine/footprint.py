@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate
 
+SMALLEST_SLICE = 4096  # tokens, unless it is set by hand
+
 
 @dataclass(frozen=True)
 class ModelSize:
@@ -21,7 +23,9 @@ class ModelSize:
     window: int | None  # of sliding attention that needs a mask once rows are this long
     active: tuple[int, ...] = ()  # for each layer, the weights of the matrices that a token meets
     attention_width: int = 0  # heads times their size
+    key_width: int = 0  # the same for keys
     router_loss: bool = False
+    sliceable: bool = False
 
     def saved_bytes(self, element_bytes: int, seq_len: int, compiled: bool) -> float:
         """What a layer saves for one token. Compiled, matrices that read the same input share it."""
@@ -73,6 +77,7 @@ class Policy:
     kept_layers: int
     loss_slice: int  # targets whose logits exist at once
     offloaded_layers: int = 0  # the inputs that this many first layers keep wait in host memory
+    slice_tokens: int = 0  # of a long row, computed at once; a kept layer then keeps only its attention's output
 
 
 def input_bytes(work: Workload, policy: Policy) -> int:
@@ -85,8 +90,8 @@ def shelf_bytes(work: Workload, policy: Policy) -> int:
 
 
 def process_bytes(has_gpu: bool) -> float:
-    """Python and PyTorch; with a GPU also the CUDA libraries and the compiler's workers."""
-    return 5e9 if has_gpu else 0.6e9
+    """Python and PyTorch; with a GPU also the CUDA libraries and the compiler."""
+    return 3.5e9 if has_gpu else 0.6e9
 
 
 def host_bytes(work: Workload, policy: Policy) -> int:
@@ -111,7 +116,8 @@ def device_bytes(work: Workload, policy: Policy) -> int:
     recomputed = len(size.layers) - policy.kept_layers
     inputs = math.ceil(recomputed / policy.checkpoint_interval) + min(policy.checkpoint_interval - 1, recomputed)
     carried = wave_tokens * (hidden + 2 * mask) + (2 * micro_tokens * hidden if policy.offloaded_layers else 0)
-    activations = wave_tokens * (inputs * hidden + policy.kept_layers * (saved + mask)) - shelf_bytes(work, policy)
+    per_kept = hidden + 1.04 * element * size.attention_width if policy.slice_tokens else saved + mask
+    activations = wave_tokens * (inputs * hidden + policy.kept_layers * per_kept) - shelf_bytes(work, policy)
     head = size.head or size.embedding
     if policy.wave_size < work.batch_size:
         kept = activations + element * resident
@@ -120,6 +126,12 @@ def device_bytes(work: Workload, policy: Policy) -> int:
         kept = max(activations + element * min(head, resident), element * resident)
 
     in_layer = micro_tokens * ((1.6 if recomputed else 0.6) * saved + mask) + element * max(size.layers)
+    if policy.slice_tokens:
+        # A row's keys and values, their gradient from one slice and its fp32 sum, and the rotary tables.
+        spanning = work.seq_len * (2 * size.key_width * (2 * element + 4) + 256 * element)
+        in_layer = (
+            policy.slice_tokens * (1.6 * saved + 8 * size.attention_width) + spanning + element * max(size.layers)
+        )
     logit_bytes = 2 * element if work.compiled else 2 * element + 10
     in_head = policy.loss_slice * size.vocabulary * logit_bytes + element * head + 2 * micro_tokens * hidden
     tensors = work.state_bytes * resident + buffers + carried + kept + max(in_layer, in_head)
@@ -168,12 +180,19 @@ def pace(work: Workload, policy: Policy, rates: Rates) -> Pace:
 
     # Between its products, a layer moves its activations through memory about one and a half times.
     moved = (1.5 if work.compiled else 6) * element * size.activation_width * depth
-    forward = tokens * (forward_flops(size, work.seq_len) / rates.flops + moved / rates.memory_bytes)
+    products = tokens * (forward_flops(size, 0) / rates.flops + moved / rates.memory_bytes)
+    # Against the rate of a matrix product, attention reaches 0.85 forward and 0.6 backward.
+    attention = tokens * (forward_flops(size, work.seq_len) - forward_flops(size, 0)) / rates.flops
+    if policy.slice_tokens:  # computing the past's keys and values, and merging blocks of attention
+        products, attention = 1.05 * products, (1 + 800 / policy.slice_tokens) * attention
+    forward = products + attention / 0.85
     head = tokens * size.vocabulary * (6 * size.hidden / rates.flops + 3 * element / rates.memory_bytes)
     micro_batches = math.ceil(policy.wave_size / policy.micro_batch_size)
+    micro_batches *= math.ceil(work.seq_len / (policy.slice_tokens or work.seq_len))
     summing = (8 + element) * (micro_batches + 1) * size.streamed(0)[0] / rates.memory_bytes
     # Recomputing leaves out a layer's last product.
-    backward = forward * (2 + 0.73 * recomputed + refilled) + head + summing
+    again = 0.73 * products * (1 if policy.slice_tokens else recomputed) + recomputed * attention / 0.85
+    backward = 2 * products + 2 * attention / 0.6 + again + refilled * forward + head + summing
 
     weights, shelved = element * streamed / rates.link_bytes, shelf_bytes(work, policy) / rates.link_bytes
     update = streamed / rates.updates

@@ -1,5 +1,6 @@
 """The arithmetic of a layer and of the loss, compiled when that pays."""
 
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
@@ -33,9 +34,12 @@ class Kernels:
 
     def __init__(self, compiled: bool, planned_shape: tuple[int, int] | None) -> None:
         self._compiled = compiled
+        if compiled:  # about the softmax over a token's few experts, which costs nothing either way
+            warnings.filterwarnings("ignore", r"\s*Online softmax is disabled", module=r"torch\._inductor")
         self._planned_shape = planned_shape
         self._output = {dynamic: self._compile(_output, dynamic) for dynamic in (False, True)}
         self._anchor = {dynamic: self._compile(_anchor, dynamic) for dynamic in (False, True)}
+        self._effects = self._compile(_effects, False)
         self._cross_entropy = self._compile(_cross_entropy, False)
 
     def output(self, layer: nn.Module, hidden: Tensor, arguments: Arguments) -> Tensor:
@@ -46,6 +50,11 @@ class Kernels:
         """Recompute the layer, and return a scalar whose backward pass sends `gradient` into the layer's output."""
         with self._choosing(hidden) as dynamic:
             return self._anchor[dynamic](layer, hidden, *arguments, gradient)
+
+    def effects(self, layer: nn.Module, hidden: Tensor, arguments: Arguments) -> None:
+        """Run the layer only for what it leaves in its arguments."""
+        with self._choosing(hidden):
+            self._effects(layer, hidden, *arguments)
 
     def cross_entropy(self, logits: Tensor, targets: Tensor, scale: Tensor) -> tuple[Tensor, Tensor]:
         """Each target's loss, and the gradient of `scale` times their sum."""
@@ -74,6 +83,10 @@ class Kernels:
 def _output(layer: nn.Module, hidden: Tensor, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
     output = layer(hidden, *args, **kwargs)
     return output if isinstance(output, Tensor) else output[0]
+
+
+def _effects(layer: nn.Module, hidden: Tensor, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    layer(hidden, *args, **kwargs)
 
 
 class _Inject(torch.autograd.Function):

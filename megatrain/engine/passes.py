@@ -41,6 +41,7 @@ class Flow:
     inputs: dict[int, Tensor] = field(default_factory=dict)  # by layer; the head's is one past the last
     graphs: dict[int, tuple[list[Tensor], list[Tensor]]] = field(default_factory=dict)  # kept: outputs and leaves
     packing: dict[str, Any] = field(default_factory=dict)  # tells the model where packed rows start
+    attended: dict[tuple[int, int], list[Tensor]] = field(default_factory=dict)  # by kept layer and start of a slice
     real: Tensor = field(init=False)  # 1 for each token and 0 for padding
     gradient: Tensor = field(init=False)  # of the loss, at the output of the next layer to go backward
 
@@ -71,9 +72,9 @@ class Passes:
         shelf: Shelf | None = None,
         router_loss: RouterLoss | None = None,
     ) -> None:
+        self._decoder = decoder
         self._shelf = shelf
         self._router_loss = router_loss
-        self._decoder = decoder
         self._kernels = kernels
         self._loss_slice = loss_slice
         self._seed = seed
@@ -172,16 +173,19 @@ class Passes:
         output = self._kernels.output(self._decoder.templates[layer], hidden, flow.arguments[layer])
         return [output, *self._routed(flow)]
 
-    def _routed(self, flow: Flow) -> list[Tensor]:
-        return self._router_loss.take(flow.real) if self._router_loss else []
+    def _routed(self, flow: Flow, span: slice = slice(None)) -> list[Tensor]:
+        return self._router_loss.take(flow.real[span]) if self._router_loss else []
+
+    def _pulls(self, routed: list[Tensor]) -> list[Tensor]:
+        """The router loss's gradient at each of `routed`."""
+        return [self._router_loss.gradient()] * len(routed) if self._router_loss else []
 
     def _reseed(self, flow: Flow, layer: int) -> None:
         reseed(flow.input_ids.device, *self._seed, flow.number, layer)
 
     def _backward(self, outputs: list[Tensor], gradient: Tensor | None, leaves: list[Tensor], add: Add) -> Tensor:
         """`leaves` are a unit's input, then its parameters. Add the parameters' gradients, and return the input's."""
-        of_routed = [self._router_loss.gradient() for _ in outputs[1:] if self._router_loss]
-        gradients: list[Any] = [gradient, *of_routed]
+        gradients: list[Any] = [gradient, *self._pulls(outputs[1:])]
         of_input, *of_parameters = torch.autograd.grad(outputs, leaves, gradients, allow_unused=True)
         add(of_parameters)
         return of_input

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from megatrain.engine.footprint import (
+    SMALLEST_SLICE,
     ModelSize,
     Policy,
     Workload,
@@ -22,6 +23,7 @@ from megatrain.settings import Settings
 
 _INTERVALS = (1, 2, 4, 8)
 KERNEL_BYTES = 1e9  # of GPU memory that libraries take outside the allocator, once they run
+_WORKER_BYTES = 1.5e9  # of host memory that the GPU compiler's processes take beside this one
 _SMALLEST_COMPILED_LAYER = 2_000_000  # parameters; below this, launching kernels takes longer than running them
 
 
@@ -95,7 +97,10 @@ class _Search:
         gpu_bytes = resources.gpu_bytes
         self.settings = settings
         self.work = workload(size, settings, has_gpu=gpu_bytes is not None)
-        self.host_budget = _budget(resources.host_bytes, settings.host_gb)
+        self._most_tokens = 32768 if self.work.has_gpu else 4096  # more at once is no faster
+        self.host_budget = _budget(
+            max(0, int(resources.host_bytes - _WORKER_BYTES * self.work.has_gpu)), settings.host_gb
+        )
         self.device_budget = _budget(None if gpu_bytes is None else int(gpu_bytes - KERNEL_BYTES), settings.gpu_gb)
 
     def policies(self) -> Iterator[Policy]:
@@ -103,10 +108,21 @@ class _Search:
         residents = range(len(size.by_residence()) + 1 if settings.placement == "auto" else 1)
         intervals = [settings.checkpoint_interval] if settings.checkpoint_interval else _INTERVALS
         kept = min(settings.kept_layers or 0, len(size.layers))
-        for micro, wave in self._batch_splits():
-            loss_slice = min(max(micro * settings.seq_len // 2, 64), 8192 if self.work.has_gpu else 512)
-            for interval, resident in itertools.product(intervals, residents):
-                yield self._offloading(Policy(resident, micro, wave, interval, kept, loss_slice))
+        for slice_tokens in self._slices():
+            for micro, wave in self._batch_splits(one_row=bool(slice_tokens)):
+                loss_slice = min(
+                    max((slice_tokens or micro * settings.seq_len) // 2, 64), 8192 if self.work.has_gpu else 512
+                )
+                for interval, resident in itertools.product(intervals, residents):
+                    yield self._offloading(Policy(resident, micro, wave, interval, kept, loss_slice, 0, slice_tokens))
+
+    def _slices(self) -> list[int]:
+        """0 stands for whole rows."""
+        by_hand, seq_len = self.settings.slice_tokens, self.settings.seq_len
+        if by_hand or not self.work.size.sliceable:
+            return [by_hand if by_hand and by_hand < seq_len else 0]
+        sizes = [size for size in _halvings(self._most_tokens) if SMALLEST_SLICE <= size < seq_len]
+        return sizes if seq_len > self._most_tokens else [0, *sizes]
 
     def _offloading(self, policy: Policy) -> Policy:
         """Send as few kept inputs to the host as make the rest fit the GPU."""
@@ -133,11 +149,17 @@ class _Search:
         """
         settings, depth = self.settings, len(self.work.size.layers)
         chosen_by_hand = settings.kept_layers is not None or settings.checkpoint_interval is not None
-        short_of_memory = policy.checkpoint_interval > 1 or policy.offloaded_layers
-        if chosen_by_hand or short_of_memory or policy.wave_size < settings.full_rows:
+        if chosen_by_hand or policy.checkpoint_interval > 1 or policy.wave_size < settings.full_rows:
             return policy
-        kept = _largest(depth, lambda count: self.fits(replace(policy, kept_layers=count)))
-        return replace(policy, kept_layers=kept) if kept >= depth / 10 else policy  # fewer do not repay compiling
+
+        def keeping(count: int) -> Policy:
+            # A long row's attention takes so long that keeping its output repays offloading other layers' inputs.
+            kept = replace(policy, kept_layers=count)
+            return self._offloading(replace(kept, offloaded_layers=0)) if policy.slice_tokens else kept
+
+        most = 0 if policy.offloaded_layers and not policy.slice_tokens else depth
+        kept = _largest(most, lambda count: self.fits(keeping(count)))
+        return keeping(kept) if kept >= depth / 10 else policy  # fewer do not repay compiling
 
     def closest(self) -> tuple[int, int]:
         def excess(need: tuple[int, int]) -> tuple[float, int]:
@@ -154,14 +176,16 @@ class _Search:
             present += ", and there is no GPU"
         return f"The model does not fit: it needs {needed}, but the budget is {present}."
 
-    def _batch_splits(self) -> Iterator[tuple[int, int]]:
+    def _batch_splits(self, one_row: bool) -> Iterator[tuple[int, int]]:
         """Rows in a micro-batch and in a wave, largest first."""
         settings = self.settings
         rows = min(settings.wave_size or settings.full_rows, settings.full_rows)
-        if settings.micro_batch_size:
+        if one_row:
+            micros = [1]
+        elif settings.micro_batch_size:
             micros = [min(settings.micro_batch_size, rows)]
         else:
-            most = max(1, (32768 if self.work.has_gpu else 4096) // settings.seq_len)
+            most = max(1, self._most_tokens // settings.seq_len)
             micros = list(dict.fromkeys(even_share(rows, limit) for limit in _halvings(min(most, rows))))
         for micro in micros:
             waves = [rows] if settings.wave_size else [min(n * micro, rows) for n in _halvings(math.ceil(rows / micro))]
@@ -169,7 +193,7 @@ class _Search:
 
 
 def _remedies(size: ModelSize, settings: Settings, resources: Resources) -> list[dict[str, Any]]:
-    """Changes that would fit: other settings, a smaller batch, bf16 weights, and last a shallower model."""
+    """Changes that would fit: other settings, the longest rows, a smaller batch, bf16 weights, fewer layers."""
 
     def fits_with(changes: dict[str, Any]) -> bool:
         others = {key: value for key, value in changes.items() if key != "layers"}
@@ -187,13 +211,15 @@ def _remedies(size: ModelSize, settings: Settings, resources: Resources) -> list
 
     loosest: dict[str, Any] = {"dtype": "bf16", "micro_batch_size": 1, "placement": "host" if settings.fold else "auto"}
     loosest |= dict.fromkeys(
-        ("host_gb", "gpu_gb", "wave_size", "checkpoint_interval", "kept_layers", "offloaded_layers")
+        ("host_gb", "gpu_gb", "wave_size", "checkpoint_interval", "kept_layers", "offloaded_layers", "slice_tokens")
     )
     remedies = [needed(loosest)] if fits_with(loosest) else []
-    for key, least in (("seq_len", 128), ("batch_size", 1)):
-        smaller = [value for value in _halvings(getattr(settings, key)) if value >= least]
-        if smaller and fits_with({key: smaller[-1]}):
-            remedies.append({key: next(value for value in smaller if fits_with({key: value}))})
+    step = 1024 if settings.seq_len > 2048 else 128
+    if length := step * _largest((settings.seq_len - 1) // step, lambda count: fits_with({"seq_len": step * count})):
+        remedies.append({"seq_len": length})
+    if fits_with({"batch_size": 1}):
+        rows = next(rows for rows in _halvings(settings.batch_size) if fits_with({"batch_size": rows}))
+        remedies.append({"batch_size": rows})
     rounding = {"weights": "bf16"}
     if fits_with(rounding):
         remedies.append(rounding)

@@ -38,7 +38,7 @@ class RouterLoss:
 
     def reset(self, counting: bool) -> None:
         self._sums.zero_()
-        self._logits.clear()
+        self.discard()
         self.counting = counting
 
     def take(self, real: Tensor) -> list[Tensor]:
@@ -56,6 +56,9 @@ class RouterLoss:
                 self._probabilities += sums[-1].detach()
                 self._tokens += real.sum()
         return sums
+
+    def discard(self) -> None:
+        self._logits.clear()
 
     def gradient(self) -> Tensor:
         """Of the loss, at each result of `take`. It holds once the whole batch has been counted."""

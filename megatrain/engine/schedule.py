@@ -67,12 +67,20 @@ def counting_visits(decoder: Decoder, passes: Passes) -> Iterator[Visit]:
     yield from (*leading, last._replace(run=passes.forward_to_nothing))
 
 
-def run_step(waves: list[list[Flow]], route: list[Visit], slots: WeightSlots, gradients: Gradients) -> None:
+def run_step(
+    waves: list[list[Flow]],
+    route: list[Visit],
+    slots: WeightSlots,
+    gradients: Gradients,
+    watch: Callable[[Visit], None] | None = None,
+) -> None:
     """Leave the whole batch's gradient with every unit. Transfers overlap the arithmetic, since the route is known."""
     slots.expect([visit.unit for visit in route] * len(waves))
     gradients.expect([visit.unit for visit in route if visit.yields_gradient] * len(waves))
     for wave in waves:
         for visit in route:
+            if watch:
+                watch(visit)
             with (
                 record_function(f"{visit.run.__name__}: {visit.unit.name}"),
                 slots.bound(visit.unit) as parameters,

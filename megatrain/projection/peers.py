@@ -15,10 +15,10 @@ class Peer(NamedTuple):
 
 
 PEERS = {
-    "zero3": Peer(21.4, 0.50e-9, 492e12),
-    "zero3_tuned": Peer(21.4, 0.53e-9, 690e12),
-    "reflow": Peer(15.4, 0.38e-9, 679e12),
-    "fsdp": Peer(20.5, 1.01e-9, 434e12),
+    "zero3": Peer(21.7, 0.50e-9, 492e12),
+    "zero3_tuned": Peer(21.7, 0.53e-9, 690e12),
+    "reflow": Peer(15.7, 0.38e-9, 679e12),
+    "fsdp": Peer(20.8, 0.48e-9, 345e12),
     "infinity": Peer(2),  # its weights, without its buffers
     "native": Peer(0),
 }

@@ -21,7 +21,7 @@ _ASSUMED_GPU_GB = 80
 def print_plan(config: Config) -> None:
     model, _ = open_model(config)
     seq_len, dtype = longest_row(config, model), compute_dtype(config.train.dtype, has_gpu=True)
-    decoder = Decoder(model, DTYPES[dtype], seq_len, config.data.pack)
+    decoder = Decoder(model, DTYPES[dtype], seq_len, config.data.pack, bool(config.system.slice_tokens))
     decoder.check_length(seq_len)
     system = replace(config.system, placement="host")  # every placement gets its row
     settings = replace(config, system=system, train=replace(config.train, seq_len=seq_len)).settings()

@@ -21,6 +21,7 @@ from megatrain.engine.skeleton import load_config, with_depth
 from megatrain.errors import InputError, Unsupported, first_line
 from megatrain.settings import Settings
 from megatrain.training.answers import check_scoring
+from megatrain.training.context import override_rope
 
 DEFAULT_SEQ_LEN = 2048  # for model.path, unless the model's own limit is lower
 
@@ -66,7 +67,7 @@ def prepare(config: Config, scratch: Path) -> Job:
     device = choose_device()
     dtype = compute_dtype(train.dtype, device.type == "cuda")
     seq_len = longest_row(config, model)
-    decoder = Decoder(model, DTYPES[dtype], seq_len, data.pack)
+    decoder = Decoder(model, DTYPES[dtype], seq_len, data.pack, bool(config.system.slice_tokens))
     decoder.check_length(seq_len)
     assert train.batch_size is not None
 
@@ -118,6 +119,7 @@ def _model_config(model: ModelConfig) -> PreTrainedConfig:
             raise
         except Exception as error:  # each config class validates in its own way
             raise InputError(f"Bad model.shape: {first_line(error)[:200]}") from error
+    override_rope(config, model)
     if model.router_loss is not None:
         if config.model_type not in routers.FAMILIES:
             raise InputError(f"model.router_loss is for mixtures of experts, and {config.model_type!r} is none.")

@@ -6,14 +6,18 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from transformers import AutoConfig
 
 from megatrain import Batch, Unsupported
 from megatrain.batch import pack
+from megatrain.engine import attention, block_attention
 from megatrain.engine import row_attention as kernel
 from megatrain.engine.passes import Flow
 from tests.command import QUICK, run_in_process
 from tests.reference import (
     FAMILIES,
+    PlainTrainer,
+    assert_same_gradients,
     assert_trains_like,
     cpu_engine,
     plain_loss,
@@ -62,14 +66,14 @@ def assert_equals_plain(lengths, window, cap, with_sinks, tolerance, **kind):
 )
 def test_attention_in_blocks_equals_plain_attention(lengths, window, cap, with_sinks):
     with pytest.MonkeyPatch.context() as monkeypatch:
-        monkeypatch.setattr(kernel, "_BLOCK_SCORES", 1)
+        monkeypatch.setattr(block_attention, "_BLOCK_SCORES", 1)
         assert_equals_plain(lengths, window, cap, with_sinks, 1e-5)
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(("window", "with_sinks"), [(0, False), (0, True), (1, True), (5, False), (128, True)])
 def test_flash_attention_equals_plain_attention(monkeypatch, window, with_sinks):
-    monkeypatch.delattr(kernel, "_blocks")
+    monkeypatch.delattr(kernel, "blocks_of")
     assert_equals_plain([3, 300, 1, 130], window, 0.0, with_sinks, 2e-2, device="cuda", dtype=torch.bfloat16)
 
 
@@ -100,6 +104,23 @@ def test_packed_training_equals_plain_training(tmp_path, family):
     model = saved_model(tmp_path, family)
     with cpu_engine(tmp_path, pack=True, lr=1e-3, micro_batch_size=4, kept_layers=2) as engine:
         assert_trains_like(engine, model, steps=2)
+
+
+@pytest.mark.parametrize("family", sorted(attention.FAMILIES - FAMILIES.keys()))
+def test_every_further_listed_family_can_be_packed_and_sliced(tmp_path, family):
+    """The long row is sliced, and the two short ones share a line."""
+    known = AutoConfig.for_model(family).to_dict()
+    sizes = {"intermediate_size": 48, "num_key_value_heads": 2, "head_dim": 8, "sliding_window": 3, "num_experts": 8}
+    sizes |= {"moe_intermediate_size": 8, "shared_expert_intermediate_size": 8}
+    changes = {key: value for key, value in sizes.items() if key in known} | {
+        key: 0.0 for key in known if "drop" in key
+    }
+    model = saved_model(tmp_path, family, num_hidden_layers=4, **changes)
+    batch = Batch([range(3, 17), range(20, 24), range(30, 34)])
+    loss, _, gradients = PlainTrainer(model, lr=0).step(batch)
+    with cpu_engine(tmp_path, pack=True, slice_tokens=8) as engine:
+        assert engine.backward(batch).loss == pytest.approx(loss, rel=2e-6)
+        assert_same_gradients(dict(engine.named_gradients()), gradients)
 
 
 def test_a_step_with_more_tokens_than_planned_goes_in_waves(tmp_path):
