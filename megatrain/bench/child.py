@@ -81,6 +81,8 @@ def _train(config: Config, report: Report, scratch: Path, micro_batch_limit: int
         report(rows={"kept": len(job.rows), "cut": job.rows.cut, "dropped": job.rows.dropped}, example=job.example)
     if config.model.path and job.rows and (warning := context_warning(job.model, job.rows.longest)):
         report(warning=warning)
+    if config.export_dir and config.model.path and job.tokenizer is None:
+        report(warning="The model's tokenizer could not be loaded, so the export will have none.")
     if config.measure.exact_match and config.export_dir:
         (scratch / _TUNED).symlink_to(Path(config.export_dir).expanduser().resolve())
     training = Run(job, scratch / _TUNED if config.measure.exact_match else None)

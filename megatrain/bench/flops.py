@@ -18,7 +18,7 @@ class FlopCounter:
     def __init__(self, decoder: Decoder) -> None:
         config = decoder.config
         size = decoder.size()
-        self._layer_weights = sum(size.active)
+        self._layer_weights = size.active_weights
         self._head_weights = decoder.model.get_output_embeddings().weight.numel()
         self._head_dimensions = size.attention_width
         window = getattr(config, "sliding_window", None)

@@ -45,6 +45,14 @@ class ModelSize:
         return self._tails[max(0, len(self._tails) - 1 - resident_units)]
 
     @cached_property
+    def largest_layer(self) -> int:
+        return max(self.layers)
+
+    @cached_property
+    def active_weights(self) -> int:
+        return sum(self.active[: len(self.layers)] or self.layers)
+
+    @cached_property
     def _tails(self) -> list[tuple[int, int]]:
         units = [0, *reversed(self.by_residence())]
         return list(zip(accumulate(units), accumulate(units, max), strict=True))
@@ -125,12 +133,12 @@ def device_bytes(work: Workload, policy: Policy) -> int:
         # Resident gradients appear as activations go, so the peak is at the start of backward or at its end.
         kept = max(activations + element * min(head, resident), element * resident)
 
-    in_layer = micro_tokens * ((1.6 if recomputed else 0.6) * saved + mask) + element * max(size.layers)
+    in_layer = micro_tokens * ((1.6 if recomputed else 0.6) * saved + mask) + element * size.largest_layer
     if policy.slice_tokens:
         # A row's keys and values, their gradient from one slice and its fp32 sum, and the rotary tables.
         spanning = work.seq_len * (2 * size.key_width * (2 * element + 4) + 256 * element)
         in_layer = (
-            policy.slice_tokens * (1.6 * saved + 8 * size.attention_width) + spanning + element * max(size.layers)
+            policy.slice_tokens * (1.6 * saved + 8 * size.attention_width) + spanning + element * size.largest_layer
         )
     logit_bytes = 2 * element if work.compiled else 2 * element + 10
     in_head = policy.loss_slice * size.vocabulary * logit_bytes + element * head + 2 * micro_tokens * hidden
@@ -165,9 +173,7 @@ class Pace:
 
 def forward_flops(size: ModelSize, seq_len: int) -> int:
     """For one token through all layers, in a full row."""
-    return (
-        2 * sum(size.active[: len(size.layers)] or size.layers) + 2 * len(size.layers) * size.attention_width * seq_len
-    )
+    return 2 * size.active_weights + 2 * len(size.layers) * size.attention_width * seq_len
 
 
 def pace(work: Workload, policy: Policy, rates: Rates) -> Pace:

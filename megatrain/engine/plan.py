@@ -98,14 +98,12 @@ class _Search:
         self.settings = settings
         self.work = workload(size, settings, has_gpu=gpu_bytes is not None)
         self._most_tokens = 32768 if self.work.has_gpu else 4096  # more at once is no faster
-        self.host_budget = _budget(
-            max(0, int(resources.host_bytes - _WORKER_BYTES * self.work.has_gpu)), settings.host_gb
-        )
+        self.host_budget = _budget(resources.host_bytes, settings.host_gb)
         self.device_budget = _budget(None if gpu_bytes is None else int(gpu_bytes - KERNEL_BYTES), settings.gpu_gb)
 
     def policies(self) -> Iterator[Policy]:
         settings, size = self.settings, self.work.size
-        residents = range(len(size.by_residence()) + 1 if settings.placement == "auto" else 1)
+        residents = self._residents() if settings.placement == "auto" else [0]
         intervals = [settings.checkpoint_interval] if settings.checkpoint_interval else _INTERVALS
         kept = min(settings.kept_layers or 0, len(size.layers))
         for slice_tokens in self._slices():
@@ -115,6 +113,16 @@ class _Search:
                 )
                 for interval, resident in itertools.product(intervals, residents):
                     yield self._offloading(Policy(resident, micro, wave, interval, kept, loss_slice, 0, slice_tokens))
+
+    def _residents(self) -> list[int]:
+        """Counts whose state alone fits the GPU. Of very many, evenly spaced ones stand for the rest."""
+        size = self.work.size
+        total = size.streamed(0)[0]
+        most = _largest(
+            len(size.by_residence()),
+            lambda count: self.work.state_bytes * (total - size.streamed(count)[0]) <= self.device_budget,
+        )
+        return sorted({most, *range(min(most, 3)), *range(0, most, most // 64 + 1)})
 
     def _slices(self) -> list[int]:
         """0 stands for whole rows."""
@@ -136,7 +144,7 @@ class _Search:
 
     def needs(self, policy: Policy) -> tuple[int, int]:
         on_device, on_host = device_bytes(self.work, policy), host_bytes(self.work, policy)
-        return on_device, on_host if self.work.has_gpu else on_host + on_device
+        return on_device, on_host + (int(_WORKER_BYTES) if self.work.has_gpu else on_device)
 
     def fits(self, policy: Policy) -> bool:
         on_device, on_host = self.needs(policy)

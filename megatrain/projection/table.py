@@ -76,7 +76,7 @@ def _cells(outlook: Outlook, tokens: int) -> dict[str, str]:
         "Host GB": f"{outlook.host_bytes / 1e9:,.1f}",
         "GPU GB": f"{outlook.gpu_bytes / 1e9:,.1f}",
         "Largest batch": f"{batch:,}{'+' * (batch >= MOST_ROWS)}" if batch else "-",
-        "Step seconds": f"{seconds:,.{1 if seconds >= 10 else 3}f}" if seconds else "-",
+        "Step seconds": "-" if not seconds else f"{seconds:,.1f}" if seconds >= 10 else f"{seconds:.3g}",
         "Tokens/s": f"{tokens / seconds:,.0f}" if seconds else "-",
         "Limited by": outlook.limit or "-",
     }

@@ -44,7 +44,7 @@ def accuracy_table(all_runs: pd.DataFrame) -> Table:
             rows.append(
                 {
                     "Model": run.model,
-                    "Source": run.hardware + " (stand-in)" * _is_stand_in(run.model, run.settings),
+                    "Source": run.hardware + " (stand-in)" * is_stand_in(run.model, run.settings),
                     "Data": run.data,
                     "System": run.system,
                     "Exact match, %": run.status.replace("_", " ")
@@ -71,7 +71,7 @@ def _test(settings: dict[str, object]) -> str:
     return json.dumps({key: value for key, value in settings.items() if key.startswith("data.")}, sort_keys=True)
 
 
-def _is_stand_in(model: str, settings: dict[str, object]) -> bool:
+def is_stand_in(model: str, settings: dict[str, object]) -> bool:
     whole = "MetaMathQA" in str(settings.get("data.path")) and "data.eval_rows" not in settings
     return not (whole and model in ("Qwen2.5-7B", "Qwen2.5-14B"))
 

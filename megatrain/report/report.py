@@ -7,7 +7,7 @@ from pathlib import Path
 import pandas as pd
 
 from megatrain.errors import InputError
-from megatrain.report import accuracy, formats
+from megatrain.report import accuracy, claims, formats
 from megatrain.report.cells import Table
 from megatrain.report.comparison import comparison_table, groups, problems_table
 from megatrain.report.paper import CITATION, SHAPES
@@ -64,7 +64,7 @@ def print_comparison(paths: list[Path]) -> None:
 
 def _tables(runs: pd.DataFrame) -> list[Table]:
     timed = runs[~accuracy.is_accuracy(runs)]
-    tables = []
+    tables = [claims.claims_table(runs)]
     if not timed.empty:
         compared = [group for group in groups(timed) if len(group) > 1]
         tables.append(replace(comparison_table(timed), plot=comparison_plot(compared)))

@@ -18,6 +18,7 @@ from transformers.utils import SAFE_WEIGHTS_INDEX_NAME
 
 from megatrain.engine import mxfp4
 from megatrain.engine.decoder import Decoder
+from megatrain.engine.skeleton import load_config
 from megatrain.errors import InputError, MegaTrainError, first_line
 from megatrain.training.folders import sync, writable
 
@@ -111,6 +112,8 @@ def _write_settings(
 ) -> None:
     config = copy.deepcopy(decoder.model.config)
     config.architectures = [type(decoder.model).__name__]
+    if getattr(config, "output_router_logits", False):  # transformers cannot generate with it, so a run never adds it
+        config.output_router_logits = bool(source) and load_config(str(source)).output_router_logits
     if as_mxfp4:
         config.quantization_config = mxfp4.QUANTIZATION
     if tokenizer is not None:

@@ -27,6 +27,8 @@ class Scorer:
 
     def __init__(self, config: Config, scratch: Path, tuned: Path | None) -> None:
         model, self._encoder = open_model(config)
+        if getattr(model, "output_router_logits", False):
+            model.output_router_logits = False  # transformers cannot generate with it
         self._device = device = choose_device()
         dtype = compute_dtype(config.train.dtype, device.type == "cuda")
         config = replace(config, train=replace(config.train, dtype=dtype, seq_len=longest_row(config, model)))

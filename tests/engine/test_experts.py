@@ -112,6 +112,13 @@ def test_an_export_has_the_published_layout_and_loads_again(tmp_path, family):
     assert plain_loss(reloaded, uneven_batch(0)).item() == pytest.approx(record.eval_losses[-1], rel=2e-6)
 
 
+def test_a_model_trained_with_an_added_router_loss_can_generate(tmp_path):
+    saved_model(tmp_path / "model", "mixtral", output_router_logits=False)
+    run_on_rows(tmp_path, "model.router_loss=0.1", f"export_dir={tmp_path / 'tuned'}")
+    exported, prompt = AutoModelForCausalLM.from_pretrained(tmp_path / "tuned"), torch.tensor([[0, 5, 6]])
+    assert exported.generate(prompt, attention_mask=prompt.sign(), min_new_tokens=3, max_new_tokens=3).shape == (1, 6)
+
+
 @pytest.mark.parametrize("missing", ["3.w1", "3.w2"])
 def test_a_missing_expert_is_named_before_loading(tmp_path, missing):
     saved_model(tmp_path, "mixtral")

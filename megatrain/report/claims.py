@@ -1,0 +1,116 @@
+"""The paper's claims, each with the verdict that the records allow."""
+
+import pandas as pd
+
+from megatrain.report.accuracy import is_accuracy, is_stand_in
+from megatrain.report.cells import Table, number, ratio, speed_ups
+from megatrain.report.runs import UNTUNED, latest
+
+NAME = "claims"
+
+_NOTE = (
+    "A claim counts as reproduced only at the paper's size, unfolded, and with all of the engine's state on the host. "
+    "Smaller or folded runs are given as evidence."
+)
+_UNTESTABLE = "not testable here"
+_NOT_RUN = ("not run", "There is no record of it yet.")
+
+Finding = tuple[str, str]  # the verdict, and why
+
+
+def claims_table(all_runs: pd.DataFrame) -> Table:
+    runs = latest(all_runs)
+    shapes = runs[[not keys.keys() & {"model.path", "model.width", "data.path"} for keys in runs["settings"]]]
+    shapes = shapes.assign(
+        whole=[run.layers == run.settings.get("model.shape.num_hidden_layers") for run in shapes.itertuples()],
+        engine=shapes["system"].str.startswith("megatrain host"),
+    ).astype({"whole": bool})
+    findings = {
+        "1.84x ZeRO-3 at 14B": _speed_up(shapes),
+        "120B on one GPU": _runs_at_all(shapes[shapes["model"] == "120b"], "120B"),
+        "7B at 512K tokens": _runs_at_all(shapes[(shapes["model"] == "7b") & (shapes["seq_len"] >= 2**19)], "512K"),
+        "Flat throughput with depth": _depth(shapes[shapes["experiment"] == "depth"]),
+        "Equal accuracy": _accuracy(runs[is_accuracy(runs) & (runs["system"] != UNTUNED) & (runs["status"] == "ok")]),
+    }
+    cells = pd.DataFrame(
+        [(claim, *finding) for claim, finding in findings.items()], columns=["Claim", "Verdict", "Why"]
+    )
+    return Table(NAME, "The paper's claims", _NOTE, cells, label_columns=3)
+
+
+def _verdict(holds: bool) -> str:
+    return "reproduced" if holds else "not reproduced"
+
+
+def _speed_up(shapes: pd.DataFrame) -> Finding:
+    runs = shapes[(shapes["model"] == "14b") & (shapes["seq_len"] == 1024)]
+    runs = runs.assign(speed_up=speed_ups(runs, "host"))
+    compared = runs[runs["system"].isin(["zero3", "zero3_tuned", "reflow"]) & runs["speed_up"].notna()]
+    evidence = " ".join(
+        f"With {number(layers)} layers at batch {number(batch)}, the engine is "
+        + ", ".join(f"{ratio(run.speed_up)} {run.system}" for run in group.itertuples())
+        + "."
+        for (layers, batch), group in compared.groupby(["layers", "batch"])
+    )
+    stock = runs[(runs["system"] == "zero3") & runs["whole"]]
+    if stock["speed_up"].notna().any():
+        return _verdict(stock["speed_up"].dropna().iloc[-1] >= 1.84), evidence
+    if (stock["status"] == "out_of_memory").any():
+        return _UNTESTABLE, f"ZeRO-3 runs out of memory at full 14B. {evidence}".strip()
+    return (_NOT_RUN[0], evidence) if evidence else _NOT_RUN
+
+
+def _runs_at_all(shapes: pd.DataFrame, what: str) -> Finding:
+    runs = shapes[shapes["whole"] & shapes["engine"]]
+    finished = runs[runs["status"] == "ok"].sort_values("kind", kind="stable")  # folded ones first
+    if finished.empty:
+        too_large = runs[runs["status"] == "out_of_memory"]
+        return _NOT_RUN if too_large.empty else (_UNTESTABLE, too_large["error"].iloc[-1])
+    run = finished.iloc[-1]
+    figures = (
+        f"a step of {number(run['batch'])} x {number(run['seq_len'])} tokens takes {number(run['step_seconds'])} "
+        f"seconds and {number(run['gpu_gb'])} GB on one {run['hardware']} ({run['system']})."
+    )
+    if run["kind"] == "folded":
+        return _UNTESTABLE, f"No run held the whole state of {what} in host memory. Folded, {figures}"
+    return _verdict(True), figures[0].upper() + figures[1:]
+
+
+def _depth(shapes: pd.DataFrame) -> Finding:
+    """The paper keeps 227 of its 284 TFLOPS from 28 layers to 180."""
+    runs = shapes[shapes["engine"] & (shapes["status"] == "ok") & (shapes["model"] == "7b")]
+    alike = (
+        group.sort_values("layers") for _, group in runs.groupby(["machine", "system", "kind", "batch", "seq_len"])
+    )
+    widest = max(alike, key=lambda group: group["layers"].max() - group["layers"].min(), default=runs)
+    if widest["layers"].nunique() < 2:
+        return _NOT_RUN
+    first, last = widest.iloc[0], widest.iloc[-1]
+    kept = last["tflops_paper"] / first["tflops_paper"]
+    why = (
+        f"At {number(last['layers'])} layers, {last['kind']} throughput is {kept:.0%} of that at "
+        f"{number(first['layers'])}. The paper keeps 80% from 28 layers to 180."
+    )
+    in_full = last["kind"] != "folded" and first["layers"] <= 28 and last["layers"] >= 180
+    return _verdict(kept >= 227 / 284) if in_full else _UNTESTABLE, why
+
+
+def _accuracy(runs: pd.DataFrame) -> Finding:
+    """The paper's systems lie within 0.2 points of each other."""
+    runs = runs[runs["scored_rows"].notna() & ~runs["system"].str.contains("weights=bf16")]
+    groups = [
+        group
+        for _, group in runs.groupby("workload")
+        if len(group) > 1 and group["system"].str.startswith("megatrain").any()
+    ]
+    if not groups:
+        return _NOT_RUN
+    in_full = [group for group in groups if not is_stand_in(group["model"].iloc[0], group["settings"].iloc[0])]
+    group = (in_full or groups)[-1]
+    shares = 100 * group["correct"] / group["scored_rows"]
+    spread, losses = shares.max() - shares.min(), group["eval_loss"]
+    why = (
+        f"On {group['model'].iloc[0]}, {', '.join(group['system'])} lie within {spread:.2f} points of exact match "
+        f"(at {shares.mean():.1f}%), and their final losses between {losses.min():.4f} and {losses.max():.4f}."
+    )
+    return (_verdict(spread <= 0.2), why) if in_full else (_UNTESTABLE, f"Only a scaled-down stand-in has run. {why}")

@@ -1,0 +1,58 @@
+import pytest
+
+from megatrain.report.claims import claims_table
+from megatrain.report.runs import find_files, read_runs
+from tests.report.test_report import store
+
+HOST = "system.placement=host"
+
+
+def verdicts(folder):
+    return {
+        claim: (verdict, why) for claim, verdict, why in claims_table(read_runs(find_files(folder))[0]).cells.to_numpy()
+    }
+
+
+@pytest.mark.parametrize(("seconds", "verdict"), [(3.7, "reproduced"), (3.6, "not reproduced")])
+def test_the_speed_up_is_judged_at_full_depth(tmp_path, seconds, verdict):
+    store(tmp_path, HOST)
+    store(tmp_path, "system=zero3", seconds=(seconds,))
+    assert verdicts(tmp_path)["1.84x ZeRO-3 at 14B"][0] == verdict
+
+
+def test_a_shallow_or_folded_run_is_evidence_and_no_reproduction(tmp_path):
+    store(tmp_path, HOST, "model.layers=12")
+    store(tmp_path, "system=zero3", "model.layers=12", seconds=(9,))
+    store(tmp_path, "system=zero3", status="out_of_memory")
+    store(tmp_path, "model=120b", "model.fold=2", kind="folded")
+    store(tmp_path, HOST, "model=7b", "model.layers=2", "train.seq_len=524288")
+    found = verdicts(tmp_path)
+    assert [verdict for verdict, _ in found.values()] == ["not testable here"] * 2 + ["not run"] * 3
+    assert "4.50x zero3" in found["1.84x ZeRO-3 at 14B"][1]
+    store(tmp_path, HOST, "model=120b")
+    assert verdicts(tmp_path)["120B on one GPU"][0] == "reproduced"
+
+
+@pytest.mark.parametrize(
+    ("layers", "seconds", "verdict"),
+    [(180, 2.4, "reproduced"), (180, 2.6, "not reproduced"), (42, 2, "not testable here")],
+)
+def test_depth_is_judged_over_the_papers_range(tmp_path, layers, seconds, verdict):
+    store(tmp_path, "experiment=depth", "model=7b")
+    store(tmp_path, "experiment=depth", "model=7b", f"model.layers={layers}", seconds=(seconds,))
+    assert verdicts(tmp_path)["Flat throughput with depth"][0] == verdict
+
+
+@pytest.mark.parametrize(
+    ("model", "correct", "verdict"),
+    [
+        ("Qwen/Qwen2.5-7B", 889, "reproduced"),
+        ("Qwen/Qwen2.5-7B", 880, "not reproduced"),
+        ("a/b", 890, "not testable here"),
+    ],
+)
+def test_accuracy_is_judged_on_the_papers_model_and_data(tmp_path, model, correct, verdict):
+    for system, count in (("megatrain", 890), ("zero3", correct)):
+        scores = {"exact_match": {"correct": count, "rows": 1000}, "eval_losses": [0.1]}
+        store(tmp_path, "experiment=accuracy", f"model.path={model}", f"system={system}", **scores)
+    assert verdicts(tmp_path)["Equal accuracy"][0] == verdict
