@@ -62,7 +62,8 @@ def fitting_plan(size: ModelSize, settings: Settings, resources: Resources) -> P
     fitting = [search.keeping_more(policy) for policy in search.policies() if search.fits(policy)]
     if not fitting:
         return None
-    best = min(fitting, key=lambda policy: relative_seconds(work, policy))
+    # Rows that could stay whole are sliced only to fit.
+    best = min(fitting, key=lambda policy: (bool(policy.slice_tokens), relative_seconds(work, policy)))
     return Plan(best, work.compiled, device_bytes(work, best), host_bytes(work, best), shelf_bytes(work, best))
 
 

@@ -55,7 +55,7 @@ def accuracy_table(all_runs: pd.DataFrame) -> Table:
                     "Rows scored": number(run.scored_rows),
                     "Steps": f"{len(run.losses):,} x {number(run.batch)} rows" if trained else EMPTY,
                     "Final loss": EMPTY if math.isnan(run.eval_loss) or not trained else f"{run.eval_loss:.4f}",
-                    "Against the engine": EMPTY if math.isnan(gap) or not trained else f"{gap:.3%}",
+                    "Gap to the engine": EMPTY if math.isnan(gap) or not trained else f"{abs(gap):.3%}",
                 }
             )
         panels.append((f"{group['model'].iloc[0]}, {group['data'].iloc[0]}", group))

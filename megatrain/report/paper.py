@@ -47,7 +47,8 @@ class Shape:
     def select(self, runs: pd.DataFrame) -> pd.DataFrame:
         chosen = runs["experiment"] == self.experiment
         if self.takes_other_runs:
-            chosen |= pd.Series([_is_plain_shape(run) for run in runs.itertuples()], index=runs.index)
+            capped = self.experiment == "small_gpu"
+            chosen |= pd.Series([_is_plain_shape(run, capped) for run in runs.itertuples()], index=runs.index)
         if self.metrics == ("host_gb",):
             chosen &= runs["kind"] != "folded"  # the one figure that folding makes unreal
         return runs[chosen & (runs["system"] != UNTUNED)]
@@ -70,11 +71,13 @@ def projected_host_memory() -> pd.DataFrame:
     return pd.DataFrame(figures, columns=["case", "system", "host_gb"]).assign(status="ok", **labels)
 
 
-def _is_plain_shape(run: Any) -> bool:
+def _is_plain_shape(run: Any, capped: bool) -> bool:
     settings = run.settings
-    changed = settings.keys() & {"model.path", "model.width", "data.path", "memory.gpu_gb", "memory.host_gb"}
+    changed = settings.keys() & {"model.path", "model.width", "data.path", "memory.host_gb"}
+    if changed or ("memory.gpu_gb" in settings) != capped:
+        return False
     full_depth = run.layers == settings.get("model.shape.num_hidden_layers")
-    return not run.experiment and run.model in _MODELS and full_depth and run.seq_len == 1024 and not changed
+    return not run.experiment and run.model in _MODELS and full_depth and run.seq_len == 1024
 
 
 def _switched(run: Any) -> str:
@@ -150,5 +153,6 @@ SHAPES = (
         lambda run: run.model,
         ("tflops_paper", "tokens_per_second", "gpu_gb", "host_gb"),
         "The paper used 48 GB and 24 GB cards. Ours cap the memory of the card that is there, which keeps its speed.",
+        takes_other_runs=True,
     ),
 )

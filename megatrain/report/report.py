@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pandas as pd
 
+from megatrain.bench.record import RESULTS
 from megatrain.errors import InputError
 from megatrain.report import accuracy, claims, formats
 from megatrain.report.cells import Table
@@ -66,7 +67,7 @@ def _tables(runs: pd.DataFrame) -> list[Table]:
     timed = runs[~accuracy.is_accuracy(runs)]
     tables = [claims.claims_table(runs)]
     if not timed.empty:
-        compared = [group for group in groups(timed) if len(group) > 1]
+        compared = [group for group in groups(timed) if group["status"].isin(RESULTS).sum() > 1]
         tables.append(replace(comparison_table(timed), plot=comparison_plot(compared)))
     tables += [table for shape in SHAPES for table in paper_tables(shape, runs)]
     tables.append(accuracy.accuracy_table(runs))

@@ -25,6 +25,7 @@ from megatrain.report.paper import Shape, paper_values, projected_host_memory
 from megatrain.report.runs import latest
 
 _ROW = ["case", "source", "setting", "machine", "workload"]
+_IDLE = "counts idle experts"  # which can pass the GPU's peak, so such a figure is not plotted
 
 
 def paper_tables(shape: Shape, all_runs: pd.DataFrame) -> Iterator[Table]:
@@ -36,7 +37,7 @@ def paper_tables(shape: Shape, all_runs: pd.DataFrame) -> Iterator[Table]:
     rows = _grid_rows(shape, runs) if len(shape.metrics) == 1 else _list_rows(shape, runs)
     cells = pd.DataFrame(rows)
     label_columns = 3 if len(shape.metrics) == 1 else 4
-    plot = plots.experiment_plot(runs[runs["status"] != MISSING], shape)
+    plot = plots.experiment_plot(runs[(runs["status"] != MISSING) & (runs["caveat"] != _IDLE)], shape)
     yield Table(shape.experiment, shape.title, note, cells, label_columns, plot)
 
     ratios = pd.DataFrame(_speed_up_rows(shape, runs))
@@ -50,6 +51,8 @@ def _combined(shape: Shape, all_runs: pd.DataFrame) -> pd.DataFrame:
     if not ours.empty:
         ours = labelled(latest(ours))
         ours = ours.assign(case=[shape.case(run) for run in ours.itertuples()], speed=ours["tokens_per_second"])
+        if shape.metrics[0] == "tflops_paper":
+            ours["caveat"] = [_IDLE if "model.shape.num_local_experts" in keys else None for keys in ours["settings"]]
     theirs = paper_values(shape.experiment)
     lacking = [case for case in theirs["case"].unique() if case not in set(ours.get("case", []))]
     gaps = pd.DataFrame({"case": lacking}).assign(source="ours", status=MISSING, system="megatrain host")
@@ -57,7 +60,7 @@ def _combined(shape: Shape, all_runs: pd.DataFrame) -> pd.DataFrame:
     if shape.experiment == "host_memory":
         parts[1] = projected_host_memory().assign(ours=False)
     runs = pd.concat([part for part in parts if not part.empty] or parts, ignore_index=True)
-    runs = runs.reindex(columns=dict.fromkeys([*runs.columns, *all_runs.columns, *_ROW, "speed"]))
+    runs = runs.reindex(columns=dict.fromkeys([*runs.columns, *all_runs.columns, *_ROW, "speed", "caveat"]))
     runs[_ROW] = runs[_ROW].astype(object).fillna("")
     order = {
         row.Index: (_case_order(row.case), not row.ours, row.source, row.setting, system_order(row.system))

@@ -99,7 +99,8 @@ def _row(record: dict[str, Any]) -> dict[str, Any]:
         raise ValueError("a share lies between 0 and 1")
     if finished and not (timed and all(1e-9 < value < 1e12 for value in (figures["tokens_per_second"], *timed))):
         raise ValueError("a finished run has a speed")
-    if len(timed) > 2:
+    overlapped = len(timed) == 2 and _number(record.get("last_update_seconds")) > timed[1] / 100
+    if len(timed) > 2 or overlapped:
         # Where updates overlap the next step, the first timed step waits for none and the last for two.
         timed[0] = timed[-1] = (timed[0] + timed[-1]) / 2
     return {

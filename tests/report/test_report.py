@@ -124,6 +124,20 @@ def test_a_run_lands_beside_the_papers_value(tmp_path, experiment, overrides, ax
     assert [row[column] for row in rows][:2] == [ours, theirs]
 
 
+def test_folded_and_bf16_runs_are_labelled_and_projections_fill_host_memory(tmp_path):
+    store(tmp_path, "model=120b", "model.fold=2", kind="folded")
+    store(tmp_path, "system.placement=host", "system.weights=bf16")
+    store(tmp_path, "system=zero3")
+    write_report(tmp_path)
+    assert "Speed-up, host" not in table(tmp_path, "comparison")[0]
+    (folded,) = (row for row in table(tmp_path, "throughput") if "folded" in row["Setting"])
+    assert folded["megatrain host"] == "50 (counts idle experts)"
+    memory = {(row["Model"], row["Source"]): row for row in table(tmp_path, "host_memory")}
+    assert [source for model, source in memory if model == "120b"] == ["projected"]
+    assert memory["120b", "projected"]["megatrain host, weights=bf16"] == "1,405"
+    assert memory["14b", "H100, machine aaaaaa"]["megatrain host, weights=bf16"] == "70"
+
+
 class Page(HTMLParser):
     def __init__(self, text):
         super().__init__()
