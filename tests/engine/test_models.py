@@ -50,11 +50,12 @@ def test_a_real_pretrained_model_equals_plain_transformers():
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_random_start_is_the_models_own_initialisation(family):
-    config = small_config(family, hidden_size=64)
+    enough_draws = {"num_attention_heads": 256, "num_local_experts": 256} if family == "gpt_oss" else {}
+    config = small_config(family, hidden_size=64, **enough_draws)
+    torch.manual_seed(0)
     ours = weights_of(config)
     for name, parameter in AutoModelForCausalLM.from_config(config).named_parameters():
-        chance = 0.2 if parameter.numel() > 8 else 2  # a sink or a router's bias is only a few draws
-        assert ours[name].abs().mean() == pytest.approx(parameter.abs().mean().item(), rel=chance), name
+        assert ours[name].abs().mean() == pytest.approx(parameter.abs().mean().item(), rel=0.2), name
 
 
 def test_a_random_start_depends_on_the_seed_alone():
