@@ -109,6 +109,12 @@ def assert_same_gradients(ours, theirs, tolerance=2e-5):
         assert (ours[name] - gradient).norm() <= tolerance * (gradient.norm() + floor), name
 
 
+def assert_same_loss_and_gradients(engine, model, batch):
+    loss, _, gradients = PlainTrainer(model, lr=0).step(batch)
+    assert abs(engine.backward(batch).loss - loss) <= 2e-6 * loss
+    assert_same_gradients(dict(engine.named_gradients()), gradients)
+
+
 def assert_trains_like(engine, model, steps=3, batches=uneven_batch):
     settings = engine.settings
     plain = PlainTrainer(model, settings.lr, settings.weight_decay, settings.clip)

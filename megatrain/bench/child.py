@@ -6,6 +6,7 @@ import resource
 import signal
 import sys
 import threading
+import time
 import traceback
 from collections.abc import Callable
 from dataclasses import asdict
@@ -90,7 +91,7 @@ def _train(config: Config, report: Report, scratch: Path, micro_batch_limit: int
     flops = FlopCounter(job.decoder)
     system = start_system(job, scratch, micro_batch_limit)
     if isinstance(system, Engine):
-        system.watch = lambda place: report(place=place)
+        system.watch = _once_a_second(lambda place: report(place=place))
     plan = system.describe()
     report(plan=plan, paper_flops_per_token=paper_flops_per_token(job.decoder, job.config), **_peaks())
     try:
@@ -113,6 +114,19 @@ def _train(config: Config, report: Report, scratch: Path, micro_batch_limit: int
             report(micro_batch_too_large=plan["micro_batch_size"])
         raise
     return training.stopped
+
+
+def _once_a_second(tell: Callable[[str], None]) -> Callable[[str], None]:
+    """Each report wakes the parent, which would take a core from the update."""
+    told_at = time.monotonic()
+
+    def sparingly(place: str) -> None:
+        nonlocal told_at
+        if time.monotonic() - told_at >= 1:
+            told_at = time.monotonic()
+            tell(place)
+
+    return sparingly
 
 
 def _status(error: Exception) -> str:

@@ -14,13 +14,8 @@ SCHEMA_VERSION = 1
 RESULTS = ("ok", "out_of_memory", "timeout")  # statuses that say something about the system that ran
 STATUSES = (*RESULTS, "unsupported", "interrupted", "failed")
 
-_ONLY_SHOWN = (
-    "example",
-    "saved",
-    "answered",
-    "warning",
-    "place",
-)  # records are shared, so they hold none of the user's text
+# Records are shared, so they hold none of the user's text.
+_ONLY_SHOWN = ("example", "saved", "answered", "warning", "place")
 _ABSOLUTE_PATH = re.compile(r"(?<![\w.:/~])/(?:[^\s/'\"]+/)+")
 
 

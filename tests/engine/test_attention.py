@@ -16,8 +16,7 @@ from megatrain.engine.passes import Flow
 from tests.command import QUICK, run_in_process
 from tests.reference import (
     FAMILIES,
-    PlainTrainer,
-    assert_same_gradients,
+    assert_same_loss_and_gradients,
     assert_trains_like,
     cpu_engine,
     plain_loss,
@@ -100,10 +99,11 @@ def test_packed_rows_restart_their_positions_and_do_not_see_each_other(tmp_path)
 
 
 @pytest.mark.parametrize("family", [family for family in FAMILIES if family not in UNPACKABLE])
-def test_packed_training_equals_plain_training(tmp_path, family):
+def test_packed_rows_give_the_plain_loss_and_gradients(tmp_path, family):
     model = saved_model(tmp_path, family)
-    with cpu_engine(tmp_path, pack=True, lr=1e-3, micro_batch_size=4, kept_layers=2) as engine:
-        assert_trains_like(engine, model, steps=2)
+    with cpu_engine(tmp_path, pack=True, micro_batch_size=4, kept_layers=2) as engine:
+        for seed in range(2):
+            assert_same_loss_and_gradients(engine, model, uneven_batch(seed))
 
 
 @pytest.mark.parametrize("family", sorted(attention.FAMILIES - FAMILIES.keys()))
@@ -117,10 +117,8 @@ def test_every_further_listed_family_can_be_packed_and_sliced(tmp_path, family):
     }
     model = saved_model(tmp_path, family, num_hidden_layers=4, **changes)
     batch = Batch([range(3, 17), range(20, 24), range(30, 34)])
-    loss, _, gradients = PlainTrainer(model, lr=0).step(batch)
     with cpu_engine(tmp_path, pack=True, slice_tokens=8) as engine:
-        assert engine.backward(batch).loss == pytest.approx(loss, rel=2e-6)
-        assert_same_gradients(dict(engine.named_gradients()), gradients)
+        assert_same_loss_and_gradients(engine, model, batch)
 
 
 def test_a_step_with_more_tokens_than_planned_goes_in_waves(tmp_path):
