@@ -128,17 +128,20 @@ def _bounds(query: Tensor, rule: Rule) -> tuple[Tensor, Tensor]:
 
 def _goes_in_blocks(query: Tensor, value: Tensor, seen: slice, rule: Rule) -> bool:
     size = query.shape[2]
-    if rule.window or rule.cap or rule.dropout or size != value.shape[2] or seen.stop % len(query):
+    if rule.window or rule.cap or rule.dropout or size != value.shape[2]:
         return False
     if not query.is_cuda:
         return True
     # cuDNN builds a kernel for each shape, which a row's shorter last slice would not repay.
-    suits_cudnn = query.dtype == torch.bfloat16 and size in (64, 128) and len(query) % 1024 == 0
+    suits_cudnn = (
+        query.dtype == torch.bfloat16 and size in (64, 128) and len(query) % 1024 == seen.stop % len(query) == 0
+    )
     return suits_cudnn and torch.cuda.get_device_capability(query.device) >= (9, 0)
 
 
 def _blocks(query: Tensor, seen: slice) -> Iterator[slice]:
-    return (slice(first, first + len(query)) for first in range(0, seen.stop, len(query)))
+    size = len(query) if query.is_cuda else max(len(query), seen.stop // 64)  # a last slice may be one token
+    return (slice(first, min(first + size, seen.stop)) for first in range(0, seen.stop, size))
 
 
 def _block(query: Tensor, key: Tensor, value: Tensor, causal: bool, scale: float) -> tuple[Tensor, Tensor]:
