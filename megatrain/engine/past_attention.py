@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from megatrain.engine.block_attention import Rule
-from megatrain.engine.row_attention import attend, attend_backward, sink_gradient
+from megatrain.engine.row_attention import add_sinks, attend, attend_backward, empty_results, sink_gradient
 
 _aten = torch.ops.aten
 
@@ -48,9 +48,7 @@ def past_attention(
         share = (more_totals - totals).sigmoid().T[..., None]
         output.mul_(1 - share).addcmul_(more, share)
         totals = torch.logaddexp(totals, more_totals)
-    if sinks is not None:
-        output.mul_((totals - sinks.float()[:, None]).sigmoid().T[..., None])
-        totals = torch.logaddexp(totals, sinks.float()[:, None])
+    totals = add_sinks(output, totals, sinks)
     return output.to(query.dtype).contiguous(), totals.contiguous(), query.new_zeros(2, dtype=torch.int64)
 
 
@@ -89,13 +87,6 @@ def _gradients(
     return [of_query.to(query.dtype).contiguous(), of_key.contiguous(), of_value.contiguous(), of_keys, of_values]
 
 
-@past_attention.register_fake
-def _(query: Tensor, key: Tensor, value: Tensor, *_: Any) -> tuple[Tensor, Tensor, Tensor]:
-    tokens, heads, _size = query.shape
-    totals, seed = query.new_empty((heads, tokens), dtype=torch.float32), query.new_empty(2, dtype=torch.int64)
-    return query.new_empty((tokens, heads, value.shape[2])), totals, seed
-
-
 @_gradients.register_fake
 def _(gradient: Tensor, *arguments: Any) -> list[Tensor]:
     return [tensor.new_empty(tensor.shape) for tensor in arguments[:5]]
@@ -113,6 +104,7 @@ def _backward(context: Any, gradient: Tensor, *_: Tensor) -> tuple[Any, ...]:
     return *_gradients(gradient, *saved, *context.rule), of_sinks, None, [None] * context.known, *[None] * 4
 
 
+past_attention.register_fake(empty_results)
 past_attention.register_autograd(_backward, setup_context=_save)
 
 

@@ -49,8 +49,8 @@ def _gradients(
     return attend_backward(gradient, query, key, value, output, totals, seed, bounds, bounds, rule)
 
 
-@row_attention.register_fake
-def _(query: Tensor, key: Tensor, value: Tensor, *_: Any) -> tuple[Tensor, Tensor, Tensor]:
+def empty_results(query: Tensor, key: Tensor, value: Tensor, *_: Any) -> tuple[Tensor, Tensor, Tensor]:
+    """Their shapes and types, for the compiler."""
     tokens, heads, _size = query.shape
     totals, seed = query.new_empty((heads, tokens), dtype=torch.float32), query.new_empty(2, dtype=torch.int64)
     return query.new_empty((tokens, heads, value.shape[2])), totals, seed
@@ -72,6 +72,7 @@ def _backward(context: Any, gradient: Tensor, *_: Tensor) -> tuple[Tensor | None
     return *_gradients(gradient, *saved, *context.rule), of_sinks, *[None] * 6
 
 
+row_attention.register_fake(empty_results)
 row_attention.register_autograd(_backward, setup_context=_save)
 
 
@@ -90,11 +91,7 @@ def attend(
         if rule.dropout:
             seed.random_()
         output, totals = forward_in_blocks(query, key, value, blocks_of(query, key, seed, bounds, key_bounds, rule))
-    if sinks is not None:
-        # A sink is one more score, whose value is zero. It only raises the softmax's denominator.
-        with_sinks = torch.logaddexp(totals, sinks.float()[:, None])
-        output.mul_((totals - with_sinks).exp().T[..., None])
-        totals = with_sinks
+    totals = add_sinks(output, totals, sinks)
     return output.contiguous(), totals.contiguous(), seed
 
 
@@ -120,6 +117,15 @@ def attend_backward(
         *tensors, *rows, rule.dropout, True, *state, **_flash_options(rule)
     )
     return of_query.contiguous(), of_key.contiguous(), of_value.contiguous()
+
+
+def add_sinks(output: Tensor, totals: Tensor, sinks: Tensor | None) -> Tensor:
+    """A sink is one more score, whose value is zero. Scales `output` in place, and returns the raised totals."""
+    if sinks is None:
+        return totals
+    with_sinks = torch.logaddexp(totals, sinks.float()[:, None])
+    output.mul_((totals - with_sinks).exp().T[..., None])
+    return with_sinks
 
 
 def sink_gradient(gradient: Tensor, output: Tensor, totals: Tensor, sinks: Tensor | None) -> Tensor | None:

@@ -49,12 +49,11 @@ def _engine(name: str, size: ModelSize, settings: Settings, resources: Resources
         lacking = ("host", "GPU") if host_bytes > resources.host_bytes else ("GPU",)
         return Outlook(name, host_bytes, gpu_bytes, lacking, 0, None, None)
 
-    def overflows(rows: int) -> bool:
-        return not fits(
-            size, replace(settings, batch_size=rows, wave_size=rows, checkpoint_interval=interval), resources
-        )
+    same_interval = replace(settings, checkpoint_interval=plan.policy.checkpoint_interval)
 
-    interval = settings.checkpoint_interval or plan.policy.checkpoint_interval
+    def overflows(rows: int) -> bool:
+        return not fits(size, replace(same_interval, batch_size=rows, wave_size=rows), resources)
+
     largest = 0 if lacking else bisect.bisect_left(range(1, MOST_ROWS + 1), True, key=overflows)
     times = pace(workload(size, settings, has_gpu=True), plan.policy, rates)
     return Outlook(name, plan.host_bytes, plan.device_bytes, lacking, largest, times.step, times.limit)
