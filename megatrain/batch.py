@@ -12,6 +12,7 @@ from megatrain.errors import InputError
 from megatrain.settings import Settings
 
 IGNORED = -100
+PADDING = 0  # the token that fills up short rows
 Tokens = NDArray[np.int64]
 
 
@@ -131,7 +132,7 @@ def split(batch: Batch, *, most_rows: int, most_tokens: int, seq_len: int, align
         groups.append((needed, [row]))
     return [
         MicroBatch(
-            _pad(batch.input_ids, rows, width, 0),
+            _pad(batch.input_ids, rows, width, PADDING),
             _pad(batch.labels, rows, width, IGNORED),
             tuple(batch.lengths[row] for row in rows),
         )

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import numba
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from megatrain.engine.state import UnitState
 from megatrain.settings import BETAS, EPSILON
@@ -14,6 +15,9 @@ _VARIANCE_KEEP = np.float32(BETAS[1])
 _VARIANCE_RATE = np.float32(1 - BETAS[1])
 _EPSILON = np.float32(EPSILON)
 MIXERS = (0x7FEB352D, 0x2C1B3C6D, 0x297A2D39)  # odd multipliers of a 32-bit hash
+
+Rows = NDArray[np.bool_]
+_ONE_ROW = np.ones(1, dtype=bool)
 
 # Python's error model would test every division for zero, which stops LLVM from vectorising the loop.
 _kernel = numba.njit(nogil=True, error_model="numpy")
@@ -28,23 +32,33 @@ class Coefficients(NamedTuple):
     shrink: float  # 1 - lr * weight_decay
 
 
-def update(state: UnitState, start: int, stop: int, coefficients: Coefficients, noise_seed: int = 0) -> None:
-    """Update elements `start` to `stop` of a unit. How a rounded one rounds depends on the seed and the place alone."""
+def update(
+    state: UnitState, start: int, stop: int, coefficients: Coefficients, noise_seed: int = 0, rows: Rows = _ONE_ROW
+) -> None:
+    """Update elements `start` to `stop` of a unit or, taking them as rows of equal length, only some `rows`.
+
+    How a rounded unit rounds depends on the seed and the place alone.
+    """
     assert state.gradient is not None
     factors = tuple(np.float32(value) for value in coefficients)
-    mean, variance = state.mean[start:stop].numpy(), state.variance[start:stop].numpy()
-    weights, gradient = state.weights[start:stop], state.gradient[start:stop]
-    first = np.uint32((noise_seed + start) % 2**32)
+    weights, gradient = state.weights, state.gradient
     if weights.dtype == torch.float32:
-        _update_whole(weights.numpy(), gradient.numpy(), mean, variance, factors)
-        if state.rounded:
-            _round_whole(weights.view(torch.int32).numpy(), first)
-        return
-    high, narrow_gradient = weights.view(torch.int16).numpy(), gradient.view(torch.int16).numpy()
-    if state.remainder is None:
-        _update_rounded(high, narrow_gradient, mean, variance, factors, first)
+        kernel = _update_whole_rounded if state.rounded else _update_whole
     else:
-        _update_split(high, state.remainder[start:stop].numpy(), narrow_gradient, mean, variance, factors)
+        kernel = _update_rounded if state.rounded else _update_split
+        weights, gradient = weights.view(torch.int16), gradient.view(torch.int16)
+    remainder = weights if state.remainder is None else state.remainder  # only the split kernel reads it
+    arrays = tuple(array[start:stop].numpy() for array in (weights, remainder, gradient, state.mean, state.variance))
+    _in_rows(kernel, rows, arrays, factors, np.uint32((noise_seed + start) % 2**32))
+
+
+@_kernel
+def _in_rows(kernel: Any, rows: Any, arrays: Any, factors: Any, first: Any) -> None:
+    weights, remainder, gradient, mean, variance = arrays
+    width = weights.size // rows.size
+    for row in np.flatnonzero(rows):
+        part = slice(row * width, (row + 1) * width)
+        kernel(weights[part], remainder[part], gradient[part], mean[part], variance[part], factors, first + part.start)
 
 
 @_kernel
@@ -57,13 +71,13 @@ def _adamw(weight: Any, gradient: Any, mean: Any, variance: Any, factors: Any) -
 
 
 @_kernel
-def _update_whole(weights: Any, gradient: Any, mean: Any, variance: Any, factors: Any) -> None:
+def _update_whole(weights: Any, _: Any, gradient: Any, mean: Any, variance: Any, factors: Any, first: Any) -> None:
     for i in range(weights.size):
         weights[i], mean[i], variance[i] = _adamw(weights[i], gradient[i], mean[i], variance[i], factors)
 
 
 @_kernel
-def _update_split(high: Any, low: Any, gradient: Any, mean: Any, variance: Any, factors: Any) -> None:
+def _update_split(high: Any, low: Any, gradient: Any, mean: Any, variance: Any, factors: Any, first: Any) -> None:
     for i in range(high.size):
         weight = np.int32((np.int32(high[i]) << 16) + low[i]).view(np.float32)
         widened = np.int32(np.int32(gradient[i]) << 16).view(np.float32)
@@ -83,7 +97,7 @@ def _noise(counter: Any) -> Any:
 
 
 @_kernel
-def _update_rounded(high: Any, gradient: Any, mean: Any, variance: Any, factors: Any, first: Any) -> None:
+def _update_rounded(high: Any, _: Any, gradient: Any, mean: Any, variance: Any, factors: Any, first: Any) -> None:
     for i in range(high.size):
         weight = np.int32(np.int32(high[i]) << 16).view(np.float32)
         widened = np.int32(np.int32(gradient[i]) << 16).view(np.float32)
@@ -92,6 +106,10 @@ def _update_rounded(high: Any, gradient: Any, mean: Any, variance: Any, factors:
 
 
 @_kernel
-def _round_whole(bits: Any, first: Any) -> None:
+def _update_whole_rounded(
+    weights: Any, _: Any, gradient: Any, mean: Any, variance: Any, factors: Any, first: Any
+) -> None:
+    _update_whole(weights, _, gradient, mean, variance, factors, first)
+    bits = weights.view(np.int32)
     for i in range(bits.size):
         bits[i] = np.int32(bits[i] + _noise(first + i)) >> 16 << 16

@@ -9,12 +9,12 @@ from torch import Tensor
 from transformers import PreTrainedConfig
 
 from megatrain.engine import routers
-from megatrain.engine.attention import MASK_FREE, PACKED, choose_attention, packed_arguments
+from megatrain.engine.attention import FAMILIES, MASK_FREE, PACKED, choose_attention, packed_arguments
 from megatrain.engine.footprint import ModelSize
 from megatrain.engine.probe import probe
 from megatrain.engine.skeleton import build_skeleton, find_layers, learned_positions, refuse
 from megatrain.engine.stand_ins import Arguments, StandIns
-from megatrain.engine.units import Entry, Unit, list_entries
+from megatrain.engine.units import Entry, Table, Unit, list_entries
 from megatrain.errors import InputError
 
 
@@ -69,7 +69,12 @@ class Decoder:
             self.head = Unit("head", [entry for entry in outer if entry in structure.after])
         self.units = list(dict.fromkeys([self.embedding, *self.layers, self.head]))  # in forward order
         self.parameters = sum(entry.placeholder.numel() for unit in self.units for entry in unit.entries)
-        self.vocabulary, self._embedding_size = self.model.get_input_embeddings().weight.shape
+        table = self.model.get_input_embeddings().weight
+        self.vocabulary, self._embedding_size = table.shape
+        # A tied head reads every row, and so might a model of a family that is not tested.
+        only_looked_up = self.head is not self.embedding and self.config.model_type in FAMILIES
+        if only_looked_up and self.embedding.entries[0].placeholder is table:
+            self.embedding.table = Table(*table.shape)
 
     def size(self) -> ModelSize:
         hidden, attention = self._structure.hidden_size, self.config._attn_implementation

@@ -2,6 +2,7 @@
 
 import math
 import os
+import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
@@ -9,11 +10,12 @@ from dataclasses import asdict
 from functools import partial
 from typing import Any, Self
 
+import numpy as np
 import torch
 from torch import Tensor
 from transformers import PreTrainedConfig
 
-from megatrain.batch import Batch, check_vocabulary, split_for
+from megatrain.batch import PADDING, Batch, check_vocabulary, split_for
 from megatrain.engine.decoder import Decoder
 from megatrain.engine.experts import group_experts
 from megatrain.engine.gradients import Gradients
@@ -30,9 +32,11 @@ from megatrain.engine.sliced_passes import SlicedPasses
 from megatrain.engine.slots import WeightSlots
 from megatrain.engine.state import UnitState
 from megatrain.engine.streams import Streams
+from megatrain.engine.timeline import Span
 from megatrain.engine.units import Unit
 from megatrain.engine.weights import Weights, open_weights
 from megatrain.errors import InputError, MegaTrainError, Unsupported, require_range
+from megatrain.lanes import UPDATE_WAIT
 from megatrain.machine import free_host_bytes, usable_cores
 from megatrain.settings import Settings
 from megatrain.system import StepResult
@@ -85,8 +89,8 @@ class Engine:
             self._states = self._load(source)
             move_buffers(decoder.model, device)
             self._streams = Streams(device)
-            # One core stays free to feed the GPU.
-            self._optimizer = Optimizer(self._states, settings, threads=max(1, usable_cores() - has_gpu))
+            threads = max(1, usable_cores() - has_gpu)  # one core stays free to feed the GPU
+            self._optimizer = Optimizer(self._states, settings, threads, self._streams.timeline)
             self._slots = WeightSlots(settings.weight_slots, self._states, self._optimizer, self._streams)
             self._gradients = Gradients(settings.gradient_slots, self._states, self._streams)
             self._shelf = Shelf(self.plan.shelf_bytes // decoder.dtype.itemsize, decoder.dtype, self._streams)
@@ -136,8 +140,14 @@ class Engine:
     def flush(self) -> None:
         """Return once every update has been applied."""
         self._require_open()
+        start = time.perf_counter()
         self._optimizer.flush()
+        self._streams.timeline.add(UPDATE_WAIT, "flush", start, time.perf_counter())
         self._streams.drain()
+
+    def timeline(self) -> list[Span]:
+        """What each stream and the update did, and what the arithmetic waited for, since the last batch came in."""
+        return self._streams.timeline.spans()
 
     def named_weights(self) -> Iterator[tuple[str, Tensor]]:
         """fp32 copies of the weights on the CPU, made one unit at a time. A tied weight comes once."""
@@ -230,6 +240,8 @@ class Engine:
         """Send the batch through the model, and return its loss."""
         self._check(batch)
         self._pending = None
+        self._streams.timeline.clear()
+        self._hurry_rows(batch)
         decoder, policy, router_loss = self._decoder, self.plan.policy, self._router_loss
         one_thread = torch.autograd.set_multithreading_enabled(False)  # handing over short graphs only costs time
         with one_thread, self._on_device(), own_random_state(self.device), torch.enable_grad():
@@ -252,6 +264,11 @@ class Engine:
                 self._streams.drain()  # or the update would read gradients that are still on their way
                 self._shelf.clear()
             return passes.loss_sum.item() / batch.targets + (router_loss.value() if router_loss else 0)
+
+    def _hurry_rows(self, batch: Batch) -> None:
+        looked_up = np.zeros(self._decoder.vocabulary, dtype=bool)
+        looked_up[np.concatenate([[PADDING], *batch.input_ids]).astype(int)] = True
+        self._optimizer.hurry(self._decoder.embedding, looked_up)
 
     def _tell(self, visit: Visit) -> None:
         if self.watch and visit.layer >= 0:

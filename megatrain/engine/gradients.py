@@ -65,16 +65,16 @@ class Gradients:
 
         assert state.gradient is not None
         slot = next(self._slots)
-        outgoing = slot.buffer[: unit.size]
+        outgoing, name = slot.buffer[: unit.size], f"gradient of {unit.name}"
         free = slot.released
         if unit in self._stored:
             # Fetch the earlier contributions, once they have reached the host and the slot's last load has left.
-            free = streams.upload(outgoing, state.gradient, self._stored[unit], free)
+            free = streams.upload(outgoing, state.gradient, self._stored[unit], free, name=name)
         yield add
         streams.compute_after(free)  # or this would overwrite a gradient that is still being copied
         self._finish(unit, total, outgoing)
         # Without the event, the download would take the slot before the gradient is in it.
-        slot.released = self._stored[unit] = streams.download(state.gradient, outgoing, streams.computed())
+        slot.released = self._stored[unit] = streams.download(state.gradient, outgoing, streams.computed(), name=name)
 
     def _finish(self, unit: Unit, total: Tensor, stored: Tensor) -> None:
         if unit in self._stored:

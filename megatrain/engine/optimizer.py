@@ -1,31 +1,51 @@
-"""Runs the update in the background, in forward order, so that the next forward pass can start behind it."""
+"""Runs the update in the background, in forward order, so that the next forward pass can start behind it.
+
+Of a table that is only looked up, a forward pass needs just its batch's rows. Those go first, and the others last.
+"""
 
 import math
-from collections.abc import Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import NamedTuple
 
-import torch
+import numpy as np
 
 from megatrain.engine import adamw_cpu
-from megatrain.engine.adamw_cpu import Coefficients
+from megatrain.engine.adamw_cpu import Coefficients, Rows
 from megatrain.engine.seeds import seed_at
 from megatrain.engine.state import UnitState
-from megatrain.engine.units import Unit
+from megatrain.engine.timeline import Timeline
+from megatrain.engine.units import Table, Unit
+from megatrain.engine.workers import Job, Workers
+from megatrain.lanes import UPDATE
 from megatrain.settings import BETAS, Settings
 
-CHUNK = 2**22  # elements in one task: long against the hand-over, and short enough that all threads share a layer
+CHUNK = 2**22  # elements in one job: long against the hand-over, and short enough that all threads share a layer
+_FIRST, _IN_ORDER, _LAST = range(3)
+
+
+class _Deferred(NamedTuple):
+    """A job for those rows of a stretch of a table that no batch has asked for."""
+
+    job: Job
+    stretch: slice
+    rows: Rows
+    update: Callable[[Rows], None]
 
 
 class Optimizer:
     """AdamW with global-norm clipping. `states` must be in forward order."""
 
-    def __init__(self, states: dict[Unit, UnitState], settings: Settings, threads: int) -> None:
+    def __init__(
+        self, states: dict[Unit, UnitState], settings: Settings, threads: int, timeline: Timeline | None = None
+    ) -> None:
         self.steps = 0
         self._states = states
         self._settings = settings
-        self._tasks: dict[Unit, list[Future[None]]] = {unit: [] for unit in states}
-        # Moments of rarely used rows decay into denormal numbers, which slow the kernel tenfold.
-        self._pool = ThreadPoolExecutor(threads, "adamw", initializer=torch.set_flush_denormal, initargs=(True,))
+        self._timeline = timeline
+        self._jobs: dict[Unit, list[Job]] = {unit: [] for unit in states}
+        self._deferred: dict[Unit, list[_Deferred]] = {unit: [] for unit in states}
+        self._workers = Workers(threads)
 
     def start(self, lr: float, grad_norm: float) -> None:
         """Begin an update. Every gradient must have arrived, and no upload may be in flight."""
@@ -37,6 +57,7 @@ class Optimizer:
             variance_scale=1 / math.sqrt(1 - BETAS[1] ** self.steps),
             shrink=1 - lr * self._settings.weight_decay,
         )
+        tables = []
         for index, (unit, state) in enumerate(self._states.items()):
             noise_seed = seed_at(self._settings.seed, self.steps, index)
             if state.weights.is_cuda:
@@ -45,32 +66,78 @@ class Optimizer:
                 for span in _spans(unit, coefficients, unit.size):
                     adamw_gpu.update(state, *span, noise_seed)
             else:
-                spans = _spans(unit, coefficients, CHUNK)
-                self._tasks[unit] = [self._pool.submit(adamw_cpu.update, state, *span, noise_seed) for span in spans]
+                spans = _spans(unit, coefficients, CHUNK, without=unit.table)
+                work = (partial(adamw_cpu.update, state, *span, noise_seed) for span in spans)
+                self._jobs[unit] = [self._workers.submit(_IN_ORDER, each) for each in work]
+                tables += [(unit, unit.table, noise_seed)] if unit.table else []
+        for unit, table, noise_seed in tables:
+            self._deferred[unit] = list(self._defer(self._states[unit], table, coefficients, noise_seed))
         for unit, state in self._states.items():
             if state.resident:
-                self.wait(unit)  # only a run without a GPU has tasks for resident units
+                self.wait(unit)  # only a run without a GPU has jobs for resident units
                 state.gradient = None
 
-    def is_done(self, unit: Unit) -> bool:
-        return all(task.done() for task in self._tasks[unit])
+    def hurry(self, unit: Unit, looked_up: Rows) -> None:
+        """Update these rows of the unit's table before anything else."""
+        later = []
+        for part in self._deferred[unit]:
+            wanted = part.rows & looked_up[part.stretch]
+            if not wanted.any():
+                later.append(part)
+            elif part.job.cancel():
+                self._jobs[unit].append(self._workers.submit(_FIRST, partial(part.update, wanted)))
+                others = part.rows & ~wanted
+                later.append(part._replace(job=self._workers.submit(_LAST, partial(part.update, others)), rows=others))
+            else:
+                self._jobs[unit].append(part.job)
+        self._deferred[unit] = later
 
-    def wait(self, unit: Unit) -> None:
-        """Block until the unit is updated. A worker's error is raised here, and again at every later call."""
-        for task in self._tasks[unit]:
-            task.result()
-        self._tasks[unit] = []
+    def is_done(self, unit: Unit) -> bool:
+        """Whether all is updated but the rows of a table that were not hurried."""
+        return all(job.done() for job in self._jobs[unit])
+
+    def wait(self, unit: Unit, whole: bool = True) -> float:
+        """Block until the unit is updated, or only until it `is_done`. Returns the time at which that came true.
+
+        A worker's error is raised here, and again at every later call.
+        """
+        ended = self._finish(unit.name, self._jobs[unit])
+        self._jobs[unit] = []
+        if whole:
+            ended = max(ended, self._finish(f"{unit.name}, other rows", [part.job for part in self._deferred[unit]]))
+            self._deferred[unit] = []
+        return ended
 
     def flush(self) -> None:
         for unit in self._states:
             self.wait(unit)
 
     def close(self) -> None:
-        self._pool.shutdown(cancel_futures=True)
+        self._workers.close()
+
+    def _defer(
+        self, state: UnitState, table: Table, coefficients: Coefficients, noise_seed: int
+    ) -> Iterator[_Deferred]:
+        count = max(1, CHUNK // table.width)
+        for first in range(0, table.rows, count):
+            end = min(first + count, table.rows)
+            update = partial(adamw_cpu.update, state, first * table.width, end * table.width, coefficients, noise_seed)
+            rows = np.ones(end - first, dtype=bool)
+            yield _Deferred(self._workers.submit(_LAST, partial(update, rows)), slice(first, end), rows, update)
+
+    def _finish(self, name: str, jobs: list[Job]) -> float:
+        if not jobs:
+            return -math.inf
+        starts, ends = zip(*(job.result() for job in jobs), strict=True)
+        if self._timeline:
+            self._timeline.add(UPDATE, name, min(starts), max(ends))
+        return max(ends)
 
 
-def _spans(unit: Unit, coefficients: Coefficients, most: int) -> Iterator[tuple[int, int, Coefficients]]:
-    parts = ((0, unit.decayed_size, coefficients), (unit.decayed_size, unit.size, coefficients._replace(shrink=1.0)))
-    for first, end, factors in parts:
+def _spans(
+    unit: Unit, coefficients: Coefficients, most: int, without: Table | None = None
+) -> Iterator[tuple[int, int, Coefficients]]:
+    decayed = (without.rows * without.width if without else 0, unit.decayed_size, coefficients)
+    for first, end, factors in (decayed, (unit.decayed_size, unit.size, coefficients._replace(shrink=1.0))):
         for start in range(first, end, most):
             yield start, min(start + most, end), factors

@@ -12,6 +12,7 @@ from megatrain.engine.gradients import Gradients, ignore
 from megatrain.engine.passes import Bound, Flow, Passes
 from megatrain.engine.slots import WeightSlots
 from megatrain.engine.units import Unit
+from megatrain.lanes import COMPUTE
 
 
 class Visit(NamedTuple):
@@ -81,9 +82,12 @@ def run_step(
         for visit in route:
             if watch:
                 watch(visit)
+            name = f"{visit.run.__name__}: {visit.unit.name}"
             with (
-                record_function(f"{visit.run.__name__}: {visit.unit.name}"),
-                slots.bound(visit.unit) as parameters,
+                record_function(name),
+                # A gradient takes the place of the last one, which the update of every row must have read by then.
+                slots.bound(visit.unit, whole=visit.yields_gradient) as parameters,
+                slots.timeline.working(COMPUTE, name),
                 gradients.collecting(visit.unit) if visit.yields_gradient else nullcontext(ignore) as add,
             ):
                 for flow in wave:

@@ -37,7 +37,7 @@ class Shelf:
         start = self._used if self._stored else 0
         self._used = start + hidden.numel()
         place = self._memory[start : self._used].view(hidden.shape)
-        stored = self._streams.download(place, hidden, self._streams.computed())
+        stored = self._streams.download(place, hidden, self._streams.computed(), name=f"input of layer {layer}")
         self._stored[layer].append((place, stored))
         self._leaving = (hidden, stored)
 
@@ -60,4 +60,5 @@ class Shelf:
             del self._stored[layer]
         hidden = torch.empty_like(place, device=self._streams.device)
         # Queued kernels may still use the memory that the allocator has just handed out again.
-        return hidden, self._streams.upload(hidden, place, stored, self._streams.computed())
+        after = (stored, self._streams.computed())
+        return hidden, self._streams.upload(hidden, place, *after, name=f"input of layer {layer}")

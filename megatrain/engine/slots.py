@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from megatrain.engine.optimizer import Optimizer
 from megatrain.engine.state import UnitState
 from megatrain.engine.streams import Event, Streams
+from megatrain.engine.timeline import Timeline
 from megatrain.engine.units import Unit
 
 
@@ -46,6 +47,10 @@ class WeightSlots:
         self._waiting: deque[_Booking] = deque()  # not yet uploaded
         self._issued: deque[_Booking] = deque()  # uploaded or on their way, and not yet released
 
+    @property
+    def timeline(self) -> Timeline:
+        return self._streams.timeline
+
     def expect(self, order: Sequence[Unit]) -> None:
         """Book a slot for every visit of a step.
 
@@ -62,14 +67,18 @@ class WeightSlots:
                 holds[slot] = unit
 
     @contextmanager
-    def bound(self, unit: Unit) -> Iterator[list[nn.Parameter]]:
-        """Bind the next expected unit to its weights on the compute device."""
+    def bound(self, unit: Unit, whole: bool = True) -> Iterator[list[nn.Parameter]]:
+        """Bind the next expected unit to its weights on the compute device.
+
+        Unless it must be `whole`, rows of its table that the batch does not look up may still await their update.
+        """
         state = self._states[unit]
-        self._optimizer.wait(unit)  # or the layer would compute with half-updated weights
-        self._prefetch()
-        slot = None if state.resident else self._issued[0].slot
-        if slot:
-            self._streams.compute_after(slot.filled)  # or it would read the slot's previous unit
+        with self.timeline.waiting(unit.name) as wait:
+            wait.updated_at = self._optimizer.wait(unit, whole)  # or the layer would compute with half-updated weights
+            self._prefetch()
+            slot = None if state.resident else self._issued[0].slot
+            if slot:
+                self._streams.compute_after(slot.filled)  # or it would read the slot's previous unit
         try:
             yield unit.bind(slot.buffer if slot else state.weights)
         finally:
@@ -90,5 +99,6 @@ class WeightSlots:
                 return
             if booking.upload:
                 # Without `released`, the upload would overwrite weights that queued kernels have yet to read.
-                slot.filled = self._streams.upload(slot.buffer[: unit.size], self._states[unit].weights, slot.released)
+                weights = self._states[unit].weights
+                slot.filled = self._streams.upload(slot.buffer[: unit.size], weights, slot.released, name=unit.name)
             self._issued.append(self._waiting.popleft())

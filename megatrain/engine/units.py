@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -44,12 +45,20 @@ def list_entries(model: nn.Module) -> list[Entry]:
     return list(entries.values())
 
 
+class Table(NamedTuple):
+    """A matrix at the start of a unit, under weight decay, of which a pass reads only its tokens' rows."""
+
+    rows: int
+    width: int
+
+
 class Unit:
     """The layout of a unit. Parameters under weight decay come first, so one index tells the two kinds apart."""
 
     def __init__(self, name: str, entries: list[Entry]) -> None:
         self.name = name
         self.entries = sorted(entries, key=lambda entry: not entry.decays)
+        self.table: Table | None = None
         self.offsets: list[int] = []
         self.decayed_size = end = 0
         for entry in self.entries:

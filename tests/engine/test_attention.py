@@ -106,16 +106,17 @@ def test_packed_rows_give_the_plain_loss_and_gradients(tmp_path, family):
             assert_same_loss_and_gradients(engine, model, uneven_batch(seed))
 
 
-@pytest.mark.parametrize("family", sorted(attention.FAMILIES - FAMILIES.keys()))
-def test_every_further_listed_family_can_be_packed_and_sliced(tmp_path, family):
-    """The long row is sliced, and the two short ones share a line."""
+def further_changes(family):
     known = AutoConfig.for_model(family).to_dict()
     sizes = {"intermediate_size": 48, "num_key_value_heads": 2, "head_dim": 8, "sliding_window": 3, "num_experts": 8}
     sizes |= {"moe_intermediate_size": 8, "shared_expert_intermediate_size": 8}
-    changes = {key: value for key, value in sizes.items() if key in known} | {
-        key: 0.0 for key in known if "drop" in key
-    }
-    model = saved_model(tmp_path, family, num_hidden_layers=4, **changes)
+    return {key: value for key, value in sizes.items() if key in known} | {key: 0.0 for key in known if "drop" in key}
+
+
+@pytest.mark.parametrize("family", sorted(attention.FAMILIES - FAMILIES.keys()))
+def test_every_further_listed_family_can_be_packed_and_sliced(tmp_path, family):
+    """The long row is sliced, and the two short ones share a line."""
+    model = saved_model(tmp_path, family, num_hidden_layers=4, **further_changes(family))
     batch = Batch([range(3, 17), range(20, 24), range(30, 34)])
     with cpu_engine(tmp_path, pack=True, slice_tokens=8) as engine:
         assert_same_loss_and_gradients(engine, model, batch)

@@ -63,9 +63,9 @@ def test_forward_starts_while_later_units_are_still_being_updated(monkeypatch):
 def test_a_layer_is_uploaded_at_most_twice_whatever_the_batch(monkeypatch, micro_batch_size):
     upload, uploads = Streams.upload, Counter()
 
-    def counted(self, target, source, *after):
+    def counted(self, target, source, *after, **named):
         uploads[source.data_ptr()] += 1
-        return upload(self, target, source, *after)
+        return upload(self, target, source, *after, **named)
 
     monkeypatch.setattr(Streams, "upload", counted)
     with cpu_engine(small_config(), placement="host", micro_batch_size=micro_batch_size, kept_layers=0) as streamed:

@@ -12,15 +12,20 @@ from tests.reference import cpu_engine, small_config, uneven_batch
 
 def work_of_two_steps(monkeypatch, **settings):
     """Elements copied and updated, the sets of state, and whether any weight has changed."""
-    work, copy, update = [], Streams._copy, adamw_cpu.update
+    work, copy, in_rows, updated = [], Streams._copy, adamw_cpu._in_rows, []
+
+    def counted(kernel, rows, arrays, *others):
+        updated.append(arrays[0].size // rows.size * rows.sum())
+        in_rows(kernel, rows, arrays, *others)
+
     with monkeypatch.context() as patch:
         patch.setattr(Streams, "_copy", lambda *given: work.append(("copy", given[2].numel())) or copy(*given))
-        patch.setattr(adamw_cpu, "update", lambda *given: work.append(("update", given[1:3])) or update(*given))
+        patch.setattr(adamw_cpu, "_in_rows", counted)
         with cpu_engine(small_config(num_hidden_layers=7), placement="host", lr=0.1, **settings) as engine:
             before = dict(engine.named_weights())
             assert not any(engine.step(uneven_batch(step)).skipped for step in range(2))
             moved = any(not torch.equal(weights, before[name]) for name, weights in engine.named_weights())
-            return Counter(work), len(set(engine._states.values())), moved
+            return (Counter(work), sum(updated)), len(set(engine._states.values())), moved
 
 
 @pytest.mark.parametrize("choices", [{}, {"weights": "bf16", "dtype": "bf16"}])

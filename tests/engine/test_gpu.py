@@ -86,7 +86,7 @@ def delay(monkeypatch, stream):
     """Hold one stream back before each of its jobs. An upload's slot holds NaN meanwhile."""
     copy, compute_after = Streams._copy, Streams.compute_after
 
-    def late_copy(self, on, target, source, after):
+    def late_copy(self, on, target, source, after, label):
         if on is getattr(self, f"_{stream}"):
             for event in filter(None, after):
                 on.wait_event(event)
@@ -94,7 +94,7 @@ def delay(monkeypatch, stream):
                 if target.is_cuda:
                     target.fill_(torch.nan)
                 torch.cuda._sleep(DELAY_CYCLES)
-        return copy(self, on, target, source, after)
+        return copy(self, on, target, source, after, label)
 
     def late_compute(self, event):
         compute_after(self, event)
@@ -133,3 +133,20 @@ def test_the_delays_would_expose_a_missing_wait(monkeypatch, stream):
 def test_host_state_is_pinned_where_it_lies():
     with Engine(small_config(), Settings(batch_size=2, seq_len=8, placement="host")) as engine:
         assert all(state.weights.is_pinned() and state.gradient.is_pinned() for state in engine._states.values())
+
+
+def test_memory_grows_with_depth_only_by_the_kept_inputs():
+    def peak_bytes(layers):
+        config = small_config(**{**WIDE, "hidden_size": 1024, "intermediate_size": 4096}, num_hidden_layers=layers)
+        settings = Settings(batch_size=8, seq_len=256, placement="host", checkpoint_interval=1, compile=False)
+        with Engine(config, settings) as engine:
+            engine.step(Batch(np.ones((8, 256), dtype=int)))
+            before = torch.cuda.memory_allocated()
+            torch.cuda.reset_peak_memory_stats()
+            engine.step(Batch(np.ones((8, 256), dtype=int)))
+            peak = torch.cuda.max_memory_allocated()
+        return before - torch.cuda.memory_allocated(), peak - before
+
+    (held, peak), (deep_held, deep_peak) = peak_bytes(4), peak_bytes(24)
+    assert deep_held == pytest.approx(held, rel=0.02)
+    assert deep_peak - peak == pytest.approx(20 * 8 * 256 * 1024 * 2, rel=0.05)
