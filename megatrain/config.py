@@ -127,6 +127,7 @@ class MeasureConfig:
     exact_match: bool = False
     answer_tokens: int = 512
     warmup_tokens: int | None = None
+    timeline: bool = False
 
 
 @dataclass

@@ -17,6 +17,7 @@ import torch
 import transformers
 
 from megatrain.bench.flops import FlopCounter, paper_flops_per_token
+from megatrain.bench.profile import TIMELINE_STEPS, step_split, timeline_rows
 from megatrain.config import Config, parse_config
 from megatrain.engine.engine import Engine
 from megatrain.errors import DoesNotFit, MegaTrainError, Unsupported, first_line
@@ -94,6 +95,7 @@ def _train(config: Config, report: Report, scratch: Path, micro_batch_limit: int
         system.watch = _once_a_second(lambda place: report(place=place))
     plan = system.describe()
     report(plan=plan, paper_flops_per_token=paper_flops_per_token(job.decoder, job.config), **_peaks())
+    origin = time.perf_counter()
     try:
         for event in training.events(system):
             if isinstance(event, Step):
@@ -102,6 +104,7 @@ def _train(config: Config, report: Report, scratch: Path, micro_batch_limit: int
                 report(
                     step={**asdict(event.result), **counts, **timing},
                     last_update_seconds=event.update_seconds,
+                    **(_profile(system, event, job.config, origin) if isinstance(system, Engine) else {}),
                     **_peaks(),
                 )
             elif isinstance(event, Evaluation):
@@ -114,6 +117,13 @@ def _train(config: Config, report: Report, scratch: Path, micro_batch_limit: int
             report(micro_batch_too_large=plan["micro_batch_size"])
         raise
     return training.stopped
+
+
+def _profile(engine: Engine, step: Step, config: Config, origin: float) -> dict[str, Any]:
+    assert config.train.steps is not None
+    spans = engine.timeline()
+    shown = spans if config.measure.timeline and step.number > config.train.steps - TIMELINE_STEPS else []
+    return {"split": step_split(spans, step.seconds), "timeline": timeline_rows(shown, step.number, origin)}
 
 
 def _once_a_second(tell: Callable[[str], None]) -> Callable[[str], None]:

@@ -53,6 +53,10 @@ class Record:
     step_seconds: list[float] = field(default_factory=list)
     step_tokens: list[int] = field(default_factory=list)
     step_flops: list[int] = field(default_factory=list)
+    compute_seconds: list[float] = field(default_factory=list)
+    update_wait_seconds: list[float] = field(default_factory=list)
+    transfer_wait_seconds: list[float] = field(default_factory=list)
+    timeline: list[dict[str, Any]] = field(default_factory=list)
 
     def update(self, fields: dict[str, Any]) -> None:
         """Take in one of the child's reports."""
@@ -62,6 +66,11 @@ class Record:
             elif name == "evaluation":
                 self.eval_steps.append(value["step"])
                 self.eval_losses.append(value["loss"])
+            elif name == "split":
+                for part, seconds in value.items():
+                    getattr(self, f"{part}_seconds").append(seconds)
+            elif name == "timeline":
+                self.timeline += value
             elif name == "environment":
                 self.environment.update(value)
             elif name not in _ONLY_SHOWN:

@@ -10,6 +10,7 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
+from megatrain.bench import trace
 from megatrain.bench.display import Display
 from megatrain.bench.environment import describe_environment, machine_id
 from megatrain.bench.metrics import Metrics
@@ -24,7 +25,7 @@ _UNNAMED_AT_DEFAULT = {
     "system": ("weights", "offloaded_layers", "slice_tokens"),
     "model": ("fold", "router_loss", "rope_type", "rope_factor", "rope_theta"),
     "data": ("holdout", "pack"),
-    "measure": ("exact_match", "answer_tokens", "warmup_tokens"),
+    "measure": ("exact_match", "answer_tokens", "warmup_tokens", "timeline"),
 }
 
 
@@ -34,6 +35,8 @@ def supervise(config: Config, in_sweep: bool) -> tuple[str, Path]:
     disk_dir = config.system.disk_dir
     disk = writable(disk_dir, f"system.disk_dir={disk_dir}") if disk_dir else folder
     metrics_dir = writable(config.metrics_dir, f"metrics_dir={config.metrics_dir}") if config.metrics_dir else None
+    wants_trace = config.measure.timeline
+    traces = writable(folder.parent / trace.FOLDER, f"results_dir={config.results_dir}") if wants_trace else None
     if config.skip_done and (done := _find_result(folder, _request_id(config))):
         print(f"Already done: {done[1]}", flush=True)
         return done
@@ -51,6 +54,9 @@ def supervise(config: Config, in_sweep: bool) -> tuple[str, Path]:
             print(f"A micro-batch of {rows} rows ran out of GPU memory. Starting again with fewer.", flush=True)
             too_large.append(rows)
     path = record.write(folder)
+    if traces and record.timeline:
+        trace.write_trace(record.timeline, traces / path.name)
+        print(f"Timeline, for Perfetto: {traces / path.name}", flush=True)
     display.summarise(path)
     return record.status, path
 

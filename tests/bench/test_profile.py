@@ -1,0 +1,94 @@
+"""The split of a step, and the timeline. Delays are planted, so no test depends on the machine's speed."""
+
+import json
+import time
+from itertools import pairwise
+
+import pytest
+import torch
+
+from megatrain import Engine, Settings, lanes
+from megatrain.bench.profile import step_split
+from megatrain.engine import adamw_cpu
+from megatrain.engine.optimizer import Optimizer
+from megatrain.report.report import write_report
+from tests.command import QUICK, read_records, run_command, run_in_process
+from tests.engine.test_gpu import delay
+from tests.engine.test_update import DEVICES
+from tests.reference import ROWS, WIDTH, small_config, uneven_batch
+from tests.report.test_report import table
+
+
+def streamed_engine(device, **choices):
+    return Engine(small_config(), Settings(batch_size=ROWS, seq_len=WIDTH, placement="host", device=device, **choices))
+
+
+def longest(spans, *among):
+    return max((span for span in spans if span.lane in among), key=lambda span: span.end - span.start)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_late_update_is_booked_as_a_wait_for_that_unit(monkeypatch, device):
+    update, wait = adamw_cpu.update, Optimizer.wait
+    with streamed_engine(device) as engine:
+        engine.step(uneven_batch(0))
+        engine.flush()
+        head, asked_at = engine._decoder.head, []
+
+        def noted(self, unit, whole=True):
+            asked_at.extend([time.perf_counter()] * (unit is head))
+            return wait(self, unit, whole)
+
+        def late(state, *span):
+            while state is engine._states[head] and not (asked_at and time.perf_counter() > asked_at[0] + 1):
+                time.sleep(0.01)
+            update(state, *span)
+
+        engine.backward(uneven_batch(1))
+        monkeypatch.setattr(adamw_cpu, "update", late)
+        monkeypatch.setattr(Optimizer, "wait", noted)
+        engine.update()
+        engine.backward(uneven_batch(2))
+        spans, now = engine.timeline(), time.perf_counter()
+    waited = longest(spans, lanes.UPDATE_WAIT)
+    assert waited.name == "head"
+    assert asked_at[0] + 0.99 < waited.end < now
+    assert step_split(spans, 10)["update_wait"] > 0.9
+    assert next(span.start for span in spans if span.name == "loss: head") >= waited.end - 1e-4
+
+
+@pytest.mark.gpu
+def test_a_late_upload_is_booked_as_a_wait_for_transfers(monkeypatch):
+    with streamed_engine("cuda", overlap_update=False) as engine:
+        engine.step(uneven_batch(0))
+        delay(monkeypatch, "uploads")
+        torch.cuda.synchronize()
+        engine.backward(uneven_batch(1))
+        split = step_split(engine.timeline(), 10)
+    assert split["update_wait"] == 0
+    assert split["transfer_wait"] > 0.2
+
+
+def test_every_step_of_the_engine_is_split_and_no_timeline_is_kept_unasked():
+    record = run_in_process(*QUICK, "system.placement=host", "system.overlap_update=false")
+    parts = (record.compute_seconds, record.update_wait_seconds, record.transfer_wait_seconds)
+    assert [sum(step) for step in zip(*parts, strict=True)] == pytest.approx(record.step_seconds)
+    assert min(min(part) for part in parts) > 0
+    assert not record.timeline
+
+
+def test_a_timeline_reaches_perfetto_and_the_report(tmp_path, capsys):
+    done = run_command(tmp_path, *QUICK, "system.placement=host", "measure.timeline=true")
+    (record,), (trace,) = read_records(tmp_path), tmp_path.glob("results/timelines/*.json")
+    assert trace.name in done.stdout
+    assert {span["step"] for span in record["timeline"]} == {2, 3}
+    assert {span["lane"] for span in record["timeline"]} == set(lanes.LANES)
+    spans = [event for event in json.loads(trace.read_text())["traceEvents"] if event["ph"] == "X"]
+    assert len(spans) == len(record["timeline"])
+    assert all(one["ts"] + one["dur"] <= then["ts"] for one, then in pairwise(spans) if one["tid"] == then["tid"])
+
+    write_report(tmp_path / "results")
+    assert "Skipped" not in capsys.readouterr().err
+    (row,) = table(tmp_path / "results", "step_split")
+    assert float(row["Compute"]) == pytest.approx(sum(record["compute_seconds"][1:]) / 2, abs=1e-3)
+    assert lanes.UPDATE_WAIT in (tmp_path / "results/report/step_split.svg").read_text()
