@@ -18,6 +18,7 @@ EXPERIMENTS = {
     "depth": (["model.layers=1,3"], 2),
     "width": (["model.width=1,1.5", "model.layers=2"], 2),
     "long_context": (["train.seq_len=32,64"], 2),
+    "context_reach": (["system=megatrain,native"], 2),
     "small_gpu": (["system=zero3"], 2),
     "host_memory": ([], 1),
     "throughput": (["system=megatrain,megatrain_auto"], 2),
@@ -61,6 +62,8 @@ def test_experiments_use_host_placement_and_the_papers_batches():
     assert composed("experiment=throughput", "system=megatrain_auto").system.placement == "auto"
     batches = [composed("experiment=long_context", f"train.seq_len={2**n}").train.batch_size for n in (10, 13, 15, 19)]
     assert batches == [158, 25, 6, 1]
+    reach = [composed("experiment=context_reach", "model=7b", f"train.seq_len={2**n}") for n in (15, 17, 19)]
+    assert [(each.train.batch_size, each.measure.warmup_tokens) for each in reach] == [(6, None), (1, None), (1, 65536)]
     assert composed("experiment=small_gpu", "model=7b").train.batch_size == 5
     assert composed("experiment=ablation", "ablation=interval_4").system.checkpoint_interval == 4
 

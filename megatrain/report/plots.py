@@ -11,6 +11,7 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from megatrain.lanes import LANES
 from megatrain.report.cells import HEADINGS, PAPER, PROJECTED, number, step_spread
 from megatrain.report.paper import Shape
 
@@ -34,6 +35,7 @@ _COLOURS = {
     "infinity": "#8c6d31",
     "fsdp": "#009e73",
 }
+_LANE_COLOURS = ("#0b62b8", "#d55e00", "#e69f00", "#009e73", "#56b4e9", "#7b5cd6")
 
 Panel = tuple[str, list[str], pd.DataFrame]  # a title, a label for each bar, and its runs
 
@@ -78,6 +80,25 @@ def loss_plot(groups: Sequence[tuple[str, pd.DataFrame]]) -> bytes | None:
         axes.set(xlabel="Step", ylabel="Training loss")
         axes.set_title(_fitted(title, 100), loc="left", fontsize=9, weight="bold")
         axes.legend(frameon=False)
+    return _svg(figure)
+
+
+@matplotlib.rc_context(_STYLE)
+def timeline_plot(timelines: Sequence[tuple[str, list[tuple[str, float, float]]]]) -> bytes | None:
+    """Each has a title, and spans of a lane, a start and an end. A lane's spans alternate in shade."""
+    timelines = timelines[:MOST_PANELS]
+    if not timelines:
+        return None
+    figure = Figure(figsize=(10, 2.1 * len(timelines)), layout="constrained")
+    for axes, (title, spans) in zip(figure.subplots(len(timelines), squeeze=False)[:, 0], timelines, strict=True):
+        origin = min(start for _, start, _ in spans)
+        for place, (lane, colour) in enumerate(zip(LANES, _LANE_COLOURS, strict=True)):
+            bars = sorted((start - origin, end - start) for name, start, end in spans if name == lane)
+            axes.broken_barh(bars, (place - 0.4, 0.8), facecolors=[colour, f"{colour}99"], linewidth=0)
+        axes.set_yticks(range(len(LANES)), LANES)
+        axes.set(xlabel="Seconds", xlim=(0, None), ylim=(len(LANES) - 0.4, -0.6))
+        axes.set_title(_fitted(title, 110), loc="left", fontsize=9, weight="bold")
+        axes.tick_params(axis="y", length=0)
     return _svg(figure)
 
 

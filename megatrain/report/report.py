@@ -8,7 +8,7 @@ import pandas as pd
 
 from megatrain.bench.record import RESULTS
 from megatrain.errors import InputError
-from megatrain.report import accuracy, claims, formats
+from megatrain.report import accuracy, claims, formats, profiles, reach
 from megatrain.report.cells import Table
 from megatrain.report.comparison import comparison_table, groups, problems_table
 from megatrain.report.paper import CITATION, SHAPES
@@ -43,7 +43,7 @@ def write_report(results_dir: Path) -> Path:
     texts = {
         "index.html": formats.html(_TITLE, paragraphs, tables),
         "report.md": formats.markdown(_TITLE, paragraphs, tables),
-        "runs.csv": formats.csv(runs.drop(columns=["options", "settings", "losses"])),
+        "runs.csv": formats.csv(runs.drop(columns=["options", "settings", "losses", "timeline"])),
     }
     for table in tables:
         if not table.cells.empty:
@@ -71,13 +71,13 @@ def _tables(runs: pd.DataFrame) -> list[Table]:
         tables.append(replace(comparison_table(timed), plot=comparison_plot(compared)))
     tables += [table for shape in SHAPES for table in paper_tables(shape, runs)]
     tables.append(accuracy.accuracy_table(runs))
-    problems = problems_table(runs)
-    return tables if problems.cells.empty else [*tables, problems]
+    optional = (reach.reach_table(runs), *([] if timed.empty else [profiles.split_table(timed)]), problems_table(runs))
+    return tables + [table for table in optional if not table.cells.empty]
 
 
 def _replace_files(folder: Path, texts: dict[str, str]) -> None:
     """Also removes an earlier report's tables that this one lacks, and leaves any other file alone."""
-    names = ["comparison", "unfinished", accuracy.NAME]
+    names = ["comparison", "unfinished", accuracy.NAME, profiles.NAME, reach.NAME]
     names += [shape.experiment + end for shape in SHAPES for end in ("", "_speed_up")]
     try:
         folder.mkdir(exist_ok=True)

@@ -9,11 +9,15 @@ from typing import Any
 
 import pandas as pd
 
+from megatrain.bench import trace
 from megatrain.bench.record import RESULTS, SCHEMA_VERSION, STATUSES
 from megatrain.config import SYSTEMS, Config, SystemConfig
 
 MOST_RECORD_BYTES = 10**9  # a record takes about 100 bytes a step
 UNTUNED = "no fine-tuning"  # stands for the system in a run of task=score
+
+_NO_RECORDS = ("report", trace.FOLDER)
+_SPLIT = ("compute", "update_wait", "transfer_wait")
 
 # What must be equal before two runs are compared: all of these groups, but for the micro-batch, which is tuning.
 _WORKLOAD_GROUPS = ("model", "data", "train", "optim", "memory")
@@ -31,12 +35,12 @@ class _NotUsable(Exception):
 
 
 def find_files(results_dir: Path) -> list[Path]:
-    """Every file under `results_dir`, but for reports and hidden working files."""
+    """Every file under `results_dir`, but for reports, traces and hidden working files."""
     return [
         path
         for path in sorted(results_dir.rglob("*"))
         if path.is_file()
-        and not any(part.startswith(".") or part == "report" for part in path.relative_to(results_dir).parts)
+        and not any(part.startswith(".") or part in _NO_RECORDS for part in path.relative_to(results_dir).parts)
     ]
 
 
@@ -126,6 +130,11 @@ def _row(record: dict[str, Any]) -> dict[str, Any]:
         "step_seconds": statistics.fmean(timed) if finished else math.nan,
         "fastest_step": min(timed) if finished else math.nan,
         "slowest_step": max(timed) if finished else math.nan,
+        **{part: _timed_mean(record, f"{part}_seconds") if finished else math.nan for part in _SPLIT},
+        "timeline": [
+            (plain_text(span["lane"]), _number(span["start"]), _number(span["end"]))
+            for span in record.get("timeline", [])
+        ],
         **figures,
         "data": plain_text(settings.get("data.path", "")),
         "first_step": _number(record.get("first_step", 0)),
@@ -134,6 +143,11 @@ def _row(record: dict[str, Any]) -> dict[str, Any]:
         "correct": _number(match.get("correct")),
         "scored_rows": _number(match.get("rows")),
     }
+
+
+def _timed_mean(record: dict[str, Any], name: str) -> float:
+    timed = record.get(name, [])[-record.get("timed_steps", 0) :]
+    return statistics.fmean(map(_number, timed)) if timed else math.nan
 
 
 def _changed(config: dict[str, Any]) -> Iterator[tuple[str, Any]]:

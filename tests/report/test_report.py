@@ -228,3 +228,20 @@ def test_every_published_record_opens_and_names_a_clean_commit(tmp_path):
     assert not skipped
     assert runs["commit"].str.fullmatch("[0-9a-f]{40}").all()
     assert write_report(tmp_path).exists()
+
+
+def test_the_longest_context_of_each_system_stands_beside_their_speeds(tmp_path):
+    def run(system, length, **fields):
+        store(tmp_path, "experiment=context_reach", f"system={system}", f"train.seq_len={length}", **fields)
+
+    run("megatrain", 32768, seconds=(1, 1))
+    run("megatrain", 524288)
+    run("megatrain", 524288, machine="bbbbbbbb")
+    run("zero3_tuned", 32768, seconds=(4, 4))
+    run("zero3_tuned", 131072)
+    run("zero3_tuned", 524288, status="out_of_memory")
+    write_report(tmp_path)
+    assert [list(row.values())[1:] for row in table(tmp_path, "context_reach")] == [
+        ["14b, 4 layers", "megatrain host", "524,288 or more", "1,000", "not run", "500"],
+        ["14b, 4 layers", "zero3_tuned", "131,072", "250 (4.00x)", "500", "out of memory"],
+    ]

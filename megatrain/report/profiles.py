@@ -1,0 +1,33 @@
+"""Where the engine's time went: each run's split of a step, and the timelines that runs were asked to keep."""
+
+import pandas as pd
+
+from megatrain.report.cells import Table, labelled, number
+from megatrain.report.plots import timeline_plot
+from megatrain.report.runs import latest
+
+NAME = "step_split"
+
+_NOTE = (
+    "Seconds of the mean timed step, as the compute stream saw them. The wait for the update includes a share of the "
+    "last one, which no forward pass hides. A timeline shows the last two steps of a run with measure.timeline=true."
+)
+_PARTS = {"Compute": "compute", "Waiting for the update": "update_wait", "Waiting for transfers": "transfer_wait"}
+
+
+def split_table(all_runs: pd.DataFrame) -> Table:
+    runs = labelled(latest(all_runs))
+    runs = runs[runs["compute"].notna()].sort_values(["source", "model", "layers", "width", "seq_len", "batch"])
+    cells = pd.DataFrame(
+        {
+            "Machine": run.source,
+            "Workload": run.setting,
+            "System": run.system,
+            "Step": number(run.step_seconds),
+            **{heading: f"{getattr(run, part):.3f}" for heading, part in _PARTS.items()},
+        }
+        for run in runs.itertuples()
+    )
+    timelines = [(f"{run.system}: {run.setting} ({run.source})", run.timeline) for run in runs.itertuples()]
+    plot = timeline_plot([(title, spans) for title, spans in timelines if spans])
+    return Table(NAME, "Where the engine's step goes", _NOTE, cells, 3, plot)
