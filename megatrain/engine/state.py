@@ -10,6 +10,8 @@ from torch import Tensor
 from megatrain.engine.host_memory import allocate_host
 
 CHUNK = 2**24  # elements converted at once, which bounds the temporary memory
+# Between a unit's arrays. At offsets that differ by a large power of two, the update's streams evict each other.
+_GAP_BYTES = 131 * 256
 
 
 def split_master(master: Tensor) -> tuple[Tensor, Tensor]:
@@ -34,18 +36,20 @@ class UnitState:
     ) -> None:
         self.resident = resident
         self.rounded = rounded
-        end = (8 + (dtype.itemsize if rounded else 4)) * size
-        if resident:
-            memory = torch.zeros(end, dtype=torch.uint8, device=device)
-        else:
-            memory = allocate_host(end + dtype.itemsize * size, pinned=device.type == "cuda")
-        self.mean = memory[: 4 * size].view(torch.float32)
-        self.variance = memory[4 * size : 8 * size].view(torch.float32)
-        self.weights = memory[8 * size : (8 + dtype.itemsize) * size].view(dtype)
         is_split = dtype == torch.bfloat16 and not rounded
-        self.remainder = memory[10 * size : end].view(torch.int16) if is_split else None
+        kinds = {"mean": torch.float32, "variance": torch.float32, "weights": dtype}
+        kinds |= {"remainder": torch.int16} if is_split else {}
         # A resident gradient exists only from its backward pass to its update, in memory that activations have left.
-        self.gradient = None if resident else memory[end:].view(dtype)
+        kinds |= {} if resident else {"gradient": dtype}
+        lengths = [kind.itemsize * size + _GAP_BYTES for kind in kinds.values()]
+        if resident:
+            memory = torch.zeros(sum(lengths), dtype=torch.uint8, device=device)
+        else:
+            memory = allocate_host(sum(lengths), pinned=device.type == "cuda")
+        parts = zip(kinds.items(), memory.split(lengths), strict=True)
+        arrays = {name: part[:-_GAP_BYTES].view(kind) for (name, kind), part in parts}
+        self.mean, self.variance, self.weights = arrays["mean"], arrays["variance"], arrays["weights"]
+        self.remainder, self.gradient = arrays.get("remainder"), arrays.get("gradient")
 
     def set_master(self, master: Tensor) -> None:
         if self.remainder is None:

@@ -101,8 +101,16 @@ def test_rounding_depends_on_the_seed_and_not_on_who_updates_what(monkeypatch, d
 
 
 def test_bf16_weights_take_12_bytes_a_parameter():
-    state = UnitState(1024, torch.bfloat16, torch.device("cpu"), resident=False, rounded=True)
-    assert state.weights.untyped_storage().nbytes() == 12 * 1024
+    states = (UnitState(size, torch.bfloat16, torch.device("cpu"), False, rounded=True) for size in (1024, 2048))
+    small, large = (state.weights.untyped_storage().nbytes() for state in states)
+    assert large - small == 12 * 1024
+
+
+def test_no_two_arrays_of_a_unit_start_at_the_same_place_in_a_page():
+    state = UnitState(2**16, torch.bfloat16, torch.device("cpu"), resident=False)
+    arrays = (state.mean, state.variance, state.weights, state.remainder, state.gradient)
+    assert len({array.data_ptr() % 4096 for array in arrays}) == 5
+    assert not any(array.data_ptr() % 256 for array in arrays)
 
 
 def test_denormal_moments_are_flushed_to_zero():
