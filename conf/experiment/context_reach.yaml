@@ -6,6 +6,8 @@ defaults:
 experiment: context_reach
 model:
   layers: 4
+memory:
+  gpu_gb: 80 # so that every card gives the same limits
 measure:
   # Where speeds are compared, the warm-up has the full length, since a baseline prepares kernels for each length.
   warmup_tokens: ${lookup:${train.seq_len},{262144:65536,524288:65536},null}

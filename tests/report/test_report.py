@@ -242,6 +242,6 @@ def test_the_longest_context_of_each_system_stands_beside_their_speeds(tmp_path)
     run("zero3_tuned", 524288, status="out_of_memory")
     write_report(tmp_path)
     assert [list(row.values())[1:] for row in table(tmp_path, "context_reach")] == [
-        ["14b, 4 layers", "megatrain host", "524,288 or more", "1,000", "not run", "500"],
-        ["14b, 4 layers", "zero3_tuned", "131,072", "250 (4.00x)", "500", "out of memory"],
+        ["14b, 4 layers, GPU capped at 80 GB", "megatrain host", "524,288 or more", "1,000", "not run", "500"],
+        ["14b, 4 layers, GPU capped at 80 GB", "zero3_tuned", "131,072", "250 (4.00x)", "500", "out of memory"],
     ]
