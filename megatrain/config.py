@@ -24,6 +24,7 @@ SYSTEMS = {
         "weights",
         "offloaded_layers",
         "slice_tokens",
+        "share_update",
     ),
     "zero3": (),
     "zero3_tuned": ("liger", "offload_ratio"),
@@ -54,6 +55,7 @@ class SystemConfig:
     weights: str = Settings.weights
     offloaded_layers: int | None = None
     slice_tokens: int | None = None
+    share_update: bool | None = None
 
 
 @dataclass

@@ -68,6 +68,7 @@ class Settings:
     fold: int | None = None  # for measuring only: the layers share this many sets of host state, and learn nothing
     offloaded_layers: int | None = None  # the first layers' kept inputs wait in host memory
     slice_tokens: int | None = None  # longer rows go through a layer in slices of this many tokens
+    share_update: bool | None = None  # the GPU updates a share of the host's state, streaming it both ways
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():

@@ -2,6 +2,7 @@
 
 import json
 import re
+from dataclasses import replace
 
 import pytest
 import torch
@@ -66,7 +67,7 @@ def test_projections_are_close_to_the_published_runs(name):
     config = parse_config(record["config"])
     settings = config.settings()
     size = Decoder(open_model(config)[0], torch.bfloat16, settings.seq_len).size()
-    work = workload(size, settings, has_gpu=True)
+    work = replace(workload(size, settings, has_gpu=True), shares_update=record["plan"].get("shares_update", False))
     policy = Policy(**{key: value for key, value in record["plan"].items() if key in Policy.__dataclass_fields__})
     assert 1 <= device_bytes(work, policy) / 1e9 / record["peak_gpu_gb"] <= 1.1
     assert host_bytes(work, policy) / 1e9 == pytest.approx(record["peak_host_gb"], rel=0.1)

@@ -1,4 +1,4 @@
-"""AdamW for units that live on the GPU: the CPU kernel's arithmetic, in Triton."""
+"""AdamW on the GPU, in Triton. But for denormal numbers it gives the CPU kernel's bits, so either may do a job."""
 
 import torch
 import triton
@@ -32,6 +32,7 @@ def update(state: UnitState, start: int, stop: int, coefficients: Coefficients, 
         MIX2=MIXERS[1],
         MIX3=MIXERS[2],
         BLOCK=_BLOCK,
+        enable_fp_fusion=False,
     )
 
 

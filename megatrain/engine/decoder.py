@@ -86,12 +86,15 @@ class Decoder:
             used: list[Any] = [shape[1:] for shape in shapes if self.has_experts and len(shape) == 3] * chosen
             used += [shape for shape in shapes if not (self.has_experts and len(shape) == 3)]
             norms = sum("Norm" in type(entry.owners[0][0]).__name__ for entry in unit.entries)
-            # Measured: each further norm saves one more hidden state, and routing three.
-            more = max(0, norms - 2) + 3 * self.has_experts
-            widths.append(sum(sum(shape[:2]) for shape in used) + more * hidden)
+            # Measured against Llama's two norms and seven matrices: each further norm saves one more hidden state,
+            # routing three, and each matrix that is fused away one and a half more than its inputs and outputs say.
+            more = max(0, norms - 2) + 3 * self.has_experts + 1.5 * max(0, 7 - len(used))
+            widths.append(sum(sum(shape[:2]) for shape in used) + int(more * hidden))
             active.append(sum(shape.numel() for shape in used))
         heads = getattr(self.config, "num_attention_heads", 0)
         head_size = heads and (getattr(self.config, "head_dim", None) or hidden // heads)
+        mlp_width = getattr(self.config, "intermediate_size", None) or 0
+        is_plain = self.config.model_type in FAMILIES and not self.has_experts
         return ModelSize(
             embedding=self.embedding.size,
             layers=tuple(unit.size for unit in self.layers),
@@ -106,6 +109,7 @@ class Decoder:
             key_width=(getattr(self.config, "num_key_value_heads", None) or heads) * head_size,
             sliceable=attention in (MASK_FREE, PACKED),
             router_loss=bool(routers.loss_coefficient(self.config)),
+            derived_width=2 * hidden + mlp_width if is_plain else 0,
         )
 
     @property

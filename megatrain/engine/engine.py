@@ -90,7 +90,9 @@ class Engine:
             move_buffers(decoder.model, device)
             self._streams = Streams(device)
             threads = max(1, usable_cores() - has_gpu)  # one core stays free to feed the GPU
-            self._optimizer = Optimizer(self._states, settings, threads, self._streams.timeline)
+            helper = device if self.plan.shares_update else None
+            self._optimizer = Optimizer(self._states, settings, threads, self._streams.timeline, helper)
+            self._streams.drain()  # or a helper's stream could use its buffer before this one has zeroed it
             self._slots = WeightSlots(settings.weight_slots, self._states, self._optimizer, self._streams)
             self._gradients = Gradients(settings.gradient_slots, self._states, self._streams)
             self._shelf = Shelf(self.plan.shelf_bytes // decoder.dtype.itemsize, decoder.dtype, self._streams)
@@ -99,7 +101,8 @@ class Engine:
         self._router_loss = RouterLoss(decoder.model, device) if loss_coefficient(decoder.config) else None
         policy = self.plan.policy
         planned_shape = (policy.micro_batch_size, policy.slice_tokens or settings.seq_len)
-        self._kernels = Kernels(self.plan.compiled, planned_shape if policy.slice_tokens or not settings.pack else None)
+        has_shape = policy.slice_tokens or not settings.pack
+        self._kernels = Kernels(self.plan.compiled, planned_shape if has_shape else None, policy.lean)
         self.watch: Callable[[str], None] | None = None  # is told of each layer as a step comes to it
         self._batches_seen = 0
         self._pending: StepResult | None = None
@@ -196,6 +199,7 @@ class Engine:
             "units": len(self._decoder.units),
             "weights": self.settings.weights,
             "compiled": self.plan.compiled,
+            "shares_update": self.plan.shares_update,
             "attention": self._decoder.config._attn_implementation,
             "planned_device_gb": self.plan.device_bytes / 1e9,
             "planned_host_gb": self.plan.host_bytes / 1e9,

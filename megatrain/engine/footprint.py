@@ -7,6 +7,8 @@ from functools import cached_property
 from itertools import accumulate
 
 SMALLEST_SLICE = 4096  # tokens, unless it is set by hand
+UPDATE_CHUNK = 2**22  # elements in one job: long against the hand-over, and short enough that all threads share a layer
+STAGING_BUFFERS = 3  # for the GPU's share of the update: one uploading, one downloading and one between
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,7 @@ class ModelSize:
     key_width: int = 0  # the same for keys
     router_loss: bool = False
     sliceable: bool = False
+    derived_width: int = 0  # of `activation_width`: the outputs of norms and of the activation function
 
     def saved_bytes(self, element_bytes: int, seq_len: int, compiled: bool) -> float:
         """What a layer saves for one token. Compiled, matrices that read the same input share it."""
@@ -69,6 +72,7 @@ class Workload:
     slots: int  # for weights and gradients together
     state_bytes: int = 12  # for a parameter's weight and moments
     fold: int | None = None
+    shares_update: bool = False  # whether the GPU updates a share of the host's state
 
     @cached_property
     def folded_away(self) -> int:
@@ -86,6 +90,7 @@ class Policy:
     loss_slice: int  # targets whose logits exist at once
     offloaded_layers: int = 0  # the inputs that this many first layers keep wait in host memory
     slice_tokens: int = 0  # of a long row, computed at once; a kept layer then keeps only its attention's output
+    lean: bool = False  # kept layers recompute their norms and activation function, which takes no product
 
 
 def input_bytes(work: Workload, policy: Policy) -> int:
@@ -114,17 +119,18 @@ def device_bytes(work: Workload, policy: Policy) -> int:
     (total, largest), (streamed, largest_streamed) = size.streamed(0), size.streamed(policy.resident_units)
     resident = total - streamed
     buffers = work.slots * element * largest_streamed + 4 * largest
+    buffers += STAGING_BUFFERS * UPDATE_CHUNK * (work.state_bytes + element) if work.shares_update and streamed else 0
 
     saved = size.saved_bytes(element, work.seq_len, work.compiled)
     masked = size.unfused_heads or (size.window is not None and work.seq_len >= size.window)
     mask = element * work.seq_len if masked else 0
-    hidden = element * size.hidden
+    hidden, derived = element * size.hidden, element * size.derived_width * policy.lean
 
     wave_tokens, micro_tokens = policy.wave_size * work.seq_len, policy.micro_batch_size * work.seq_len
     recomputed = len(size.layers) - policy.kept_layers
     inputs = math.ceil(recomputed / policy.checkpoint_interval) + min(policy.checkpoint_interval - 1, recomputed)
     carried = wave_tokens * (hidden + 2 * mask) + (2 * micro_tokens * hidden if policy.offloaded_layers else 0)
-    per_kept = hidden + 1.04 * element * size.attention_width if policy.slice_tokens else saved + mask
+    per_kept = hidden + 1.04 * element * size.attention_width if policy.slice_tokens else saved - derived + mask
     activations = wave_tokens * (inputs * hidden + policy.kept_layers * per_kept) - shelf_bytes(work, policy)
     head = size.head or size.embedding
     if policy.wave_size < work.batch_size:
@@ -133,7 +139,9 @@ def device_bytes(work: Workload, policy: Policy) -> int:
         # Resident gradients appear as activations go, so the peak is at the start of backward or at its end.
         kept = max(activations + element * min(head, resident), element * resident)
 
-    in_layer = micro_tokens * ((1.6 if recomputed else 0.6) * saved + mask) + element * size.largest_layer
+    in_layer = (
+        micro_tokens * ((1.6 * saved if recomputed else 0.6 * saved + derived) + mask) + element * size.largest_layer
+    )
     if policy.slice_tokens:
         # A row's keys and values, their gradient from one slice and its fp32 sum, and the rotary tables.
         spanning = work.seq_len * (2 * size.key_width * (2 * element + 4) + 256 * element)

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch._functorch import config as partitioner
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from megatrain.engine.stand_ins import Arguments
@@ -17,6 +18,9 @@ _FLASH_FIRST = [SDPBackend.FLASH_ATTENTION, *_FALLBACKS]
 
 # Graphs for one function: kinds of layer, with and without gradients, for the planned shape, any shape and one row.
 _MOST_GRAPHS = 32
+
+# These let backward recompute any elementwise result. Products, attention and random draws are still saved.
+_LEAN = {f"ban_recompute_{case}": False for case in ("used_far_apart", "long_fusible_chains", "materialized_backward")}
 
 
 def fastest_attention(device: torch.device, fixed_shape: bool) -> AbstractContextManager[Any]:
@@ -32,18 +36,22 @@ class Kernels:
     The planned shape gets a graph of its own. Other shapes, and packed lines, share a graph with symbolic sizes.
     """
 
-    def __init__(self, compiled: bool, planned_shape: tuple[int, int] | None) -> None:
+    def __init__(self, compiled: bool, planned_shape: tuple[int, int] | None, lean: bool = False) -> None:
         self._compiled = compiled
         if compiled:  # about the softmax over a token's few experts, which costs nothing either way
             warnings.filterwarnings("ignore", r"\s*Online softmax is disabled", module=r"torch\._inductor")
         self._planned_shape = planned_shape
-        self._output = {dynamic: self._compile(_output, dynamic) for dynamic in (False, True)}
-        self._anchor = {dynamic: self._compile(_anchor, dynamic) for dynamic in (False, True)}
+        self._output = self._compile_twice(_output)
+        self._anchor = self._compile_twice(_anchor)
+        self._lean = self._compile_twice(_lean_output) if lean else None
         self._effects = self._compile(_effects, False)
         self._cross_entropy = self._compile(_cross_entropy, False)
 
     def output(self, layer: nn.Module, hidden: Tensor, arguments: Arguments) -> Tensor:
         with self._choosing(hidden) as dynamic:
+            if self._lean and hidden.requires_grad:
+                with partitioner.patch(_LEAN):
+                    return self._lean[dynamic](layer, hidden, *arguments)
             return self._output[dynamic](layer, hidden, *arguments)
 
     def anchor(self, layer: nn.Module, hidden: Tensor, arguments: Arguments, gradient: Tensor) -> Tensor:
@@ -62,6 +70,9 @@ class Kernels:
             for tensor in (logits, targets):
                 torch._dynamo.maybe_mark_dynamic(tensor, 0)
         return self._cross_entropy(logits, targets, scale)
+
+    def _compile_twice(self, function: Callable[..., Any]) -> dict[bool, Callable[..., Any]]:
+        return {dynamic: self._compile(function, dynamic) for dynamic in (False, True)}
 
     def _compile(self, function: Callable[..., Any], dynamic: bool) -> Callable[..., Any]:
         # With PyTorch's own generator, the forward graph and the recomputing graph draw the same dropout masks.
@@ -83,6 +94,11 @@ class Kernels:
 def _output(layer: nn.Module, hidden: Tensor, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
     output = layer(hidden, *args, **kwargs)
     return output if isinstance(output, Tensor) else output[0]
+
+
+def _lean_output(layer: nn.Module, hidden: Tensor, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
+    """The compiler finds its graphs by function, whatever the partitioner's settings were."""
+    return _output(layer, hidden, args, kwargs)
 
 
 def _effects(layer: nn.Module, hidden: Tensor, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:

@@ -6,21 +6,24 @@ Of a table that is only looked up, a forward pass needs just its batch's rows. T
 import math
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 
 from megatrain.engine import adamw_cpu
 from megatrain.engine.adamw_cpu import Coefficients, Rows
+from megatrain.engine.footprint import STAGING_BUFFERS, UPDATE_CHUNK
 from megatrain.engine.seeds import seed_at
+from megatrain.engine.staging import Staging, update_in_place
 from megatrain.engine.state import UnitState
 from megatrain.engine.timeline import Timeline
 from megatrain.engine.units import Table, Unit
 from megatrain.engine.workers import Job, Workers
-from megatrain.lanes import UPDATE
+from megatrain.lanes import GPU_UPDATE, UPDATE
 from megatrain.settings import BETAS, Settings
 
-CHUNK = 2**22  # elements in one job: long against the hand-over, and short enough that all threads share a layer
+CHUNK = UPDATE_CHUNK
 _FIRST, _IN_ORDER, _LAST = range(3)
 
 
@@ -34,10 +37,15 @@ class _Deferred(NamedTuple):
 
 
 class Optimizer:
-    """AdamW with global-norm clipping. `states` must be in forward order."""
+    """AdamW with global-norm clipping. `states` must be in forward order. A `helper` device shares the CPU's work."""
 
     def __init__(
-        self, states: dict[Unit, UnitState], settings: Settings, threads: int, timeline: Timeline | None = None
+        self,
+        states: dict[Unit, UnitState],
+        settings: Settings,
+        threads: int,
+        timeline: Timeline | None = None,
+        helper: torch.device | None = None,
     ) -> None:
         self.steps = 0
         self._states = states
@@ -45,7 +53,8 @@ class Optimizer:
         self._timeline = timeline
         self._jobs: dict[Unit, list[Job]] = {unit: [] for unit in states}
         self._deferred: dict[Unit, list[_Deferred]] = {unit: [] for unit in states}
-        self._workers = Workers(threads)
+        self._staging = Staging(STAGING_BUFFERS, CHUNK, next(iter(states.values())), helper) if helper else None
+        self._workers = Workers(threads, STAGING_BUFFERS if helper else 0)
 
     def start(self, lr: float, grad_norm: float) -> None:
         """Begin an update. Every gradient must have arrived, and no upload may be in flight."""
@@ -61,14 +70,11 @@ class Optimizer:
         for index, (unit, state) in enumerate(self._states.items()):
             noise_seed = seed_at(self._settings.seed, self.steps, index)
             if state.weights.is_cuda:
-                from megatrain.engine import adamw_gpu  # Triton comes only with CUDA builds of PyTorch
-
                 for span in _spans(unit, coefficients, unit.size):
-                    adamw_gpu.update(state, *span, noise_seed)
+                    update_in_place(state, *span, noise_seed)
             else:
                 spans = _spans(unit, coefficients, CHUNK, without=unit.table)
-                work = (partial(adamw_cpu.update, state, *span, noise_seed) for span in spans)
-                self._jobs[unit] = [self._workers.submit(_IN_ORDER, each) for each in work]
+                self._jobs[unit] = [self._submit(state, *span, noise_seed) for span in spans]
                 tables += [(unit, unit.table, noise_seed)] if unit.table else []
         for unit, table, noise_seed in tables:
             self._deferred[unit] = list(self._defer(self._states[unit], table, coefficients, noise_seed))
@@ -115,6 +121,10 @@ class Optimizer:
     def close(self) -> None:
         self._workers.close()
 
+    def _submit(self, *stretch: Any) -> Job:
+        as_helper = partial(self._staging.update, *stretch) if self._staging else None
+        return self._workers.submit(_IN_ORDER, partial(adamw_cpu.update, *stretch), as_helper)
+
     def _defer(
         self, state: UnitState, table: Table, coefficients: Coefficients, noise_seed: int
     ) -> Iterator[_Deferred]:
@@ -126,12 +136,12 @@ class Optimizer:
             yield _Deferred(self._workers.submit(_LAST, partial(update, rows)), slice(first, end), rows, update)
 
     def _finish(self, name: str, jobs: list[Job]) -> float:
-        if not jobs:
-            return -math.inf
-        starts, ends = zip(*(job.result() for job in jobs), strict=True)
-        if self._timeline:
-            self._timeline.add(UPDATE, name, min(starts), max(ends))
-        return max(ends)
+        done = [job.result() for job in jobs]
+        for lane, by_helper in ((UPDATE, False), (GPU_UPDATE, True)):
+            if self._timeline and (share := [each for each in done if each.by_helper == by_helper]):
+                label = f"{name}: {len(share)} of {len(done)} parts"
+                self._timeline.add(lane, label, min(each.start for each in share), max(each.end for each in share))
+        return max((each.end for each in done), default=-math.inf)
 
 
 def _spans(

@@ -42,6 +42,7 @@ class Plan:
     device_bytes: int
     host_bytes: int
     shelf_bytes: int = 0  # of the host's, for offloaded inputs
+    shares_update: bool = False
 
 
 def compute_dtype(chosen: str | None, has_gpu: bool) -> str:
@@ -64,7 +65,8 @@ def fitting_plan(size: ModelSize, settings: Settings, resources: Resources) -> P
         return None
     # Rows that could stay whole are sliced only to fit.
     best = min(fitting, key=lambda policy: (bool(policy.slice_tokens), relative_seconds(work, policy)))
-    return Plan(best, work.compiled, device_bytes(work, best), host_bytes(work, best), shelf_bytes(work, best))
+    needs = (device_bytes(work, best), host_bytes(work, best), shelf_bytes(work, best))
+    return Plan(best, work.compiled, *needs, work.shares_update and work.size.streamed(best.resident_units)[0] > 0)
 
 
 def fits(size: ModelSize, settings: Settings, resources: Resources) -> bool:
@@ -90,6 +92,7 @@ def workload(size: ModelSize, settings: Settings, has_gpu: bool) -> Workload:
         slots=settings.weight_slots + settings.gradient_slots,
         state_bytes=8 + (element_bytes if settings.weights == "bf16" else 4),
         fold=settings.fold,
+        shares_update=bool(settings.share_update),
     )
 
 
@@ -161,14 +164,17 @@ class _Search:
         if chosen_by_hand or policy.checkpoint_interval > 1 or policy.wave_size < settings.full_rows:
             return policy
 
-        def keeping(count: int) -> Policy:
+        def keeping(count: int, lean: bool = False) -> Policy:
             # A long row's attention takes so long that keeping its output repays offloading other layers' inputs.
-            kept = replace(policy, kept_layers=count)
+            kept = replace(policy, kept_layers=count, lean=lean)
             return self._offloading(replace(kept, offloaded_layers=0)) if policy.slice_tokens else kept
 
         most = 0 if policy.offloaded_layers and not policy.slice_tokens else depth
-        kept = _largest(most, lambda count: self.fits(keeping(count)))
-        return keeping(kept) if kept >= depth / 10 else policy  # fewer do not repay compiling
+        options = [keeping(_largest(most, lambda count: self.fits(keeping(count))))]
+        if self.work.compiled and not policy.slice_tokens:
+            options.append(keeping(_largest(most, lambda count: self.fits(keeping(count, lean=True))), lean=True))
+        best = max(options, key=lambda option: option.kept_layers)
+        return best if best.kept_layers >= depth / 10 else policy  # fewer do not repay compiling
 
     def closest(self) -> tuple[int, int]:
         def excess(need: tuple[int, int]) -> tuple[float, int]:

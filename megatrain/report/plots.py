@@ -35,7 +35,7 @@ _COLOURS = {
     "infinity": "#8c6d31",
     "fsdp": "#009e73",
 }
-_LANE_COLOURS = ("#0b62b8", "#d55e00", "#e69f00", "#009e73", "#56b4e9", "#7b5cd6")
+_LANE_COLOURS = ("#0b62b8", "#d55e00", "#e69f00", "#009e73", "#56b4e9", "#7b5cd6", "#cc79a7")
 
 Panel = tuple[str, list[str], pd.DataFrame]  # a title, a label for each bar, and its runs
 

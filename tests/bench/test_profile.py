@@ -31,6 +31,7 @@ def longest(spans, *among):
 def test_a_late_update_is_booked_as_a_wait_for_that_unit(monkeypatch, device):
     update, wait = adamw_cpu.update, Optimizer.wait
     with streamed_engine(device) as engine:
+        engine._decoder.embedding.table = None  # or its rows could queue behind the jobs that are held back
         engine.step(uneven_batch(0))
         engine.flush()
         head, asked_at = engine._decoder.head, []
@@ -82,7 +83,7 @@ def test_a_timeline_reaches_perfetto_and_the_report(tmp_path, capsys):
     (record,), (trace,) = read_records(tmp_path), tmp_path.glob("results/timelines/*.json")
     assert trace.name in done.stdout
     assert {span["step"] for span in record["timeline"]} == {2, 3}
-    assert {span["lane"] for span in record["timeline"]} == set(lanes.LANES)
+    assert {span["lane"] for span in record["timeline"]} == set(lanes.LANES) - {lanes.GPU_UPDATE}
     spans = [event for event in json.loads(trace.read_text())["traceEvents"] if event["ph"] == "X"]
     assert len(spans) == len(record["timeline"])
     assert all(one["ts"] + one["dur"] <= then["ts"] for one, then in pairwise(spans) if one["tid"] == then["tid"])

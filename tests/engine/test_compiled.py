@@ -5,6 +5,9 @@ import torch
 from torch._dynamo.utils import counters
 
 from megatrain import Batch
+from megatrain.engine.decoder import Decoder
+from megatrain.engine.kernels import Kernels
+from tests.engine.test_exactness import force_policy
 from tests.reference import (
     ROWS,
     WIDTH,
@@ -29,23 +32,52 @@ def without_code_generation(monkeypatch):
     monkeypatch.setattr(torch, "compile", lambda f, dynamic, options: compile_(f, dynamic=dynamic, backend="aot_eager"))
 
 
+@pytest.fixture
+def with_the_real_partitioner(monkeypatch):
+    compile_, backend = torch.compile, "aot_eager_decomp_partition"
+    monkeypatch.setattr(torch, "compile", lambda f, dynamic, options: compile_(f, dynamic=dynamic, backend=backend))
+
+
 def full_batch(step):
     return Batch(torch.randint(97, (ROWS, WIDTH), generator=torch.Generator().manual_seed(step)))
 
 
-def test_compiled_training_is_exact_and_all_layers_share_their_graphs(tmp_path):
+@pytest.mark.parametrize("lean", [False, True])
+def test_compiled_training_is_exact_and_all_layers_share_their_graphs(tmp_path, monkeypatch, lean):
     model = saved_model(tmp_path)
+    force_policy(monkeypatch, lean=lean)
     with cpu_engine(tmp_path, compile=True, placement="host", micro_batch_size=3, kept_layers=3, lr=1e-3) as engine:
         assert_trains_like(engine, model, batches=full_batch)
     assert counters["stats"]["unique_graphs"] == 4  # forward, kept forward, recomputing, and the loss
     assert not counters["graph_break"]
 
 
-def test_compiled_recomputing_draws_the_same_dropout_masks():
+@pytest.mark.usefixtures("with_the_real_partitioner")
+@pytest.mark.parametrize("lean", [False, True])
+@pytest.mark.parametrize("family", ["llama", "phi3"])
+def test_the_plan_knows_what_a_kept_layer_saves(family, lean):
+    decoder = Decoder(small_config(family, hidden_size=256, intermediate_size=704), torch.bfloat16)
+    weights = [torch.zeros(unit.size, dtype=torch.bfloat16) for unit in decoder.units[:2]]
+    for unit, flat in zip(decoder.units, weights, strict=False):
+        unit.bind(flat)
+    hidden, arguments = decoder.embed(torch.zeros((64, 32), dtype=torch.long))
+    saved = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda tensor: saved.append(tensor), lambda _: None):
+        Kernels(True, (64, 32), lean).output(decoder.templates[0], hidden.requires_grad_(), arguments[0])
+    sizes = {tensor.untyped_storage().data_ptr(): tensor.untyped_storage().nbytes() for tensor in saved}
+    del sizes[weights[1].data_ptr()]
+    size = decoder.size()
+    planned = size.saved_bytes(2, 32, compiled=True) - 2 * size.derived_width * lean
+    assert sum(sizes.values()) / 2048 == pytest.approx(planned, rel=0.02)
+
+
+@pytest.mark.parametrize("policy", [{"kept_layers": 0}, {"kept_layers": 2, "lean": True}])
+def test_compiled_recomputing_draws_the_same_dropout_masks(monkeypatch, policy):
+    force_policy(monkeypatch, **policy)
     config = small_config("gpt2", num_hidden_layers=2, resid_pdrop=0.3, scale_attn_by_inverse_layer_idx=False)
     gradients = []
     for compiled in (False, True):
-        with cpu_engine(config, compile=compiled, kept_layers=0) as engine:
+        with cpu_engine(config, compile=compiled) as engine:
             engine.backward(full_batch(0))
             gradients.append(dict(engine.named_gradients()))
     assert_same_gradients(*gradients)

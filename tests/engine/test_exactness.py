@@ -70,6 +70,7 @@ def test_losses_gradients_and_weights_equal_plain_training(tmp_path, monkeypatch
             "weight_slots": st.integers(1, 2),
             "gradient_slots": st.integers(1, 2),
             "overlap_update": st.booleans(),
+            "share_update": st.booleans(),
             "clip": st.sampled_from([0, 0.1, 100]),
         }
     ),

@@ -1,5 +1,7 @@
 """The CUDA path: streams, pinned memory, cuDNN attention and compiled layers."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -25,8 +27,9 @@ def counting_rows(step):
 @pytest.mark.parametrize(("resident", "compiled"), [(0, True), (4, True), (7, False)])
 def test_bf16_tracks_plain_mixed_precision_for_50_steps(tmp_path, monkeypatch, resident, compiled):
     plain = PlainTrainer(saved_model(tmp_path, **WIDE).cuda(), lr=2e-4, autocast=True)
-    force_policy(monkeypatch, resident_units=resident)
+    force_policy(monkeypatch, resident_units=resident, lean=not resident)
     settings = Settings(batch_size=8, seq_len=128, lr=2e-4, micro_batch_size=4, kept_layers=2, compile=compiled)
+    settings = replace(settings, share_update=True)
     losses = []
     with Engine(tmp_path, settings) as engine:
         for step in range(50):

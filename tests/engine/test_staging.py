@@ -1,0 +1,72 @@
+"""The compute device's share of the update."""
+
+import threading
+import time
+
+import pytest
+import torch
+
+from megatrain import Engine, Settings, lanes
+from megatrain.engine import adamw_cpu, optimizer
+from megatrain.engine.adamw_cpu import Coefficients
+from megatrain.engine.staging import Staging
+from megatrain.engine.state import UnitState
+from megatrain.engine.workers import Workers
+from tests.engine.test_update import DEVICES
+from tests.reference import ROWS, WIDTH, cpu_engine, small_config, uneven_batch, whole_state
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("rounded", [False, True])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_staged_update_gives_the_cpu_kernels_bits(dtype, rounded, device):
+    device, size = torch.device(device), 2**16
+    states = [UnitState(size, dtype, device, resident=False, rounded=rounded) for _ in range(2)]
+    staging = Staging(2, size, states[0], device)
+    for state, update in zip(states, (adamw_cpu.update, staging.update), strict=True):
+        random = torch.Generator().manual_seed(0)
+        state.set_master(torch.randn(size, generator=random))
+        for step in range(4):
+            state.gradient.copy_(torch.randn(size, generator=random) * 0.01**step)
+            update(state, 128, size - 256, Coefficients(0.3, 0.011, 1.7, 0.999), 2**32 - 1000 + step)
+    assert states[0].mean.any()
+    for part in (UnitState.master, lambda state: state.mean, lambda state: state.variance):
+        assert torch.equal(*map(part, states))
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_training_does_not_depend_on_who_takes_which_job(monkeypatch, device):
+    def trained(share_update):
+        settings = Settings(batch_size=ROWS, seq_len=WIDTH, placement="host", device=device, share_update=share_update)
+        with Engine(small_config(), settings) as engine:
+            for step in range(3):
+                engine.step(uneven_batch(step))
+            return whole_state(engine), {span.lane for span in engine.timeline()}
+
+    update = adamw_cpu.update
+    monkeypatch.setattr(adamw_cpu, "update", lambda *given: time.sleep(0.005) or update(*given))  # leaves jobs over
+    monkeypatch.setattr(optimizer, "CHUNK", 1024)
+    (alone, lanes_alone), (shared, lanes_shared) = trained(False), trained(True)
+    assert lanes_shared - lanes_alone == {lanes.GPU_UPDATE}
+    assert torch.equal(shared, alone)
+
+
+def test_helpers_take_what_busy_threads_leave_and_each_job_runs_once():
+    workers, gate, done = Workers(1, helpers=2), threading.Event(), []
+    workers.submit(0, gate.wait)
+    jobs = [workers.submit(1, lambda: done.append("cpu"), lambda: done.append("helper")) for _ in range(9)]
+    assert all(job.result(60).by_helper for job in jobs)
+    gate.set()
+    workers.submit(2, lambda: done.append("last")).result(60)
+    workers.close()
+    assert done == ["helper"] * 9 + ["last"]
+
+
+def test_an_error_in_a_helper_ends_training(monkeypatch):
+    failed, update = threading.Event(), adamw_cpu.update
+    monkeypatch.setattr(Staging, "update", lambda *_: failed.set() or 1 / 0)
+    monkeypatch.setattr(adamw_cpu, "update", lambda *given: failed.wait(60) and update(*given))
+    with cpu_engine(small_config(), placement="host", share_update=True) as engine:
+        engine.step(uneven_batch(0))
+        with pytest.raises(ZeroDivisionError):
+            engine.flush()
