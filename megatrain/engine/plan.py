@@ -24,7 +24,7 @@ from megatrain.settings import Settings
 _INTERVALS = (1, 2, 4, 8)
 KERNEL_BYTES = 1e9  # of GPU memory that libraries take outside the allocator, once they run
 _WORKER_BYTES = 1.5e9  # of host memory that the GPU compiler's processes take beside this one
-_SMALLEST_COMPILED_LAYER = 2_000_000  # parameters; below this, launching kernels takes longer than running them
+_LARGE_LAYER = 2_000_000  # parameters; below this, launching kernels takes longer than running them
 
 
 @dataclass(frozen=True)
@@ -80,7 +80,7 @@ def least_needs(size: ModelSize, settings: Settings, resources: Resources) -> tu
 
 
 def workload(size: ModelSize, settings: Settings, has_gpu: bool) -> Workload:
-    worth_compiling = has_gpu and max(size.layers) >= _SMALLEST_COMPILED_LAYER
+    is_large = has_gpu and max(size.layers) >= _LARGE_LAYER
     element_bytes = 2 if compute_dtype(settings.dtype, has_gpu) == "bf16" else 4
     return Workload(
         size,
@@ -88,11 +88,11 @@ def workload(size: ModelSize, settings: Settings, has_gpu: bool) -> Workload:
         settings.seq_len,
         element_bytes=element_bytes,
         has_gpu=has_gpu,
-        compiled=worth_compiling if settings.compile is None else settings.compile,
+        compiled=is_large if settings.compile is None else settings.compile,
         slots=settings.weight_slots + settings.gradient_slots,
         state_bytes=8 + (element_bytes if settings.weights == "bf16" else 4),
         fold=settings.fold,
-        shares_update=bool(settings.share_update),
+        shares_update=is_large if settings.share_update is None else settings.share_update,
     )
 
 
