@@ -5,6 +5,9 @@ from typing import Any, NamedTuple
 import numba
 import numpy as np
 import torch
+from llvmlite import ir
+from numba.core import cgutils
+from numba.extending import intrinsic
 from numpy.typing import NDArray
 
 from megatrain.engine.state import UnitState
@@ -15,6 +18,8 @@ _VARIANCE_KEEP = np.float32(BETAS[1])
 _VARIANCE_RATE = np.float32(1 - BETAS[1])
 _EPSILON = np.float32(EPSILON)
 MIXERS = (0x7FEB352D, 0x2C1B3C6D, 0x297A2D39)  # odd multipliers of a 32-bit hash
+_BLOCK, _AHEAD = 128, 512  # elements updated between two prefetches, and how far ahead those reach
+_CACHE_LINE_BYTES = 64
 
 Rows = NDArray[np.bool_]
 _ONE_ROW = np.ones(1, dtype=bool)
@@ -47,18 +52,44 @@ def update(
     else:
         kernel = _update_rounded if state.rounded else _update_split
         weights, gradient = weights.view(torch.int16), gradient.view(torch.int16)
-    remainder = weights if state.remainder is None else state.remainder  # only the split kernel reads it
+    remainder = weights if state.remainder is None else state.remainder  # only the split kernel uses it
     arrays = tuple(array[start:stop].numpy() for array in (weights, remainder, gradient, state.mean, state.variance))
     _in_rows(kernel, rows, arrays, factors, np.uint32((noise_seed + start) % 2**32))
 
 
+@intrinsic
+def _prefetch(_: Any, array: Any, start: Any) -> Any:
+    """Ask for the cache lines of one block. An address past the array's end does no harm."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        data = context.make_array(array)(context, builder, arguments[0]).data
+        kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, *[cgutils.int32_t] * 3])
+        prefetch = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        to_read_into_nearest_data_cache = [cgutils.int32_t(value) for value in (0, 3, 1)]
+        for offset in range(0, _BLOCK, 8 * _CACHE_LINE_BYTES // array.dtype.bitwidth):
+            address = builder.gep(data, [builder.add(arguments[1], arguments[1].type(offset))])
+            builder.call(prefetch, [builder.bitcast(address, cgutils.voidptr_t), *to_read_into_nearest_data_cache])
+
+    return numba.void(array, numba.int64), generate
+
+
 @_kernel
 def _in_rows(kernel: Any, rows: Any, arrays: Any, factors: Any, first: Any) -> None:
+    """Memory is the limit, and a core's own prefetcher keeps too few loads in flight for five arrays."""
     weights, remainder, gradient, mean, variance = arrays
     width = weights.size // rows.size
     for row in np.flatnonzero(rows):
-        part = slice(row * width, (row + 1) * width)
-        kernel(weights[part], remainder[part], gradient[part], mean[part], variance[part], factors, first + part.start)
+        end = (row + 1) * width
+        for start in range(row * width, end, _BLOCK):
+            _prefetch(weights, start + _AHEAD)
+            _prefetch(remainder, start + _AHEAD)
+            _prefetch(gradient, start + _AHEAD)
+            _prefetch(mean, start + _AHEAD)
+            _prefetch(variance, start + _AHEAD)
+            for offset in range(min(_BLOCK, end - start)):
+                # An unsigned index needs no test for counting from the end, which would stop the vectoriser.
+                i, counter = np.uint64(start + offset), first + start + offset
+                kernel(weights, remainder, gradient, mean, variance, factors, i, counter)
 
 
 @_kernel
@@ -71,23 +102,6 @@ def _adamw(weight: Any, gradient: Any, mean: Any, variance: Any, factors: Any) -
 
 
 @_kernel
-def _update_whole(weights: Any, _: Any, gradient: Any, mean: Any, variance: Any, factors: Any, first: Any) -> None:
-    for i in range(weights.size):
-        weights[i], mean[i], variance[i] = _adamw(weights[i], gradient[i], mean[i], variance[i], factors)
-
-
-@_kernel
-def _update_split(high: Any, low: Any, gradient: Any, mean: Any, variance: Any, factors: Any, first: Any) -> None:
-    for i in range(high.size):
-        weight = np.int32((np.int32(high[i]) << 16) + low[i]).view(np.float32)
-        widened = np.int32(np.int32(gradient[i]) << 16).view(np.float32)
-        weight, mean[i], variance[i] = _adamw(weight, widened, mean[i], variance[i], factors)
-        bits = np.float32(weight).view(np.int32)
-        high[i] = np.int32(bits + 0x8000) >> 16
-        low[i] = bits
-
-
-@_kernel
 def _noise(counter: Any) -> Any:
     """16 random bits. Adding them before the low half is cut off rounds up as often as that half is large."""
     mixed = np.uint32(np.uint32(counter) * np.uint32(MIXERS[0]))
@@ -96,20 +110,38 @@ def _noise(counter: Any) -> Any:
     return np.int32(mixed >> 16)
 
 
+# Each of these updates element `i`, for one way of storing the weights.
+
+
 @_kernel
-def _update_rounded(high: Any, _: Any, gradient: Any, mean: Any, variance: Any, factors: Any, first: Any) -> None:
-    for i in range(high.size):
-        weight = np.int32(np.int32(high[i]) << 16).view(np.float32)
-        widened = np.int32(np.int32(gradient[i]) << 16).view(np.float32)
-        weight, mean[i], variance[i] = _adamw(weight, widened, mean[i], variance[i], factors)
-        high[i] = np.int32(np.float32(weight).view(np.int32) + _noise(first + i)) >> 16
+def _update_whole(weights: Any, _: Any, gradient: Any, mean: Any, variance: Any, factors: Any, i: Any, __: Any) -> None:
+    weights[i], mean[i], variance[i] = _adamw(weights[i], gradient[i], mean[i], variance[i], factors)
 
 
 @_kernel
 def _update_whole_rounded(
-    weights: Any, _: Any, gradient: Any, mean: Any, variance: Any, factors: Any, first: Any
+    weights: Any, _: Any, gradient: Any, mean: Any, variance: Any, factors: Any, i: Any, counter: Any
 ) -> None:
-    _update_whole(weights, _, gradient, mean, variance, factors, first)
-    bits = weights.view(np.int32)
-    for i in range(bits.size):
-        bits[i] = np.int32(bits[i] + _noise(first + i)) >> 16 << 16
+    weight, mean[i], variance[i] = _adamw(weights[i], gradient[i], mean[i], variance[i], factors)
+    bits = np.int32(np.float32(weight).view(np.int32) + _noise(counter))
+    weights[i] = np.int32(bits >> 16 << 16).view(np.float32)
+
+
+@_kernel
+def _update_split(high: Any, low: Any, gradient: Any, mean: Any, variance: Any, factors: Any, i: Any, _: Any) -> None:
+    weight = np.int32((np.int32(high[i]) << 16) + low[i]).view(np.float32)
+    widened = np.int32(np.int32(gradient[i]) << 16).view(np.float32)
+    weight, mean[i], variance[i] = _adamw(weight, widened, mean[i], variance[i], factors)
+    bits = np.float32(weight).view(np.int32)
+    high[i] = np.int32(bits + 0x8000) >> 16
+    low[i] = bits
+
+
+@_kernel
+def _update_rounded(
+    high: Any, _: Any, gradient: Any, mean: Any, variance: Any, factors: Any, i: Any, counter: Any
+) -> None:
+    weight = np.int32(np.int32(high[i]) << 16).view(np.float32)
+    widened = np.int32(np.int32(gradient[i]) << 16).view(np.float32)
+    weight, mean[i], variance[i] = _adamw(weight, widened, mean[i], variance[i], factors)
+    high[i] = np.int32(np.float32(weight).view(np.int32) + _noise(counter)) >> 16
