@@ -44,16 +44,12 @@ def update(
 
     How a rounded unit rounds depends on the seed and the place alone.
     """
-    assert state.gradient is not None
     factors = tuple(np.float32(value) for value in coefficients)
-    weights, gradient = state.weights, state.gradient
-    if weights.dtype == torch.float32:
+    if state.weights.dtype == torch.float32:
         kernel = _update_whole_rounded if state.rounded else _update_whole
     else:
         kernel = _update_rounded if state.rounded else _update_split
-        weights, gradient = weights.view(torch.int16), gradient.view(torch.int16)
-    remainder = weights if state.remainder is None else state.remainder  # only the split kernel uses it
-    arrays = tuple(array[start:stop].numpy() for array in (weights, remainder, gradient, state.mean, state.variance))
+    arrays = tuple(array[start:stop] for array in state.as_numpy())
     _in_rows(kernel, rows, arrays, factors, np.uint32((noise_seed + start) % 2**32))
 
 

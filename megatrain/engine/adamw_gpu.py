@@ -1,4 +1,4 @@
-"""AdamW on the GPU, in Triton. But for denormal numbers it gives the CPU kernel's bits, so either may do a job."""
+"""AdamW on the GPU, in Triton. But for denormal numbers it gives the CPU kernel's bits, so either may do a part."""
 
 import torch
 import triton

@@ -7,7 +7,7 @@ from functools import cached_property
 from itertools import accumulate
 
 SMALLEST_SLICE = 4096  # tokens, unless it is set by hand
-UPDATE_CHUNK = 2**22  # elements in one job: long against the hand-over, and short enough that all threads share a layer
+UPDATE_CHUNK = 2**22  # elements in a part: long against the hand-over, yet so few that all threads share a layer
 STAGING_BUFFERS = 3  # for the GPU's share of the update: one uploading, one downloading and one between
 
 

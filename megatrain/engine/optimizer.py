@@ -4,9 +4,10 @@ Of a table that is only looked up, a forward pass needs just its batch's rows. T
 """
 
 import math
-from collections.abc import Callable, Iterator
+import threading
+from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -19,21 +20,57 @@ from megatrain.engine.staging import Staging, update_in_place
 from megatrain.engine.state import UnitState
 from megatrain.engine.timeline import Timeline
 from megatrain.engine.units import Table, Unit
-from megatrain.engine.workers import Job, Workers
+from megatrain.engine.workers import Task, Workers
 from megatrain.lanes import GPU_UPDATE, UPDATE
 from megatrain.settings import BETAS, Settings
 
 CHUNK = UPDATE_CHUNK
 _FIRST, _IN_ORDER, _LAST = range(3)
 
+_Kernel = Callable[[UnitState, int, int, Coefficients, int], None]
 
-class _Deferred(NamedTuple):
-    """A job for those rows of a stretch of a table that no batch has asked for."""
 
-    job: Job
-    stretch: slice
-    rows: Rows
-    update: Callable[[Rows], None]
+class _UnitUpdate(NamedTuple):
+    """A unit's update without its table."""
+
+    state: UnitState
+    coefficients: Coefficients
+    noise_seed: int
+    decayed: range  # where the parts start
+    others: range
+
+    @property
+    def parts(self) -> int:
+        return len(self.decayed) + len(self.others)
+
+    def apply(self, kernel: _Kernel, part: int) -> None:
+        starts, coefficients = self.decayed, self.coefficients
+        if part >= len(starts):
+            starts, coefficients, part = self.others, coefficients._replace(shrink=1.0), part - len(starts)
+        kernel(self.state, starts[part], min(starts[part] + starts.step, starts.stop), coefficients, self.noise_seed)
+
+
+class _TableUpdate:
+    """Each row is updated once, by the first task that wants it."""
+
+    def __init__(self, table: Table, update: _UnitUpdate) -> None:
+        self._width, self._update = table.width, update
+        self._due = np.ones(table.rows, dtype=bool)
+        self._starts = range(0, table.rows, max(1, CHUNK // table.width))
+        self._locks = [threading.Lock() for _ in self._starts]
+
+    def task(self, rank: int, wanted: Rows | None = None) -> Task:
+        return Task(rank, len(self._starts), partial(self._apply, self._due if wanted is None else wanted))
+
+    def _apply(self, wanted: Rows, part: int) -> None:
+        first, update = self._starts[part], self._update
+        stretch = slice(first, first + self._starts.step)
+        with self._locks[part]:  # or a task could end while another is still updating the rows that it wants
+            rows = self._due[stretch] & wanted[stretch]
+            if rows.any():
+                start, stop = first * self._width, (first + len(rows)) * self._width
+                adamw_cpu.update(update.state, start, stop, update.coefficients, update.noise_seed, rows)
+                self._due[stretch] &= ~rows
 
 
 class Optimizer:
@@ -51,8 +88,8 @@ class Optimizer:
         self._states = states
         self._settings = settings
         self._timeline = timeline
-        self._jobs: dict[Unit, list[Job]] = {unit: [] for unit in states}
-        self._deferred: dict[Unit, list[_Deferred]] = {unit: [] for unit in states}
+        self._tasks: dict[Unit, list[Task]] = {unit: [] for unit in states}
+        self._tables: dict[Unit, tuple[_TableUpdate, Task]] = {}  # with the task for the rows that are left
         self._staging = Staging(STAGING_BUFFERS, CHUNK, next(iter(states.values())), helper) if helper else None
         self._workers = Workers(threads, STAGING_BUFFERS if helper else 0)
 
@@ -66,53 +103,46 @@ class Optimizer:
             variance_scale=1 / math.sqrt(1 - BETAS[1] ** self.steps),
             shrink=1 - lr * self._settings.weight_decay,
         )
-        tables = []
+        tasks, on_gpu = [], []
         for index, (unit, state) in enumerate(self._states.items()):
+            table, most = (None, unit.size) if state.weights.is_cuda else (unit.table, CHUNK)
+            decayed = range(table.rows * table.width if table else 0, unit.decayed_size, most)
             noise_seed = seed_at(self._settings.seed, self.steps, index)
+            update = _UnitUpdate(state, coefficients, noise_seed, decayed, range(unit.decayed_size, unit.size, most))
             if state.weights.is_cuda:
-                for span in _spans(unit, coefficients, unit.size):
-                    update_in_place(state, *span, noise_seed)
+                on_gpu.append(update)
             else:
-                spans = _spans(unit, coefficients, CHUNK, without=unit.table)
-                self._jobs[unit] = [self._submit(state, *span, noise_seed) for span in spans]
-                tables += [(unit, unit.table, noise_seed)] if unit.table else []
-        for unit, table, noise_seed in tables:
-            self._deferred[unit] = list(self._defer(self._states[unit], table, coefficients, noise_seed))
+                tasks += self._tasks_for(unit, update)
+        self._workers.submit(*tasks)
+        for update in on_gpu:
+            for part in range(update.parts):
+                update.apply(update_in_place, part)
         for unit, state in self._states.items():
             if state.resident:
-                self.wait(unit)  # only a run without a GPU has jobs for resident units
+                self.wait(unit)  # only a run without a GPU has tasks for resident units
                 state.gradient = None
 
     def hurry(self, unit: Unit, looked_up: Rows) -> None:
         """Update these rows of the unit's table before anything else."""
-        later = []
-        for part in self._deferred[unit]:
-            wanted = part.rows & looked_up[part.stretch]
-            if not wanted.any():
-                later.append(part)
-            elif part.job.cancel():
-                self._jobs[unit].append(self._workers.submit(_FIRST, partial(part.update, wanted)))
-                others = part.rows & ~wanted
-                later.append(part._replace(job=self._workers.submit(_LAST, partial(part.update, others)), rows=others))
-            else:
-                self._jobs[unit].append(part.job)
-        self._deferred[unit] = later
+        if unit in self._tables:
+            self._tasks[unit].append(self._tables[unit][0].task(_FIRST, looked_up))
+            self._workers.submit(self._tasks[unit][-1])
 
     def is_done(self, unit: Unit) -> bool:
         """Whether all is updated but the rows of a table that were not hurried."""
-        return all(job.done() for job in self._jobs[unit])
+        return all(task.done.is_set() for task in self._tasks[unit])
 
     def wait(self, unit: Unit, whole: bool = True) -> float:
         """Block until the unit is updated, or only until it `is_done`. Returns the time at which that came true.
 
         A worker's error is raised here, and again at every later call.
         """
-        ended = self._finish(unit.name, self._jobs[unit])
-        self._jobs[unit] = []
-        if whole:
-            ended = max(ended, self._finish(f"{unit.name}, other rows", [part.job for part in self._deferred[unit]]))
-            self._deferred[unit] = []
-        return ended
+        ends = [self._finish(unit.name, task) for task in self._tasks[unit]]
+        self._tasks[unit] = []
+        if whole and unit in self._tables:
+            ends.append(self._finish(f"{unit.name}, other rows", self._tables[unit][1]))
+            del self._tables[unit]
+        return max(ends, default=-math.inf)
 
     def flush(self) -> None:
         for unit in self._states:
@@ -121,33 +151,19 @@ class Optimizer:
     def close(self) -> None:
         self._workers.close()
 
-    def _submit(self, *stretch: Any) -> Job:
-        as_helper = partial(self._staging.update, *stretch) if self._staging else None
-        return self._workers.submit(_IN_ORDER, partial(adamw_cpu.update, *stretch), as_helper)
+    def _tasks_for(self, unit: Unit, update: _UnitUpdate) -> list[Task]:
+        as_helper = partial(update.apply, self._staging.update) if self._staging else None
+        task = Task(_IN_ORDER, update.parts, partial(update.apply, adamw_cpu.update), as_helper)
+        self._tasks[unit] = [task] if task.parts else []
+        if not unit.table:
+            return self._tasks[unit]
+        table = _TableUpdate(unit.table, update)
+        self._tables[unit] = (table, table.task(_LAST))
+        return [*self._tasks[unit], self._tables[unit][1]]
 
-    def _defer(
-        self, state: UnitState, table: Table, coefficients: Coefficients, noise_seed: int
-    ) -> Iterator[_Deferred]:
-        count = max(1, CHUNK // table.width)
-        for first in range(0, table.rows, count):
-            end = min(first + count, table.rows)
-            update = partial(adamw_cpu.update, state, first * table.width, end * table.width, coefficients, noise_seed)
-            rows = np.ones(end - first, dtype=bool)
-            yield _Deferred(self._workers.submit(_LAST, partial(update, rows)), slice(first, end), rows, update)
-
-    def _finish(self, name: str, jobs: list[Job]) -> float:
-        done = [job.result() for job in jobs]
-        for lane, by_helper in ((UPDATE, False), (GPU_UPDATE, True)):
-            if self._timeline and (share := [each for each in done if each.by_helper == by_helper]):
-                label = f"{name}: {len(share)} of {len(done)} parts"
-                self._timeline.add(lane, label, min(each.start for each in share), max(each.end for each in share))
-        return max((each.end for each in done), default=-math.inf)
-
-
-def _spans(
-    unit: Unit, coefficients: Coefficients, most: int, without: Table | None = None
-) -> Iterator[tuple[int, int, Coefficients]]:
-    decayed = (without.rows * without.width if without else 0, unit.decayed_size, coefficients)
-    for first, end, factors in (decayed, (unit.decayed_size, unit.size, coefficients._replace(shrink=1.0))):
-        for start in range(first, end, most):
-            yield start, min(start + most, end), factors
+    def _finish(self, name: str, task: Task) -> float:
+        task.wait()
+        for lane, share in zip((UPDATE, GPU_UPDATE), task.shares, strict=True):
+            if self._timeline and share.parts:
+                self._timeline.add(lane, f"{name}: {share.parts} of {task.parts} parts", share.start, share.end)
+        return max(share.end for share in task.shares)

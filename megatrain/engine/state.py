@@ -4,7 +4,10 @@ Under bf16 an fp32 master is stored as its rounded bf16 value and a signed 16-bi
 the half that the GPU needs is ready to upload.
 """
 
+from typing import Any
+
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from megatrain.engine.host_memory import allocate_host
@@ -50,6 +53,14 @@ class UnitState:
         arrays = {name: part[:-_GAP_BYTES].view(kind) for (name, kind), part in parts}
         self.mean, self.variance, self.weights = arrays["mean"], arrays["variance"], arrays["weights"]
         self.remainder, self.gradient = arrays.get("remainder"), arrays.get("gradient")
+        self._numpy = None if resident else (self.gradient, self._make_numpy())
+
+    def as_numpy(self) -> list[NDArray[Any]]:
+        """Weights, remainder (or else the weights again), gradient, mean and variance, with bf16 seen as int16.
+
+        They are kept while the gradient is the same tensor, since each PyTorch call makes a thread queue for the GIL.
+        """
+        return self._numpy[1] if self._numpy and self._numpy[0] is self.gradient else self._make_numpy()
 
     def set_master(self, master: Tensor) -> None:
         if self.remainder is None:
@@ -71,3 +82,9 @@ class UnitState:
         for target, weights, remainder in zip(*parts, strict=True):
             target.copy_(join_master(weights, remainder))
         return master
+
+    def _make_numpy(self) -> list[NDArray[Any]]:
+        assert self.gradient is not None
+        remainder = self.weights if self.remainder is None else self.remainder
+        arrays = (self.weights, remainder, self.gradient, self.mean, self.variance)
+        return [(array.view(torch.int16) if array.dtype == torch.bfloat16 else array).numpy() for array in arrays]

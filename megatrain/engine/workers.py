@@ -1,69 +1,90 @@
-"""The update's threads. Those that compute on the CPU always take the most urgent job that is waiting.
+"""The update's threads. They always take the next part of the most urgent task.
 
-Helper threads, which have the GPU do a job, take from the same jobs. So each side gets the share that its speed earns.
+Helper threads, which have the GPU do a part, take from the same tasks. So each side gets the share that its speed
+earns. A part is only a number: an object for each would delay the next forward pass, and set off the garbage collector.
 """
 
-import itertools
 import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
-from queue import PriorityQueue
-from typing import NamedTuple
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
 
 import torch
 
-Work = Callable[[], None]
+Work = Callable[[int], None]  # is given the number of a part
 
 
-class Done(NamedTuple):
-    start: float
-    end: float
-    by_helper: bool
+@dataclass
+class Share:
+    """The parts of a task that one side did, and when."""
+
+    parts: int = 0
+    start: float = float("inf")
+    end: float = float("-inf")
 
 
-class Job(Future[Done]):
-    def __init__(self) -> None:
-        super().__init__()
-        self._claim = threading.Lock()
+@dataclass(eq=False)
+class Task:
+    rank: int  # a lower one goes first, and equal ones go in order
+    parts: int
+    work: Work
+    as_helper: Work | None = None
+    taken: int = 0
+    shares: tuple[Share, Share] = field(default_factory=lambda: (Share(), Share()))  # the CPU's and the helpers'
+    done: threading.Event = field(default_factory=threading.Event)
+    error: BaseException | None = None
 
-    def attempt(self, work: Work, by_helper: bool) -> None:
-        """Do nothing if another thread has taken the job, or if it was cancelled."""
-        if self._claim.acquire(blocking=False) and self.set_running_or_notify_cancel():
-            start = time.perf_counter()
-            try:
-                work()
-            except BaseException as error:  # whoever waits for the job raises it
-                self.set_exception(error)
-            else:
-                self.set_result(Done(start, time.perf_counter(), by_helper))
+    def wait(self) -> None:
+        self.done.wait()
+        if self.error:
+            raise self.error
 
 
 class Workers:
     def __init__(self, threads: int, helpers: int = 0) -> None:
-        self._waiting: PriorityQueue[tuple[int, int, Job, Work]] = PriorityQueue()
-        self._numbers = itertools.count()
-        self._pool = _pool(threads, "adamw")
-        self._helpers = _pool(helpers, "adamw-helper") if helpers else None
+        self._lock = threading.Lock()
+        self._open: list[Task] = []  # with parts left to take, the most urgent first
+        self._resting = [threads, helpers]
+        # Moments of rarely used rows decay into denormal numbers, which slow the kernel tenfold.
+        self._pool = ThreadPoolExecutor(threads + helpers, "adamw", torch.set_flush_denormal, (True,))
 
-    def submit(self, rank: int, work: Work, as_helper: Work | None = None) -> Job:
-        """A lower rank goes first, and equal ones go in order. A job can be cancelled until it starts."""
-        job = Job()
-        self._waiting.put((rank, next(self._numbers), job, work))
-        self._pool.submit(self._attempt_first)
-        if self._helpers and as_helper:
-            self._helpers.submit(job.attempt, as_helper, True)
-        return job
+    def submit(self, *tasks: Task) -> None:
+        """Each must have at least one part."""
+        with self._lock:
+            self._open = sorted([*self._open, *tasks], key=lambda task: task.rank)
+            waking, self._resting = self._resting, [0, 0]
+        for is_helper, count in enumerate(waking):
+            for _ in range(count):
+                self._pool.submit(self._serve, bool(is_helper))
 
     def close(self) -> None:
-        for pool in filter(None, (self._pool, self._helpers)):
-            pool.shutdown(cancel_futures=True)
+        """Parts that no thread has taken are dropped."""
+        with self._lock:
+            self._open.clear()
+        self._pool.shutdown()
 
-    def _attempt_first(self) -> None:
-        *_, job, work = self._waiting.get()
-        job.attempt(work, False)
+    def _serve(self, is_helper: bool) -> None:
+        while taken := self._take(is_helper):
+            task, work, part = taken
+            start = time.perf_counter()
+            try:
+                work(part)
+            except BaseException as error:  # whoever waits for the task raises it
+                task.error = error
+            with self._lock:
+                share = task.shares[is_helper]
+                share.parts, share.start, share.end = share.parts + 1, min(share.start, start), time.perf_counter()
+                if sum(share.parts for share in task.shares) == task.parts:
+                    task.done.set()
 
-
-def _pool(threads: int, name: str) -> ThreadPoolExecutor:
-    # Moments of rarely used rows decay into denormal numbers, which slow the kernel tenfold.
-    return ThreadPoolExecutor(threads, name, initializer=torch.set_flush_denormal, initargs=(True,))
+    def _take(self, is_helper: bool) -> tuple[Task, Work, int] | None:
+        with self._lock:
+            for task in self._open:
+                if work := task.as_helper if is_helper else task.work:
+                    task.taken += 1
+                    if task.taken == task.parts:
+                        self._open.remove(task)
+                    return task, work, task.taken - 1
+            self._resting[is_helper] += 1
+            return None

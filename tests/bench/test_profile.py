@@ -31,7 +31,7 @@ def longest(spans, *among):
 def test_a_late_update_is_booked_as_a_wait_for_that_unit(monkeypatch, device):
     update, wait = adamw_cpu.update, Optimizer.wait
     with streamed_engine(device) as engine:
-        engine._decoder.embedding.table = None  # or its rows could queue behind the jobs that are held back
+        engine._decoder.embedding.table = None  # or its rows could queue behind the parts that are held back
         engine.step(uneven_batch(0))
         engine.flush()
         head, asked_at = engine._decoder.head, []

@@ -45,7 +45,7 @@ def test_an_error_in_an_update_thread_ends_training(monkeypatch):
 def test_forward_starts_while_later_units_are_still_being_updated(monkeypatch):
     update, first_layer_ran, waits = adamw_cpu.update, threading.Event(), []
     with cpu_engine(small_config(), placement="host") as overlapped:
-        overlapped._decoder.embedding.table = None  # or its rows could queue behind the jobs that are held back
+        overlapped._decoder.embedding.table = None  # or its rows could queue behind the parts that are held back
         head = overlapped._states[overlapped._decoder.head]
 
         def held_back(unit_state, *span):

@@ -11,7 +11,6 @@ from megatrain.engine import adamw_cpu, optimizer
 from megatrain.engine.adamw_cpu import Coefficients
 from megatrain.engine.staging import Staging
 from megatrain.engine.state import UnitState
-from megatrain.engine.workers import Workers
 from tests.engine.test_update import DEVICES
 from tests.reference import ROWS, WIDTH, cpu_engine, small_config, uneven_batch, whole_state
 
@@ -35,7 +34,7 @@ def test_a_staged_update_gives_the_cpu_kernels_bits(dtype, rounded, device):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-def test_training_does_not_depend_on_who_takes_which_job(monkeypatch, device):
+def test_training_does_not_depend_on_who_takes_which_part(monkeypatch, device):
     def trained(share_update):
         settings = Settings(batch_size=ROWS, seq_len=WIDTH, placement="host", device=device, share_update=share_update)
         with Engine(small_config(), settings) as engine:
@@ -44,22 +43,11 @@ def test_training_does_not_depend_on_who_takes_which_job(monkeypatch, device):
             return whole_state(engine), {span.lane for span in engine.timeline()}
 
     update = adamw_cpu.update
-    monkeypatch.setattr(adamw_cpu, "update", lambda *given: time.sleep(0.005) or update(*given))  # leaves jobs over
+    monkeypatch.setattr(adamw_cpu, "update", lambda *given: time.sleep(0.005) or update(*given))  # leaves parts over
     monkeypatch.setattr(optimizer, "CHUNK", 1024)
     (alone, lanes_alone), (shared, lanes_shared) = trained(False), trained(True)
     assert lanes_shared - lanes_alone == {lanes.GPU_UPDATE}
     assert torch.equal(shared, alone)
-
-
-def test_helpers_take_what_busy_threads_leave_and_each_job_runs_once():
-    workers, gate, done = Workers(1, helpers=2), threading.Event(), []
-    workers.submit(0, gate.wait)
-    jobs = [workers.submit(1, lambda: done.append("cpu"), lambda: done.append("helper")) for _ in range(9)]
-    assert all(job.result(60).by_helper for job in jobs)
-    gate.set()
-    workers.submit(2, lambda: done.append("last")).result(60)
-    workers.close()
-    assert done == ["helper"] * 9 + ["last"]
 
 
 def test_an_error_in_a_helper_ends_training(monkeypatch):

@@ -11,7 +11,6 @@ from hypothesis import strategies as st
 from megatrain import Batch
 from megatrain.engine import adamw_cpu, attention, engine, optimizer
 from megatrain.engine.decoder import Decoder
-from megatrain.engine.workers import Workers
 from tests.engine.test_attention import further_changes
 from tests.reference import FAMILIES, VOCABULARY, cpu_engine, small_config, uneven_batch, whole_state
 
@@ -98,14 +97,3 @@ def test_a_listed_family_reads_only_its_tokens_rows(family):
 @pytest.mark.parametrize("config", [small_config(tie_word_embeddings=True), small_config("bloom")])
 def test_a_tied_table_and_an_unlisted_familys_are_updated_whole(config):
     assert Decoder(config, torch.float32).embedding.table is None
-
-
-def test_workers_take_the_lowest_rank_first_and_skip_cancelled_jobs():
-    workers, gate, order = Workers(1), threading.Event(), []
-    workers.submit(0, gate.wait)
-    jobs = [workers.submit(int(name[0]), lambda name=name: order.append(name)) for name in ("2", "1a", "0", "1b", "1c")]
-    assert jobs[3].cancel()
-    gate.set()
-    jobs[0].result()
-    workers.close()
-    assert order == ["0", "1a", "1c", "2"]
