@@ -24,6 +24,7 @@ HEADINGS = {
     "host_gb": "Host GB",
     "gpu_gb": "GPU GB",
     "micro_batch": "Micro-batch",
+    "relative_step": "Time of a step, against the engine's (shorter is faster)",
 }
 _ALWAYS_SHOWN = ("model.width", "data.path", "memory.gpu_gb", "memory.host_gb", "data.pack")
 

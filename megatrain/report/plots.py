@@ -51,6 +51,11 @@ def comparison_plot(groups: Sequence[pd.DataFrame]) -> bytes | None:
 
 
 @matplotlib.rc_context(_STYLE)
+def headline_plot(groups: Sequence[tuple[str, pd.DataFrame]]) -> bytes | None:
+    return _bars([(title, list(runs["system"]), runs) for title, runs in groups], "relative_step", same_scale=True)
+
+
+@matplotlib.rc_context(_STYLE)
 def experiment_plot(runs: pd.DataFrame, shape: Shape) -> bytes | None:
     runs = runs.assign(source=runs["source"].where(runs["kind"] != "folded", "folded, " + runs["source"]))
     if shape.numeric:

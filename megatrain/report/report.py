@@ -8,7 +8,7 @@ import pandas as pd
 
 from megatrain.bench.record import RESULTS
 from megatrain.errors import InputError
-from megatrain.report import accuracy, claims, formats, profiles, reach
+from megatrain.report import accuracy, claims, formats, headline, profiles, reach
 from megatrain.report.cells import Table
 from megatrain.report.comparison import comparison_table, groups, problems_table
 from megatrain.report.paper import CITATION, SHAPES
@@ -65,19 +65,23 @@ def print_comparison(paths: list[Path]) -> None:
 
 def _tables(runs: pd.DataFrame) -> list[Table]:
     timed = runs[~accuracy.is_accuracy(runs)]
-    tables = [claims.claims_table(runs)]
+    tables = [claims.claims_table(runs), *_unless_empty(headline.headline_table(runs))]
     if not timed.empty:
         compared = [group for group in groups(timed) if group["status"].isin(RESULTS).sum() > 1]
         tables.append(replace(comparison_table(timed), plot=comparison_plot(compared)))
     tables += [table for shape in SHAPES for table in paper_tables(shape, runs)]
     tables.append(accuracy.accuracy_table(runs))
-    optional = (reach.reach_table(runs), *([] if timed.empty else [profiles.split_table(timed)]), problems_table(runs))
-    return tables + [table for table in optional if not table.cells.empty]
+    splits = [] if timed.empty else [profiles.split_table(timed)]
+    return tables + _unless_empty(reach.reach_table(runs), *splits, problems_table(runs))
+
+
+def _unless_empty(*tables: Table) -> list[Table]:
+    return [table for table in tables if not table.cells.empty]
 
 
 def _replace_files(folder: Path, texts: dict[str, str]) -> None:
     """Also removes an earlier report's tables that this one lacks, and leaves any other file alone."""
-    names = ["comparison", "unfinished", accuracy.NAME, profiles.NAME, reach.NAME]
+    names = ["comparison", "unfinished", accuracy.NAME, headline.NAME, profiles.NAME, reach.NAME]
     names += [shape.experiment + end for shape in SHAPES for end in ("", "_speed_up")]
     try:
         folder.mkdir(exist_ok=True)

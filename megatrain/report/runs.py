@@ -16,7 +16,6 @@ from megatrain.config import SYSTEMS, Config, SystemConfig
 MOST_RECORD_BYTES = 10**9  # a record takes about 100 bytes a step
 UNTUNED = "no fine-tuning"  # stands for the system in a run of task=score
 
-_NO_RECORDS = ("report", trace.FOLDER)
 _SPLIT = ("compute", "update_wait", "transfer_wait")
 
 # What must be equal before two runs are compared: all of these groups, but for the micro-batch, which is tuning.
@@ -40,7 +39,8 @@ def find_files(results_dir: Path) -> list[Path]:
         path
         for path in sorted(results_dir.rglob("*"))
         if path.is_file()
-        and not any(part.startswith(".") or part in _NO_RECORDS for part in path.relative_to(results_dir).parts)
+        and path.parent.name != trace.FOLDER
+        and not any(part.startswith(".") or part == "report" for part in path.relative_to(results_dir).parts)
     ]
 
 
