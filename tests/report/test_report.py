@@ -217,6 +217,13 @@ def test_no_damage_to_one_value_breaks_the_report(tmp_path_factory, data, damage
     assert "zero3" in [row["System"] for row in table(folder, "comparison")]
 
 
+def test_records_are_found_under_a_folder_named_like_that_of_the_traces(tmp_path):
+    (folder := tmp_path / "timelines/records").mkdir(parents=True)
+    (tmp_path / "timelines/trace.json").write_text('{"traceEvents": []}')
+    record = store(folder)
+    assert find_files(tmp_path) == [record]
+
+
 def test_an_empty_folder_says_what_to_run(tmp_path):
     with pytest.raises(InputError, match=r"no records.*python run\.py -m"):
         write_report(tmp_path / "missing")
