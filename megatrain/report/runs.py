@@ -96,7 +96,7 @@ def _row(record: dict[str, Any]) -> dict[str, Any]:
     model, train, system = config["model"], config["train"], config["system"]
     options = {key: value for key, value in system.items() if key in SYSTEMS.get(system["name"], system)}
     figures = {column: _number(record[name]) for column, name in _FIGURES.items()}
-    timed = [_number(seconds) for seconds in record["step_seconds"][-record.get("timed_steps", 0) :]]
+    timed = _timed(record, record["step_seconds"])
     scores, match = config.get("task") == "score", record.get("exact_match") or {}
     finished = record["status"] == "ok" and not scores
     if match and not (0 <= match["correct"] <= match["rows"] and match["rows"]):
@@ -145,9 +145,13 @@ def _row(record: dict[str, Any]) -> dict[str, Any]:
     }
 
 
+def _timed(record: dict[str, Any], per_step: list[Any]) -> list[float]:
+    return [_number(value) for value in per_step[-record.get("timed_steps", 0) :]]
+
+
 def _timed_mean(record: dict[str, Any], name: str) -> float:
-    timed = record.get(name, [])[-record.get("timed_steps", 0) :]
-    return statistics.fmean(map(_number, timed)) if timed else math.nan
+    timed = _timed(record, record.get(name, []))
+    return statistics.fmean(timed) if timed else math.nan
 
 
 def _changed(config: dict[str, Any]) -> Iterator[tuple[str, Any]]:
