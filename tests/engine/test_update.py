@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from megatrain import Settings
 from megatrain.engine import optimizer
 from megatrain.engine.optimizer import Optimizer
-from megatrain.engine.state import UnitState, join_master, split_master
+from megatrain.engine.state import _GAP_BYTES, UnitState, join_master, split_master
 from megatrain.engine.units import Unit, list_entries
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -104,6 +104,7 @@ def test_bf16_weights_take_12_bytes_a_parameter():
     states = (UnitState(size, torch.bfloat16, torch.device("cpu"), False, rounded=True) for size in (1024, 2048))
     small, large = (state.weights.untyped_storage().nbytes() for state in states)
     assert large - small == 12 * 1024
+    assert small == 12 * 1024 + 4 * _GAP_BYTES
 
 
 def test_no_two_arrays_of_a_unit_start_at_the_same_place_in_a_page():
