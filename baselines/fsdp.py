@@ -10,16 +10,19 @@ from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully
 from torch.distributed.tensor import DTensor
 
 from megatrain.baselines.native import TorchOptimizer
+from megatrain.baselines.phases import Phases
 from megatrain.baselines.plain import PlainModel, Setup
 from megatrain.baselines.process_group import join_alone
 from megatrain.baselines.sizing import size_fsdp
 from megatrain.batch import Batch
+from megatrain.engine.timeline import Span
 from megatrain.system import StepResult
 
 
 class Fsdp:
     def __init__(self, setup: Setup) -> None:
         self._setup = setup
+        self._phases = Phases(setup.device)
         self._model = model = PlainModel(setup, torch.float32)
         decoder = model.decoder
         sizing = size_fsdp(setup, decoder)
@@ -41,12 +44,15 @@ class Fsdp:
     def step(self, batch: Batch, lr: float) -> StepResult:
         module = self._model.module
         total = torch.zeros((), device=self._setup.device)
-        for inputs, share, last in self._model.micro_batches(batch, self._rows):
-            module.set_requires_gradient_sync(last or not self._sums_on_gpu)
-            loss = module(**inputs).loss * share
-            loss.backward()
-            total += loss.detach()
-        return self._optimizer.step(total, lr)
+        with self._phases.step():
+            for inputs, share, last in self._model.micro_batches(batch, self._rows):
+                module.set_requires_gradient_sync(last or not self._sums_on_gpu)
+                with self._phases.passes():
+                    loss = module(**inputs).loss * share
+                    loss.backward()
+                total += loss.detach()
+            with self._phases.update():
+                return self._optimizer.step(total, lr)
 
     def evaluate(self, batch: Batch) -> float:
         loss = self._model.evaluate(self._model.module, batch, self._rows)
@@ -60,6 +66,9 @@ class Fsdp:
 
     def flush(self) -> None:
         """The update runs on the CPU, inside `step`."""
+
+    def timeline(self) -> list[Span]:
+        return self._phases.spans()
 
     def describe(self) -> dict[str, Any]:
         return {"micro_batch_size": self._rows, "sums_gradients_on_gpu": self._sums_on_gpu}

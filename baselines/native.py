@@ -8,9 +8,11 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
+from megatrain.baselines.phases import Phases
 from megatrain.baselines.plain import PlainModel, Setup, set_learning_rate
 from megatrain.baselines.sizing import size_native
 from megatrain.batch import Batch
+from megatrain.engine.timeline import Span
 from megatrain.system import StepResult
 
 
@@ -46,6 +48,7 @@ def _local(gradient: Tensor) -> Tensor:
 class Native:
     def __init__(self, setup: Setup) -> None:
         self._setup = setup
+        self._phases = Phases(setup.device)
         self._model = model = PlainModel(setup, torch.float32)
         sizing = size_native(setup, model.decoder)
         self._rows, self._recomputes = sizing.rows, sizing.recomputes
@@ -57,11 +60,14 @@ class Native:
 
     def step(self, batch: Batch, lr: float) -> StepResult:
         total = torch.zeros((), device=self._setup.device)
-        for inputs, share, _ in self._model.micro_batches(batch, self._rows):
-            loss = self._forward(**inputs).loss * share
-            loss.backward()
-            total += loss.detach()
-        return self._optimizer.step(total, lr)
+        with self._phases.step():
+            for inputs, share, _ in self._model.micro_batches(batch, self._rows):
+                with self._phases.passes():
+                    loss = self._forward(**inputs).loss * share
+                    loss.backward()
+                total += loss.detach()
+            with self._phases.update():
+                return self._optimizer.step(total, lr)
 
     def evaluate(self, batch: Batch) -> float:
         return self._model.evaluate(self._forward, batch, self._rows)
@@ -72,6 +78,9 @@ class Native:
     def flush(self) -> None:
         if self._setup.has_gpu:
             torch.cuda.synchronize()
+
+    def timeline(self) -> list[Span]:
+        return self._phases.spans()
 
     def describe(self) -> dict[str, Any]:
         return {"micro_batch_size": self._rows, "recomputes": self._recomputes}

@@ -11,6 +11,7 @@ import deepspeed
 import torch
 from torch import Tensor, nn
 
+from megatrain.baselines.phases import Phases
 from megatrain.baselines.plain import PlainModel, Setup, set_learning_rate
 from megatrain.baselines.process_group import join_alone
 from megatrain.baselines.sizing import INFINITY_DISK_BYTES, size_zero
@@ -18,6 +19,7 @@ from megatrain.baselines.zero_config import zero_config
 from megatrain.baselines.zero_operators import build_operators
 from megatrain.batch import Batch
 from megatrain.config import SystemConfig
+from megatrain.engine.timeline import Span
 from megatrain.errors import Unsupported
 from megatrain.system import StepResult
 
@@ -25,6 +27,7 @@ from megatrain.system import StepResult
 class Zero:
     def __init__(self, setup: Setup, system: SystemConfig) -> None:
         self._setup = setup
+        self._phases = Phases(setup.device)
         self._system = system
         self._model = model = PlainModel(setup, setup.dtype)
         decoder = model.decoder
@@ -58,12 +61,15 @@ class Zero:
         engine = self._engine
         set_learning_rate(engine.optimizer, lr)  # now, because Reflow starts to update during backward
         total = torch.zeros((), device=self._setup.device)
-        for inputs, share, last in self._model.micro_batches(batch, self._rows):
-            engine.set_gradient_accumulation_boundary(last)
-            loss = engine(**inputs).loss * share
-            engine.backward(loss, scale_wrt_gas=False)
-            engine.step()
-            total += loss.detach()
+        with self._phases.step():
+            for inputs, share, last in self._model.micro_batches(batch, self._rows):
+                engine.set_gradient_accumulation_boundary(last)
+                with self._phases.passes():
+                    loss = engine(**inputs).loss * share
+                    engine.backward(loss, scale_wrt_gas=False)
+                with self._phases.update():
+                    engine.step()
+                total += loss.detach()
         applied = engine.was_step_applied()
         return StepResult(total.item(), float(engine.get_global_grad_norm()) if applied else math.inf, not applied)
 
@@ -76,10 +82,14 @@ class Zero:
             yield name, deepspeed.utils.safe_get_full_fp32_param(parameter).detach()
 
     def flush(self) -> None:
-        if self._system.name == "reflow":  # it commits its moments behind the next forward pass
-            self._engine.optimizer._wait_for_pending_state_updates()
-        if self._setup.has_gpu:
-            torch.cuda.synchronize()
+        with self._phases.flush():
+            if self._system.name == "reflow":  # it commits its moments behind the next forward pass
+                self._engine.optimizer._wait_for_pending_state_updates()
+            if self._setup.has_gpu:
+                torch.cuda.synchronize()
+
+    def timeline(self) -> list[Span]:
+        return self._phases.spans()
 
     def describe(self) -> dict[str, Any]:
         return {

@@ -2,12 +2,14 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
 
 from megatrain.batch import Batch
 
 if TYPE_CHECKING:
     from torch import Tensor
+
+    from megatrain.engine.timeline import Span
 
 
 @dataclass(frozen=True)
@@ -32,3 +34,11 @@ class System(Protocol):
 
     def describe(self) -> dict[str, Any]:
         """The choices that the system made for this run, for the record."""
+
+
+@runtime_checkable
+class Profiled(Protocol):
+    """A system whose records hold the split of each step."""
+
+    def timeline(self) -> list["Span"]:
+        """The spans of the last step, and of any flush since."""

@@ -21,6 +21,7 @@ from megatrain.bench.profile import TIMELINE_STEPS, step_split, timeline_rows
 from megatrain.config import Config, parse_config
 from megatrain.engine.engine import Engine
 from megatrain.errors import DoesNotFit, MegaTrainError, Unsupported, first_line
+from megatrain.system import Profiled
 from megatrain.training.context import context_warning
 from megatrain.training.job import prepare
 from megatrain.training.loop import Step
@@ -104,7 +105,7 @@ def _train(config: Config, report: Report, scratch: Path, micro_batch_limit: int
                 report(
                     step={**asdict(event.result), **counts, **timing},
                     last_update_seconds=event.update_seconds,
-                    **(_profile(system, event, job.config, origin) if isinstance(system, Engine) else {}),
+                    **(_profile(system, event, job.config, origin) if isinstance(system, Profiled) else {}),
                     **_peaks(),
                 )
             elif isinstance(event, Evaluation):
@@ -119,11 +120,14 @@ def _train(config: Config, report: Report, scratch: Path, micro_batch_limit: int
     return training.stopped
 
 
-def _profile(engine: Engine, step: Step, config: Config, origin: float) -> dict[str, Any]:
+def _profile(system: Profiled, step: Step, config: Config, origin: float) -> dict[str, Any]:
     assert config.train.steps is not None
-    spans = engine.timeline()
+    spans = system.timeline()
     shown = spans if config.measure.timeline and step.number > config.train.steps - TIMELINE_STEPS else []
-    return {"split": step_split(spans, step.seconds), "timeline": timeline_rows(shown, step.number, origin)}
+    split = step_split(spans, step.seconds)
+    if not isinstance(system, Engine):
+        del split["transfer_wait"]  # a library waits for its copies out of sight, so a zero would be untrue
+    return {"split": split, "timeline": timeline_rows(shown, step.number, origin)}
 
 
 def _once_a_second(tell: Callable[[str], None]) -> Callable[[str], None]:

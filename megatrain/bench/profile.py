@@ -1,4 +1,4 @@
-"""Turns the engine's timeline of a step into a record's fields."""
+"""Turns a system's timeline of a step into a record's fields."""
 
 from typing import Any
 

@@ -63,7 +63,7 @@ class Timeline:
         self._notes.append((wait, name, start, self._mark()))
 
     def synchronise(self) -> None:
-        """Tie the GPU's clock to the host's. Every stream must be idle."""
+        """Tie the GPU's clock to the host's. Every other stream that has marks must be idle."""
         if isinstance(event := self._mark(), torch.cuda.Event):
             event.synchronize()
             self._anchor = (event, time.perf_counter())

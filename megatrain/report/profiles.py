@@ -1,4 +1,4 @@
-"""Where the engine's time went: each run's split of a step, and the timelines that runs were asked to keep."""
+"""Where the time went: each run's split of a step, and the timelines that runs were asked to keep."""
 
 import pandas as pd
 
@@ -10,7 +10,9 @@ NAME = "step_split"
 
 _NOTE = (
     "Seconds of the mean timed step, as the compute stream saw them. The wait for the update includes a share of the "
-    "last one, which no forward pass hides. A timeline shows the last two steps of a run with measure.timeline=true."
+    "last one, which no forward pass hides. A baseline is timed from outside: its wait for the update is its "
+    "optimizer's step, and any wait within forward or backward counts as compute. A timeline shows the last two steps "
+    "of a run with measure.timeline=true."
 )
 _PARTS = {"Compute": "compute", "Waiting for the update": "update_wait", "Waiting for transfers": "transfer_wait"}
 
@@ -24,10 +26,14 @@ def split_table(all_runs: pd.DataFrame) -> Table:
             "Workload": run.setting,
             "System": run.system,
             "Step": number(run.step_seconds),
-            **{heading: f"{getattr(run, part):.3f}" for heading, part in _PARTS.items()},
+            **{heading: _seconds(getattr(run, part)) for heading, part in _PARTS.items()},
         }
         for run in runs.itertuples()
     )
     timelines = [(f"{run.system}: {run.setting} ({run.source})", run.timeline) for run in runs.itertuples()]
     plot = timeline_plot([(title, spans) for title, spans in timelines if spans])
-    return Table(NAME, "Where the engine's step goes", _NOTE, cells, 3, plot)
+    return Table(NAME, "Where a step goes", _NOTE, cells, 3, plot)
+
+
+def _seconds(value: float) -> str:
+    return "not separated" if pd.isna(value) else f"{value:.3f}"

@@ -43,6 +43,10 @@ def assert_agree(engine, others, loss, norm):
         assert record["grad_norms"] == pytest.approx(engine["grad_norms"], rel=norm), name
         assert record["eval_losses"] == pytest.approx(engine["eval_losses"], rel=loss), name
         assert record["step_tokens"] == engine["step_tokens"]
+        split = record["compute_seconds"], record["update_wait_seconds"]
+        assert [sum(step) for step in zip(*split, strict=True)] == pytest.approx(record["step_seconds"]), name
+        assert min(map(min, split)) > 0, name
+        assert record["transfer_wait_seconds"] == []
 
 
 def test_fp32_losses_and_norms_equal_the_engines(tmp_path):

@@ -78,6 +78,32 @@ def test_every_step_of_the_engine_is_split_and_no_timeline_is_kept_unasked():
     assert not record.timeline
 
 
+@pytest.mark.parametrize(
+    ("owner", "method", "part"),
+    [(torch.optim.AdamW, "step", "update_wait"), (torch.Tensor, "backward", "compute")],
+)
+def test_a_baselines_delay_is_booked_where_it_happens(monkeypatch, owner, method, part):
+    original = getattr(owner, method)
+
+    def late(*arguments, **options):
+        time.sleep(0.3)
+        return original(*arguments, **options)
+
+    monkeypatch.setattr(owner, method, late)
+    record = run_in_process(*QUICK, "system=native")
+    assert min(getattr(record, f"{part}_seconds")) > 0.29
+
+
+def test_the_report_does_not_show_a_baselines_unseen_transfers_as_zero(tmp_path):
+    run_command(tmp_path, *QUICK, "system=native", "measure.timeline=true")
+    (record,) = read_records(tmp_path)
+    assert {span["lane"] for span in record["timeline"]} == {lanes.COMPUTE, lanes.UPDATE_WAIT}
+    write_report(tmp_path / "results")
+    (row,) = table(tmp_path / "results", "step_split")
+    assert float(row["Waiting for the update"]) == pytest.approx(sum(record["update_wait_seconds"][1:]) / 2, abs=1e-3)
+    assert row["Waiting for transfers"] == "not separated"
+
+
 def test_a_timeline_reaches_perfetto_and_the_report(tmp_path, capsys):
     done = run_command(tmp_path, *QUICK, "system.placement=host", "measure.timeline=true")
     (record,), (trace,) = read_records(tmp_path), tmp_path.glob("results/timelines/*.json")
