@@ -178,7 +178,3 @@ def main() -> None:
         run(parse_config(order["config"]), report, Path(order["scratch"]), order["micro_batch_limit"])
     sys.stdout.flush()
     os._exit(0)  # the kernel frees a hundred gigabytes faster than Python, and no thread can hold up the exit
-
-
-if __name__ == "__main__":
-    main()

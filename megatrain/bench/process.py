@@ -27,7 +27,7 @@ def reports(config: Config, scratch: str, micro_batch_limit: int | None) -> Gene
     reading, writing = os.pipe()
     child = psutil.Popen(
         # -P keeps the user's folder off the module path, where a file of theirs could shadow a library.
-        [sys.executable, "-P", "-Wignore::FutureWarning", "-m", "megatrain.bench.child", str(writing)],
+        [sys.executable, "-P", "-Wignore::FutureWarning", "-m", "megatrain.bench.start", str(writing)],
         stdin=subprocess.PIPE,
         pass_fds=[writing],
         env=_child_environment(),
