@@ -20,6 +20,7 @@ from megatrain.config import Config
 from megatrain.machine import free_host_bytes
 
 _WATCH_SECONDS = 0.1  # a process can take a gigabyte in this time
+_TUNED_BASELINES = ("zero3_tuned", "reflow")
 
 
 def reports(config: Config, scratch: str, micro_batch_limit: int | None) -> Generator[dict[str, Any], None, None]:
@@ -30,7 +31,7 @@ def reports(config: Config, scratch: str, micro_batch_limit: int | None) -> Gene
         [sys.executable, "-P", "-Wignore::FutureWarning", "-m", "megatrain.bench.start", str(writing)],
         stdin=subprocess.PIPE,
         pass_fds=[writing],
-        env=_child_environment(),
+        env=_child_environment(config.system.name),
         start_new_session=True,  # Ctrl-C then reaches this process alone, which writes the record
     )
     os.close(writing)
@@ -102,12 +103,16 @@ class _Watch:
         return None
 
 
-def _child_environment() -> dict[str, str]:
+def _child_environment(system: str) -> dict[str, str]:
     environment = dict(os.environ)
     if (PACKAGE_PARENT / "run.py").exists():  # a checkout, which need not be installed
         environment["PYTHONPATH"] = os.pathsep.join(filter(None, [str(PACKAGE_PARENT), os.environ.get("PYTHONPATH")]))
     if not environment.keys() & {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"}:
         environment["PYTORCH_ALLOC_CONF"] = "expandable_segments:True"  # freed activations can then hold gradients
+    if system in _TUNED_BASELINES:
+        # The engine asks for huge pages itself. The user's tunables come last, and so win.
+        tunables = ["glibc.malloc.hugetlb=1", os.environ.get("GLIBC_TUNABLES")]
+        environment["GLIBC_TUNABLES"] = ":".join(filter(None, tunables))
     # DeepSpeed looks for ninja on the path, which lacks a virtual environment that was never activated.
     environment["PATH"] = os.pathsep.join([os.environ.get("PATH", os.defpath), str(Path(sys.executable).parent)])
     return environment
