@@ -33,6 +33,7 @@ SYSTEMS = {
     "fsdp": (),
     "native": (),
 }
+TUNED_BASELINES = ("zero3_tuned", "reflow")
 TASKS = ("train", "score", "plan", "report")
 SCHEDULES = ("constant", "linear", "cosine")
 MOST_LAYERS = 4096

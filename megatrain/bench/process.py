@@ -16,11 +16,10 @@ from typing import Any
 import psutil
 
 from megatrain.bench.environment import PACKAGE_PARENT
-from megatrain.config import Config
+from megatrain.config import TUNED_BASELINES, Config
 from megatrain.machine import free_host_bytes
 
 _WATCH_SECONDS = 0.1  # a process can take a gigabyte in this time
-_TUNED_BASELINES = ("zero3_tuned", "reflow")
 
 
 def reports(config: Config, scratch: str, micro_batch_limit: int | None) -> Generator[dict[str, Any], None, None]:
@@ -109,7 +108,7 @@ def _child_environment(system: str) -> dict[str, str]:
         environment["PYTHONPATH"] = os.pathsep.join(filter(None, [str(PACKAGE_PARENT), os.environ.get("PYTHONPATH")]))
     if not environment.keys() & {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"}:
         environment["PYTORCH_ALLOC_CONF"] = "expandable_segments:True"  # freed activations can then hold gradients
-    if system in _TUNED_BASELINES:
+    if system in TUNED_BASELINES:
         # The engine asks for huge pages itself. The user's tunables come last, and so win.
         tunables = ["glibc.malloc.hugetlb=1", os.environ.get("GLIBC_TUNABLES")]
         environment["GLIBC_TUNABLES"] = ":".join(filter(None, tunables))

@@ -9,7 +9,7 @@ import torch
 
 from megatrain.baselines import sizing
 from megatrain.baselines.plain import Setup
-from megatrain.config import SystemConfig
+from megatrain.config import TUNED_BASELINES, SystemConfig
 from megatrain.engine.decoder import Decoder
 from megatrain.engine.footprint import ModelSize, Rates, forward_flops, pace, process_bytes
 from megatrain.engine.plan import KERNEL_BYTES, Resources, fits, fitting_plan, least_needs, workload
@@ -69,7 +69,7 @@ def baseline_outlooks(
     token_flops = 4 * forward_flops(size, settings.seq_len) + 6 * size.hidden * size.vocabulary
     flops = settings.batch_size * settings.seq_len * token_flops
     for name, peer in PEERS.items():
-        system = SystemConfig(name, liger=name in ("zero3_tuned", "reflow"))
+        system = SystemConfig(name, liger=name in TUNED_BASELINES)
         system.offload_ratio = offload_ratio if name == "zero3_tuned" else 1.0
         sized = _size(setup, decoder, system)
         host_bytes = (
