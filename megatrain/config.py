@@ -25,6 +25,7 @@ SYSTEMS = {
         "offloaded_layers",
         "slice_tokens",
         "share_update",
+        "lend_state",
     ),
     "zero3": (),
     "zero3_tuned": ("liger", "offload_ratio"),
@@ -57,6 +58,7 @@ class SystemConfig:
     offloaded_layers: int | None = None
     slice_tokens: int | None = None
     share_update: bool | None = None
+    lend_state: bool = Settings.lend_state
 
 
 @dataclass

@@ -69,6 +69,7 @@ class Settings:
     offloaded_layers: int | None = None  # the first layers' kept inputs wait in host memory
     slice_tokens: int | None = None  # longer rows go through a layer in slices of this many tokens
     share_update: bool | None = None  # the GPU updates a share of the host's state, streaming it both ways
+    lend_state: bool = True  # for that share, the first units' state comes over while backward is still running
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():

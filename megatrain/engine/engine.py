@@ -18,11 +18,13 @@ from transformers import PreTrainedConfig
 from megatrain.batch import PADDING, Batch, check_vocabulary, split_for
 from megatrain.engine.decoder import Decoder
 from megatrain.engine.experts import group_experts
+from megatrain.engine.footprint import Rates
 from megatrain.engine.gradients import Gradients
 from megatrain.engine.kernels import Kernels
+from megatrain.engine.loan_plan import EMBEDDING, Loan, plan_loans
 from megatrain.engine.optimizer import Optimizer
 from megatrain.engine.passes import Flow, Passes
-from megatrain.engine.plan import Resources, compute_dtype, make_plan
+from megatrain.engine.plan import Resources, compute_dtype, make_plan, workload
 from megatrain.engine.routers import RouterLoss, loss_coefficient
 from megatrain.engine.schedule import Visit, counting_visits, evaluation_visits, run_step, visits
 from megatrain.engine.seeds import own_random_state
@@ -82,7 +84,8 @@ class Engine:
         dtype = DTYPES[compute_dtype(settings.dtype, has_gpu)]
         self._decoder = decoder = Decoder(model, dtype, settings.seq_len, settings.pack, bool(settings.slice_tokens))
         decoder.check_length(settings.seq_len)
-        self.plan = make_plan(decoder.size(), settings, free_resources(device))
+        self._work = workload(decoder.size(), settings, has_gpu)
+        self.plan = make_plan(self._work.size, settings, free_resources(device))
         source = open_weights(decoder, weights, settings.seed)
 
         with self._on_device():
@@ -128,7 +131,7 @@ class Engine:
         if not result.skipped:
             with self._on_device():
                 lr = self.settings.lr if lr is None else lr
-                self._optimizer.start(0 if self.settings.fold else lr, result.grad_norm)
+                self._slots.loans.update(0 if self.settings.fold else lr, result.grad_norm)
         if not self.settings.overlap_update:
             self.flush()
 
@@ -146,6 +149,7 @@ class Engine:
         start = time.perf_counter()
         self._optimizer.flush()
         self._streams.timeline.add(UPDATE_WAIT, "flush", start, time.perf_counter())
+        self._slots.loans.end()
         self._streams.drain()
 
     def timeline(self) -> list[Span]:
@@ -161,7 +165,7 @@ class Engine:
     def named_gradients(self) -> Iterator[tuple[str, Tensor]]:
         """fp32 copies of the gradients before clipping. They exist between `backward` and `update`."""
         self._require_gradient()
-        for unit, state in self._states.items():
+        for unit, state in {**self._states, **self._slots.loans.arriving}.items():
             assert state.gradient is not None
             for name, view in unit.named_views(state.gradient):
                 yield name, view.to("cpu", torch.float32, copy=True)
@@ -200,6 +204,7 @@ class Engine:
             "weights": self.settings.weights,
             "compiled": self.plan.compiled,
             "shares_update": self.plan.shares_update,
+            "lent_units": len(self._plan_loans(self._work.batch_size * self._work.seq_len)),
             "attention": self._decoder.config._attn_implementation,
             "planned_device_gb": self.plan.device_bytes / 1e9,
             "planned_host_gb": self.plan.host_bytes / 1e9,
@@ -257,6 +262,10 @@ class Engine:
             )
             route = visits(decoder, policy, passes) if training else evaluation_visits(decoder, passes)
             waves = self._waves(batch)
+            loans = self._plan_loans(sum(batch.lengths)) if training and len(waves) == 1 else []
+            self._slots.loans.expect(
+                {decoder.embedding if unit == EMBEDDING else decoder.layers[unit]: layer for unit, layer in loans}
+            )
             try:
                 if router_loss:
                     router_loss.reset(counting=training)
@@ -268,6 +277,9 @@ class Engine:
                 self._streams.drain()  # or the update would read gradients that are still on their way
                 self._shelf.clear()
             return passes.loss_sum.item() / batch.targets + (router_loss.value() if router_loss else 0)
+
+    def _plan_loans(self, tokens: int) -> list[Loan]:
+        return plan_loans(self._work, self.plan.policy, tokens, Rates()) if self.settings.lend_state else []
 
     def _hurry_rows(self, batch: Batch) -> None:
         looked_up = np.zeros(self._decoder.vocabulary, dtype=bool)

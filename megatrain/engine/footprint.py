@@ -98,6 +98,24 @@ def input_bytes(work: Workload, policy: Policy) -> int:
     return policy.wave_size * work.seq_len * work.size.hidden * work.element_bytes
 
 
+def kept_layer_bytes(work: Workload, policy: Policy) -> int:
+    """What one layer that is not recomputed holds for a whole wave."""
+    size, element = work.size, work.element_bytes
+    if policy.slice_tokens:
+        per_token = element * (size.hidden + 1.04 * size.attention_width)
+    else:
+        derived = element * size.derived_width * policy.lean
+        per_token = size.saved_bytes(element, work.seq_len, work.compiled) - derived + _mask_bytes(work)
+    return round(policy.wave_size * work.seq_len * per_token)
+
+
+def _mask_bytes(work: Workload) -> int:
+    """For one token."""
+    size = work.size
+    masked = size.unfused_heads or (size.window is not None and work.seq_len >= size.window)
+    return work.element_bytes * work.seq_len if masked else 0
+
+
 def shelf_bytes(work: Workload, policy: Policy) -> int:
     return math.ceil(policy.offloaded_layers / policy.checkpoint_interval) * input_bytes(work, policy)
 
@@ -121,17 +139,15 @@ def device_bytes(work: Workload, policy: Policy) -> int:
     buffers = work.slots * element * largest_streamed + 4 * largest
     buffers += STAGING_BUFFERS * UPDATE_CHUNK * (work.state_bytes + element) if work.shares_update and streamed else 0
 
-    saved = size.saved_bytes(element, work.seq_len, work.compiled)
-    masked = size.unfused_heads or (size.window is not None and work.seq_len >= size.window)
-    mask = element * work.seq_len if masked else 0
+    saved, mask = size.saved_bytes(element, work.seq_len, work.compiled), _mask_bytes(work)
     hidden, derived = element * size.hidden, element * size.derived_width * policy.lean
 
     wave_tokens, micro_tokens = policy.wave_size * work.seq_len, policy.micro_batch_size * work.seq_len
     recomputed = len(size.layers) - policy.kept_layers
     inputs = math.ceil(recomputed / policy.checkpoint_interval) + min(policy.checkpoint_interval - 1, recomputed)
     carried = wave_tokens * (hidden + 2 * mask) + (2 * micro_tokens * hidden if policy.offloaded_layers else 0)
-    per_kept = hidden + 1.04 * element * size.attention_width if policy.slice_tokens else saved - derived + mask
-    activations = wave_tokens * (inputs * hidden + policy.kept_layers * per_kept) - shelf_bytes(work, policy)
+    activations = inputs * input_bytes(work, policy) - shelf_bytes(work, policy)
+    activations += policy.kept_layers * kept_layer_bytes(work, policy)
     head = size.head or size.embedding
     if policy.wave_size < work.batch_size:
         kept = activations + element * resident

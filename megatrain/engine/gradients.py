@@ -44,8 +44,11 @@ class Gradients:
         return self._square_sum.sqrt().item()
 
     @contextmanager
-    def collecting(self, unit: Unit) -> Iterator[Add]:
-        """Collect one contribution. The yielded function takes the gradients of the unit's parameters."""
+    def collecting(self, unit: Unit, lent: UnitState | None = None) -> Iterator[Add]:
+        """Collect one contribution. The yielded function takes the gradients of the unit's parameters.
+
+        If the unit's state is `lent`, this is its last contribution, and the gradient goes to that copy.
+        """
         state, streams = self._states[unit], self._streams
         total = self._sum[: unit.size].zero_()
         views = unit.views(total)
@@ -73,6 +76,11 @@ class Gradients:
         yield add
         streams.compute_after(free)  # or this would overwrite a gradient that is still being copied
         self._finish(unit, total, outgoing)
+        if lent:
+            assert lent.gradient is not None
+            lent.gradient.copy_(outgoing)
+            slot.released = streams.computed()
+            return
         # Without the event, the download would take the slot before the gradient is in it.
         slot.released = self._stored[unit] = streams.download(state.gradient, outgoing, streams.computed(), name=name)
 

@@ -5,7 +5,7 @@ Of a table that is only looked up, a forward pass needs just its batch's rows. T
 
 import math
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import NamedTuple
 
@@ -90,11 +90,15 @@ class Optimizer:
         self._timeline = timeline
         self._tasks: dict[Unit, list[Task]] = {unit: [] for unit in states}
         self._tables: dict[Unit, tuple[_TableUpdate, Task]] = {}  # with the task for the rows that are left
+        self._returns: dict[Unit, Task] = {}  # each sends a lent unit's state home
         self._staging = Staging(STAGING_BUFFERS, CHUNK, next(iter(states.values())), helper) if helper else None
         self._workers = Workers(threads, STAGING_BUFFERS if helper else 0)
 
-    def start(self, lr: float, grad_norm: float) -> None:
-        """Begin an update. Every gradient must have arrived, and no upload may be in flight."""
+    def start(self, lr: float, grad_norm: float, lent: Mapping[Unit, UnitState] | None = None) -> None:
+        """Begin an update. Every gradient must have arrived, and no upload may be in flight.
+
+        A `lent` unit is updated in its copy, which the helpers send home. It must stay in `lent` until they have.
+        """
         self.steps += 1
         clip = self._settings.clip
         coefficients = Coefficients(
@@ -103,8 +107,8 @@ class Optimizer:
             variance_scale=1 / math.sqrt(1 - BETAS[1] ** self.steps),
             shrink=1 - lr * self._settings.weight_decay,
         )
-        tasks, on_gpu = [], []
-        for index, (unit, state) in enumerate(self._states.items()):
+        states, tasks, on_gpu = {**self._states, **(lent or {})}, [], []
+        for index, (unit, state) in enumerate(states.items()):
             table, most = (None, unit.size) if state.weights.is_cuda else (unit.table, CHUNK)
             decayed = range(table.rows * table.width if table else 0, unit.decayed_size, most)
             noise_seed = seed_at(self._settings.seed, self.steps, index)
@@ -117,10 +121,12 @@ class Optimizer:
         for update in on_gpu:
             for part in range(update.parts):
                 update.apply(update_in_place, part)
-        for unit, state in self._states.items():
+        for unit, state in states.items():
             if state.resident:
                 self.wait(unit)  # only a run without a GPU has tasks for resident units
                 state.gradient = None
+        if lent:
+            self._send_home(lent)
 
     def hurry(self, unit: Unit, looked_up: Rows) -> None:
         """Update these rows of the unit's table before anything else."""
@@ -129,7 +135,7 @@ class Optimizer:
             self._workers.submit(self._tasks[unit][-1])
 
     def is_done(self, unit: Unit) -> bool:
-        """Whether all is updated but the rows of a table that were not hurried."""
+        """Whether all is updated but the rows of a table that were not hurried. A lent unit need not be home."""
         return all(task.done.is_set() for task in self._tasks[unit])
 
     def wait(self, unit: Unit, whole: bool = True) -> float:
@@ -142,6 +148,9 @@ class Optimizer:
         if whole and unit in self._tables:
             ends.append(self._finish(f"{unit.name}, other rows", self._tables[unit][1]))
             del self._tables[unit]
+        if whole and unit in self._returns:
+            ends.append(self._finish(f"{unit.name}, going home", self._returns[unit]))
+            del self._returns[unit]
         return max(ends, default=-math.inf)
 
     def flush(self) -> None:
@@ -160,6 +169,22 @@ class Optimizer:
         table = _TableUpdate(unit.table, update)
         self._tables[unit] = (table, table.task(_LAST))
         return [*self._tasks[unit], self._tables[unit][1]]
+
+    def _send_home(self, lent: Mapping[Unit, UnitState]) -> None:
+        staging = self._staging
+        assert staging is not None
+
+        def send(unit: Unit, part: int) -> None:
+            # The copy is looked up each time. A thread that held it could keep its memory past the end of the loan.
+            staging.send_home(self._states[unit], lent[unit], part * CHUNK, (part + 1) * CHUNK)
+
+        staging.follow()  # or the state would leave before its update
+        self._returns = {
+            unit: Task(_FIRST, -(-unit.size // CHUNK), None, partial(send, unit))
+            for unit in self._states
+            if unit in lent
+        }
+        self._workers.submit(*self._returns.values())
 
     def _finish(self, name: str, task: Task) -> float:
         task.wait()

@@ -76,6 +76,7 @@ def run_step(
     watch: Callable[[Visit], None] | None = None,
 ) -> None:
     """Leave the whole batch's gradient with every unit. Transfers overlap the arithmetic, since the route is known."""
+    loans = slots.loans
     slots.expect([visit.unit for visit in route] * len(waves))
     gradients.expect([visit.unit for visit in route if visit.yields_gradient] * len(waves))
     for wave in waves:
@@ -83,12 +84,19 @@ def run_step(
             if watch:
                 watch(visit)
             name = f"{visit.run.__name__}: {visit.unit.name}"
+            if visit.yields_gradient:
+                loans.turn()
+            else:
+                loans.end(visit.layer)
+            lent = loans.arriving.get(visit.unit)
             with (
                 record_function(name),
                 # A gradient takes the place of the last one, which the update of every row must have read by then.
                 slots.bound(visit.unit, whole=visit.yields_gradient) as parameters,
                 slots.timeline.working(COMPUTE, name),
-                gradients.collecting(visit.unit) if visit.yields_gradient else nullcontext(ignore) as add,
+                gradients.collecting(visit.unit, lent) if visit.yields_gradient else nullcontext(ignore) as add,
             ):
+                if visit.yields_gradient and visit.layer >= 0:
+                    loans.fetch(visit.layer)
                 for flow in wave:
                     visit.run(flow, Bound(visit.layer, parameters, add))

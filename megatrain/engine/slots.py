@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
+from megatrain.engine.loans import Loans
 from megatrain.engine.optimizer import Optimizer
 from megatrain.engine.state import UnitState
 from megatrain.engine.streams import Event, Streams
@@ -40,6 +41,7 @@ class _Booking:
 
 class WeightSlots:
     def __init__(self, count: int, states: dict[Unit, UnitState], optimizer: Optimizer, streams: Streams) -> None:
+        self.loans = Loans(states, optimizer, streams)
         self._states = states
         self._optimizer = optimizer
         self._streams = streams
@@ -79,6 +81,8 @@ class WeightSlots:
             slot = None if state.resident else self._issued[0].slot
             if slot:
                 self._streams.compute_after(slot.filled)  # or it would read the slot's previous unit
+        if slot and unit in self.loans.arriving:
+            self.loans.arriving[unit].weights.copy_(slot.buffer[: unit.size])
         try:
             yield unit.bind(slot.buffer if slot else state.weights)
         finally:
@@ -99,6 +103,6 @@ class WeightSlots:
                 return
             if booking.upload:
                 # Without `released`, the upload would overwrite weights that queued kernels have yet to read.
-                weights = self._states[unit].weights
-                slot.filled = self._streams.upload(slot.buffer[: unit.size], weights, slot.released, name=unit.name)
+                target, (weights, updated) = slot.buffer[: unit.size], self.loans.newest_weights(unit)
+                slot.filled = self._streams.upload(target, weights, slot.released, updated, name=unit.name)
             self._issued.append(self._waiting.popleft())

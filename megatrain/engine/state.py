@@ -4,6 +4,7 @@ Under bf16 an fp32 master is stored as its rounded bf16 value and a signed 16-bi
 the half that the GPU needs is ready to upload.
 """
 
+import copy
 from typing import Any
 
 import torch
@@ -54,6 +55,19 @@ class UnitState:
         self.mean, self.variance, self.weights = arrays["mean"], arrays["variance"], arrays["weights"]
         self.remainder, self.gradient = arrays.get("remainder"), arrays.get("gradient")
         self._numpy = None if resident else (self.gradient, self._make_numpy())
+
+    def empty_copy(self, device: torch.device) -> "UnitState":
+        """Resident, and not yet filled. Its arrays are allocated one by one, to fit the gaps that activations leave."""
+        twin = copy.copy(self)
+        for name, array in vars(self).items():
+            if isinstance(array, Tensor):
+                setattr(twin, name, torch.empty_like(array, device=device))
+        twin.resident, twin._numpy = True, None
+        return twin
+
+    def update_arrays(self) -> list[Tensor]:
+        """Those that only the update reads."""
+        return [array for array in (self.remainder, self.mean, self.variance) if array is not None]
 
     def as_numpy(self) -> list[NDArray[Any]]:
         """Weights, remainder (or else the weights again), gradient, mean and variance, with bf16 seen as int16.

@@ -28,7 +28,7 @@ class Share:
 class Task:
     rank: int  # a lower one goes first, and equal ones go in order
     parts: int
-    work: Work
+    work: Work | None  # None leaves the task to the helpers
     as_helper: Work | None = None
     taken: int = 0
     shares: tuple[Share, Share] = field(default_factory=lambda: (Share(), Share()))  # the CPU's and the helpers'

@@ -7,9 +7,12 @@ import pytest
 import torch
 
 from megatrain import Batch, Engine, Settings
+from megatrain.engine import optimizer
+from megatrain.engine.staging import Staging
 from megatrain.engine.streams import Streams
 from tests.command import QUICK, run_in_process
 from tests.engine.test_exactness import force_policy
+from tests.engine.test_loans import lend
 from tests.reference import PlainTrainer, assert_same_gradients, saved_model, small_config, uneven_batch, whole_state
 
 pytestmark = pytest.mark.gpu
@@ -95,7 +98,7 @@ def delay(monkeypatch, stream):
                 on.wait_event(event)
             with torch.cuda.stream(on):
                 if target.is_cuda:
-                    target.fill_(torch.nan)
+                    target.fill_(torch.nan if target.is_floating_point() else -1)
                 torch.cuda._sleep(DELAY_CYCLES)
         return copy(self, on, target, source, after, label)
 
@@ -120,6 +123,32 @@ def test_delaying_a_stream_changes_nothing(monkeypatch, stream, choices, tied):
     undisturbed = state_after_training(choices, tied)
     delay(monkeypatch, stream)
     assert torch.equal(state_after_training(choices, tied), undisturbed)
+
+
+@pytest.mark.parametrize("tied", [False, True])
+@pytest.mark.parametrize("stream", ["uploads", "downloads", "compute", "update"])
+def test_lent_state_gives_the_same_bits_whichever_stream_is_late(monkeypatch, stream, tied):
+    choices = {"kept_layers": 2, "share_update": True}
+    undisturbed = state_after_training({**choices, "lend_state": False}, tied)
+    lend(monkeypatch, {-1: 2, 0: 3, 1: 3})
+    if stream == "update":
+        delay_update(monkeypatch)
+    else:
+        delay(monkeypatch, stream)
+    assert torch.equal(state_after_training(choices, tied), undisturbed)
+
+
+def delay_update(monkeypatch):
+    update = optimizer.update_in_place
+    monkeypatch.setattr(optimizer, "update_in_place", lambda *given: torch.cuda._sleep(DELAY_CYCLES) or update(*given))
+
+
+def test_a_late_update_would_expose_state_that_leaves_too_soon(monkeypatch):
+    lend(monkeypatch, {-1: 2, 0: 3})
+    undisturbed = state_after_training({"share_update": True}, False)
+    delay_update(monkeypatch)
+    monkeypatch.setattr(Staging, "follow", lambda _: None)
+    assert not torch.equal(state_after_training({"share_update": True}, False), undisturbed)
 
 
 @pytest.mark.parametrize("stream", ["uploads", "downloads", "compute"])
