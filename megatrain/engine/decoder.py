@@ -5,7 +5,7 @@ from contextlib import suppress
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import PreTrainedConfig
 
 from megatrain.engine import routers
@@ -75,6 +75,9 @@ class Decoder:
         only_looked_up = self.head is not self.embedding and self.config.model_type in FAMILIES
         if only_looked_up and self.embedding.entries[0].placeholder is table:
             self.embedding.table = Table(*table.shape)
+        # The matrix that makes the logits, if the head is known to use it just once.
+        last = self.model.get_output_embeddings()
+        self.projection = last if type(last) is nn.Linear and self.config.model_type in FAMILIES else None
 
     def size(self) -> ModelSize:
         hidden, attention = self._structure.hidden_size, self.config._attn_implementation

@@ -4,6 +4,7 @@ import itertools
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,10 +14,26 @@ from megatrain.engine.state import UnitState
 from megatrain.engine.streams import Event, Streams
 from megatrain.engine.units import UNIT_ALIGNMENT, Unit
 
-Add = Callable[[Sequence[Tensor | None]], None]
+
+class Product(NamedTuple):
+    """A gradient that is still to be multiplied out. Doing so straight into the sum spares writing and reading it."""
+
+    left: Tensor
+    right: Tensor
+
+    def add_to(self, total: Tensor) -> None:
+        if self.left.dtype == total.dtype:
+            total.addmm_(*self)
+        elif total.is_cuda:
+            torch.addmm(total, self.left, self.right, out_dtype=total.dtype, out=total)
+        else:  # a CPU has no product from bf16 into fp32
+            total.add_(self.left @ self.right)
 
 
-def ignore(gradients: Sequence[Tensor | None]) -> None:
+Add = Callable[[Sequence[Tensor | Product | None]], None]
+
+
+def ignore(gradients: Sequence[Tensor | Product | None]) -> None:
     """The `Add` of a forward pass."""
 
 
@@ -53,9 +70,11 @@ class Gradients:
         total = self._sum[: unit.size].zero_()
         views = unit.views(total)
 
-        def add(gradients: Sequence[Tensor | None]) -> None:
+        def add(gradients: Sequence[Tensor | Product | None]) -> None:
             for view, gradient in zip(views, gradients, strict=True):
-                if gradient is not None:
+                if isinstance(gradient, Product):
+                    gradient.add_to(view)
+                elif gradient is not None:
                     view.add_(gradient)
 
         if state.resident:

@@ -1,6 +1,6 @@
 """What happens to one micro-batch while one unit is on the compute device."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from megatrain.batch import IGNORED, MicroBatch
 from megatrain.engine.attention import packed_arguments
 from megatrain.engine.decoder import Decoder
-from megatrain.engine.gradients import Add
+from megatrain.engine.gradients import Add, Product
 from megatrain.engine.kernels import Kernels
 from megatrain.engine.routers import RouterLoss
 from megatrain.engine.seeds import reseed
@@ -120,11 +120,7 @@ class Passes:
         flow.gradient = hidden.new_zeros(hidden.shape)
         for positions, targets in self._slices(flow):
             selected = hidden.flatten(0, 1)[positions].requires_grad_()
-            logits = self._decoder.logits(selected)
-            gradient = self._score(logits, targets)
-            leaves = [selected, *unit.parameters]
-            flow.gradient.flatten(0, 1)[positions] = self._backward([logits], gradient, leaves, unit.add)
-            del logits, gradient  # before the next slice makes its own
+            flow.gradient.flatten(0, 1)[positions] = self._slice_loss(selected, targets, unit)
 
     @torch.no_grad()
     def loss_alone(self, flow: Flow, unit: Bound) -> None:
@@ -154,6 +150,26 @@ class Passes:
     def _slices(self, flow: Flow) -> Iterator[tuple[Tensor, Tensor]]:
         count = -(-len(flow.targets) // self._loss_slice)
         return zip(flow.positions.chunk(count), flow.targets.chunk(count), strict=True)
+
+    def _slice_loss(self, hidden: Tensor, targets: Tensor, unit: Bound) -> Tensor:
+        """Add to the loss and to the head's gradient, and return the gradient of `hidden`."""
+        projection, leaves = self._decoder.projection, list[Tensor](unit.parameters)
+        if projection is None:
+            logits = self._decoder.logits(hidden)
+            return self._backward([logits], self._score(logits, targets), [hidden, *leaves], unit.add)
+
+        # The projection's output stands in for its weight, so that autograd leaves the weight's gradient to us.
+        calls: list[tuple[Tensor, Tensor]] = []
+        with projection.register_forward_hook(lambda _, inputs, output: calls.append((inputs[0].detach(), output))):
+            logits = self._decoder.logits(hidden)
+        place = next(place for place, leaf in enumerate(leaves) if leaf is projection.weight)
+        [(normed, leaves[place])] = calls
+
+        def add(gradients: Sequence[Any]) -> None:
+            product = Product(gradients[place].flatten(0, -2).T, normed.flatten(0, -2))
+            unit.add([*gradients[:place], product, *gradients[place + 1 :]])
+
+        return self._backward([logits], self._score(logits, targets), [hidden, *leaves], add)
 
     def _score(self, logits: Tensor, targets: Tensor) -> Tensor:
         """Add to the loss, and return its gradient."""
