@@ -10,6 +10,7 @@ import torch
 from megatrain.config import parse_config
 from megatrain.engine.decoder import Decoder
 from megatrain.engine.footprint import Policy, Rates, device_bytes, host_bytes, pace
+from megatrain.engine.loan_plan import spared_parameters
 from megatrain.engine.plan import workload
 from megatrain.projection.table import print_plan
 from megatrain.training.job import open_model
@@ -43,7 +44,17 @@ def test_a_config_without_weights_is_enough_and_rates_scale_the_time(tmp_path, c
             )
         )
         seconds.append(float(rows_of(capsys.readouterr().out)["megatrain host"][4]))
-    assert seconds[1] - seconds[0] == pytest.approx(6.74, rel=0.01)  # Llama 7B's parameters, in billions
+    # Llama 7B's parameters, in billions, without the rows of its embedding that a step does not look up.
+    assert seconds[1] - seconds[0] == pytest.approx(6.74 - 0.127, rel=0.01)
+
+
+def test_lending_shortens_a_step_by_the_update_of_what_is_lent(capsys):
+    seconds = []
+    for lends in (True, False):
+        budgets = ("memory.gpu_gb=84", "memory.host_gb=130")
+        print_plan(composed("model=reference", "train.batch_size=16", *budgets, f"system.lend_state={lends}"))
+        seconds.append(float(rows_of(capsys.readouterr().out)["megatrain host"][4]))
+    assert seconds[1] - seconds[0] == pytest.approx(2 * 0.275 / 3.8, abs=0.01)  # two layers, in billions of parameters
 
 
 def test_a_gpu_that_is_too_small_is_named(capsys):
@@ -73,4 +84,5 @@ def test_projections_are_close_to_the_published_runs(name):
     assert host_bytes(work, policy) / 1e9 == pytest.approx(record["peak_host_gb"], rel=0.1)
     # In a steady step, the update runs beside a forward pass. The last step also waited for one that could not.
     steady = record["step_seconds"][-1] - record["last_update_seconds"]
-    assert pace(work, policy, Rates()).step == pytest.approx(steady, rel=0.15)
+    spared = spared_parameters(work, policy, Rates(), "lent_units" in record["plan"]) if work.shares_update else 0
+    assert pace(work, policy, Rates(), spared).step == pytest.approx(steady, rel=0.15)

@@ -200,7 +200,8 @@ def forward_flops(size: ModelSize, seq_len: int) -> int:
     return 2 * size.active_weights + 2 * len(size.layers) * size.attention_width * seq_len
 
 
-def pace(work: Workload, policy: Policy, rates: Rates) -> Pace:
+def pace(work: Workload, policy: Policy, rates: Rates, spared: float = 0) -> Pace:
+    """The forward pass does not wait for the host's update of the first `spared` parameters."""
     size, element, depth = work.size, work.element_bytes, len(work.size.layers)
     streamed = size.streamed(policy.resident_units)[0]
     waves = math.ceil(work.batch_size / policy.wave_size)
@@ -225,8 +226,9 @@ def pace(work: Workload, policy: Policy, rates: Rates) -> Pace:
     backward = 2 * products + 2 * attention / 0.6 + again + refilled * forward + head + summing
 
     weights, shelved = element * streamed / rates.link_bytes, shelf_bytes(work, policy) / rates.link_bytes
-    update = streamed / rates.updates
-    start = 0 if policy.resident_units else size.embedding / rates.updates  # nothing hides the first unit's update
+    update = (streamed - spared) / rates.updates
+    # Nothing hides the first unit's update.
+    start = 0 if policy.resident_units else max(0, size.embedding - spared) / rates.updates
     forward_link, backward_link = max(weights, shelved), weights * (1 + refilled) + shelved
     counting = waves if size.router_loss and waves > 1 else 0  # forward passes that only count the experts' tokens
     step = max(start + forward, forward_link, update) + max(backward, backward_link)

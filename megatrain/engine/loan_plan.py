@@ -4,6 +4,7 @@ Backward frees GPU memory and leaves the link half idle, and the update that fol
 the first units' state comes over during backward, is updated at once, and goes home before activations need its place.
 """
 
+import math
 from collections.abc import Iterator
 from itertools import accumulate
 from typing import NamedTuple
@@ -33,6 +34,18 @@ def plan_loans(work: Workload, policy: Policy, tokens: int, rates: Rates) -> lis
     if work.size.head is None or (loans and lending.hides_update(loans)):
         return loans
     return lending.enough(layers)  # most of an untied embedding's update is off the forward pass's path already
+
+
+def spared_parameters(work: Workload, policy: Policy, rates: Rates, lends: bool) -> float:
+    """Those whose update on the host a full step does not wait for: lent ones, and rows that it does not look up."""
+    size, tokens = work.size, work.batch_size * work.seq_len
+    lent = [loan.unit for loan in plan_loans(work, policy, tokens, rates)] if lends else []
+    layers = sum(size.layers[unit] for unit in lent if unit != EMBEDDING)
+    if EMBEDDING in lent:
+        return layers + size.embedding
+    if size.head is None or policy.resident_units:
+        return layers
+    return layers + size.embedding * math.exp(-tokens / size.vocabulary)  # for random tokens; text repeats more
 
 
 class _Lending:

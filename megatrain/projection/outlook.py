@@ -12,6 +12,7 @@ from megatrain.baselines.plain import Setup
 from megatrain.config import TUNED_BASELINES, SystemConfig
 from megatrain.engine.decoder import Decoder
 from megatrain.engine.footprint import ModelSize, Rates, forward_flops, pace, process_bytes
+from megatrain.engine.loan_plan import spared_parameters
 from megatrain.engine.plan import KERNEL_BYTES, Resources, fits, fitting_plan, least_needs, workload
 from megatrain.projection.peers import PEERS
 from megatrain.settings import Settings
@@ -55,7 +56,8 @@ def _engine(name: str, size: ModelSize, settings: Settings, resources: Resources
         return not fits(size, replace(same_interval, batch_size=rows, wave_size=rows), resources)
 
     largest = 0 if lacking else bisect.bisect_left(range(1, MOST_ROWS + 1), True, key=overflows)
-    times = pace(workload(size, settings, has_gpu=True), plan.policy, rates)
+    work = workload(size, settings, has_gpu=True)
+    times = pace(work, plan.policy, rates, spared_parameters(work, plan.policy, rates, settings.lend_state))
     return Outlook(name, plan.host_bytes, plan.device_bytes, lacking, largest, times.step, times.limit)
 
 
