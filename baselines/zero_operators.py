@@ -4,6 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
+import deepspeed
 from deepspeed.ops import op_builder
 from filelock import FileLock
 from torch.utils.cpp_extension import _get_build_directory
@@ -13,7 +14,10 @@ from megatrain.errors import Unsupported, first_line
 
 def build_operators(system: str, has_gpu: bool) -> None:
     builders = [op_builder.CPUAdamBuilder() if system != "reflow" else op_builder.ReflowCPUAdamBuilder()]
-    builders.append(op_builder.PinMemoryBuilder() if has_gpu else op_builder.ShareMemCommBuilder())
+    if has_gpu:
+        builders.append(op_builder.PinMemoryBuilder())
+    else:  # DeepSpeed would build an operator that only serves inference across processes
+        deepspeed.ops.__compatible_ops__[op_builder.ShareMemCommBuilder.NAME] = False
     if system == "infinity":
         builders.append(op_builder.AsyncIOBuilder())
         if not builders[-1].is_compatible(verbose=False):
