@@ -1,16 +1,21 @@
 """Runs the real command line, and the same run inside the test's process."""
 
+import io
 import json
+import os
+import signal
 import subprocess
 import sys
 import tempfile
+from contextlib import chdir, redirect_stdout
 from dataclasses import asdict, replace
 from pathlib import Path
+from unittest.mock import patch
 
 from hydra import compose, initialize_config_module
 
 from megatrain import cli
-from megatrain.bench import child
+from megatrain.bench import child, process, supervisor
 from megatrain.bench.record import Record
 from megatrain.config import parse_config
 
@@ -24,6 +29,32 @@ def command(*overrides):
 
 def run_command(folder, *overrides):
     return subprocess.run(command(*overrides), cwd=folder, capture_output=True, text=True, timeout=900, check=False)
+
+
+def command_in_process(folder, *overrides):
+    """What the command prints, without the seconds that each process spends on imports. A refusal is a SystemExit."""
+    with (
+        chdir(folder),
+        redirect_stdout(io.StringIO()) as printed,
+        patch.dict(os.environ),
+        patch.object(sys, "argv", ["run.py", *overrides]),
+        patch.object(supervisor, "reports", _reports_in_process),
+    ):
+        on_termination = signal.getsignal(signal.SIGTERM)
+        try:
+            cli.main()
+        finally:
+            signal.signal(signal.SIGTERM, on_termination)
+    return printed.getvalue()
+
+
+def _reports_in_process(config, scratch, micro_batch_limit):
+    if config.system.name not in ("megatrain", "native"):  # the others join a process group for good
+        yield from process.reports(config, scratch, micro_batch_limit)
+        return
+    lines = []
+    child.run(config, lambda **fields: lines.append(json.dumps(fields)), Path(scratch), micro_batch_limit)
+    yield from map(json.loads, lines)
 
 
 def read_records(folder):

@@ -7,7 +7,7 @@ from datetime import datetime, timedelta
 import pytest
 
 from megatrain.bench import process, supervisor
-from tests.command import QUICK, ROOT, command, composed, read_records, run_command
+from tests.command import QUICK, ROOT, command, command_in_process, composed, read_records, run_command
 
 GROUP_OPTIONS = [f"{file.parent.name}={file.stem}" for file in sorted((ROOT / "conf").glob("*/*.yaml"))]
 
@@ -47,13 +47,11 @@ def test_every_experiment_has_a_toy_run():
 @pytest.mark.parametrize("name", EXPERIMENTS)
 def test_an_experiment_runs_at_toy_size_and_is_reported(tmp_path, name):
     overrides, runs = EXPERIMENTS[name]
-    done = run_command(tmp_path, "-m", f"experiment={name}", *TOY, *overrides)
-    assert done.returncode == 0, done.stderr
-    assert "Tokens/s" in done.stdout
+    assert "Tokens/s" in command_in_process(tmp_path, "-m", f"experiment={name}", *TOY, *overrides)
     records = read_records(tmp_path)
     assert [(record["status"], record["config"]["experiment"]) for record in records] == [("ok", name)] * runs
     assert len({record["request_id"] for record in records}) == runs
-    assert run_command(tmp_path, "task=report").returncode == 0
+    command_in_process(tmp_path, "task=report")
     assert "tiny" in (tmp_path / "results/report" / f"{'comparison' if name == 'headline' else name}.csv").read_text()
 
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from tests.command import read_records, run_command, write_rows
+from tests.command import command_in_process, read_records, write_rows
 from tests.reference import plain_loss, saved_model, uneven_batch
 
 TRAINING = (
@@ -27,8 +27,7 @@ def sweep(folder, systems, *overrides, **model):
     path = write_rows(folder / "rows.jsonl", rows)
     inputs = ("model.path=model", f"data.path={path}", f"data.eval_path={path}", "train.eval_every=3")
     inputs += ("export_dir=tuned/${system.name}",)
-    done = run_command(folder, "-m", f"system=megatrain,{systems}", *inputs, *TRAINING, *SCHEDULE, *overrides)
-    assert done.returncode == 0, done.stderr
+    command_in_process(folder, "-m", f"system=megatrain,{systems}", *inputs, *TRAINING, *SCHEDULE, *overrides)
     engine, *others = read_records(folder)
     assert [record["config"]["system"]["name"] for record in others] == systems.split(",")
     assert min(engine["grad_norms"]) > 0.3  # clipping fires
@@ -63,8 +62,7 @@ def test_fp32_losses_and_norms_equal_the_engines(tmp_path):
 
 def test_a_random_start_is_the_same_for_every_system(tmp_path):
     untied = ("model.shape.tie_word_embeddings=false", "train.dtype=fp32", "train.seq_len=80")
-    done = run_command(tmp_path, "-m", "system=megatrain,zero3,fsdp,native", *TRAINING, *untied)
-    assert "Speed-up" in done.stdout
+    assert "Speed-up" in command_in_process(tmp_path, "-m", "system=megatrain,zero3,fsdp,native", *TRAINING, *untied)
     engine, *others = read_records(tmp_path)
     assert len(others) == 3
     assert_agree(engine, others, loss=2e-6, norm=2e-5)

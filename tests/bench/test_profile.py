@@ -12,7 +12,7 @@ from megatrain.bench.profile import step_split
 from megatrain.engine import adamw_cpu
 from megatrain.engine.optimizer import Optimizer
 from megatrain.report.report import write_report
-from tests.command import QUICK, read_records, run_command, run_in_process
+from tests.command import QUICK, command_in_process, read_records, run_in_process
 from tests.engine.test_gpu import delay
 from tests.engine.test_update import DEVICES
 from tests.reference import ROWS, WIDTH, small_config, uneven_batch
@@ -95,7 +95,7 @@ def test_a_baselines_delay_is_booked_where_it_happens(monkeypatch, owner, method
 
 
 def test_the_report_does_not_show_a_baselines_unseen_transfers_as_zero(tmp_path):
-    run_command(tmp_path, *QUICK, "system=native", "measure.timeline=true")
+    command_in_process(tmp_path, *QUICK, "system=native", "measure.timeline=true")
     (record,) = read_records(tmp_path)
     assert {span["lane"] for span in record["timeline"]} == {lanes.COMPUTE, lanes.UPDATE_WAIT}
     write_report(tmp_path / "results")
@@ -105,9 +105,9 @@ def test_the_report_does_not_show_a_baselines_unseen_transfers_as_zero(tmp_path)
 
 
 def test_a_timeline_reaches_perfetto_and_the_report(tmp_path, capsys):
-    done = run_command(tmp_path, *QUICK, "system.placement=host", "measure.timeline=true")
+    printed = command_in_process(tmp_path, *QUICK, "system.placement=host", "measure.timeline=true")
     (record,), (trace,) = read_records(tmp_path), tmp_path.glob("results/timelines/*.json")
-    assert trace.name in done.stdout
+    assert trace.name in printed
     assert {span["step"] for span in record["timeline"]} == {2, 3}
     assert {span["lane"] for span in record["timeline"]} == set(lanes.LANES) - {lanes.GPU_UPDATE}
     spans = [event for event in json.loads(trace.read_text())["traceEvents"] if event["ph"] == "X"]

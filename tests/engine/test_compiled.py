@@ -3,6 +3,7 @@
 import pytest
 import torch
 from torch._dynamo.utils import counters
+from torch._inductor import config as inductor
 
 from megatrain import Batch
 from megatrain.engine.decoder import Decoder
@@ -24,6 +25,8 @@ from tests.reference import (
 def fresh_compiler():
     torch._dynamo.reset()
     counters.clear()
+    with inductor.patch({"cpp.vec_isa_ok": False}):  # probing for vector units takes up to a minute
+        yield
 
 
 @pytest.fixture

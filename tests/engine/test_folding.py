@@ -6,7 +6,7 @@ import torch
 from megatrain import InputError
 from megatrain.engine import adamw_cpu
 from megatrain.engine.streams import Streams
-from tests.command import QUICK, composed, read_records, run_command, run_in_process
+from tests.command import QUICK, command_in_process, composed, read_records, run_in_process
 from tests.reference import cpu_engine, small_config, uneven_batch
 
 
@@ -36,8 +36,7 @@ def test_a_folded_step_does_all_the_work_on_fewer_sets_and_changes_no_weight(mon
 
 
 def test_a_folded_run_says_so_and_other_systems_are_recorded_as_unsupported(tmp_path):
-    done = run_command(tmp_path, "-m", *QUICK, "model.fold=2", "system=megatrain,zero3")
-    assert "folded" in done.stdout
+    assert "folded" in command_in_process(tmp_path, "-m", *QUICK, "model.fold=2", "system=megatrain,zero3")
     ours, theirs = read_records(tmp_path)
     assert (ours["kind"], ours["status"], ours["config"]["system"]["placement"]) == ("folded", "ok", "host")
     assert ours["parameters"] == run_in_process(*QUICK).parameters

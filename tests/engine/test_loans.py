@@ -90,6 +90,7 @@ LOANS = st.fixed_dictionaries({}, optional={unit: st.integers(unit + 1, 2) for u
             "weight_slots": st.integers(1, 2),
             "gradient_slots": st.integers(1, 2),
             "overlap_update": st.booleans(),
+            "pack": st.booleans(),
         }
     ),
 )

@@ -31,6 +31,11 @@ def store(folder, *overrides, seconds=(2.0, 2.0), machine="aaaaaaaa", **fields):
     return record.write(folder)
 
 
+def undrawn(figure):
+    """Drawing takes much of a report's time."""
+    return b""
+
+
 def table(folder, name):
     with (folder / "report" / f"{name}.csv").open() as file:
         return list(csv.DictReader(file))
@@ -67,7 +72,8 @@ def test_systems_on_one_machine_are_compared_with_their_spread(tmp_path):
         {"kind": "folded"},
     ],
 )
-def test_no_ratio_is_formed_across_machines_or_unequal_settings(tmp_path, difference):
+def test_no_ratio_is_formed_across_machines_or_unequal_settings(tmp_path, monkeypatch, difference):
+    monkeypatch.setattr("megatrain.report.plots._svg", undrawn)
     store(tmp_path, "system.placement=host")
     if isinstance(difference, str):
         store(tmp_path, "system=zero3", difference)
@@ -212,7 +218,7 @@ def test_no_damage_to_one_value_breaks_the_report(tmp_path_factory, data, damage
     target[last] = damage
     path.write_text(json.dumps(record))
     with pytest.MonkeyPatch.context() as monkeypatch:
-        monkeypatch.setattr("megatrain.report.plots._svg", lambda _: b"")  # drawing takes most of the time
+        monkeypatch.setattr("megatrain.report.plots._svg", undrawn)
         write_report(folder)
     assert "zero3" in [row["System"] for row in table(folder, "comparison")]
 
