@@ -19,7 +19,7 @@ EXPERIMENTS = {
     "width": (["model.width=1,1.5", "model.layers=2"], 2),
     "long_context": (["train.seq_len=32,64"], 2),
     "context_reach": (["system=megatrain,native"], 2),
-    "small_gpu": (["system=zero3"], 2),
+    "small_gpu": (["system=native"], 2),
     "host_memory": ([], 1),
     "throughput": (["system=megatrain,megatrain_auto"], 2),
     "headline": (["system=megatrain,native"], 2),
