@@ -45,7 +45,7 @@ class Staging:
     def send_home(self, state: UnitState, lent: UnitState, start: int, stop: int) -> None:
         """Overwrite a stretch of host state with its updated copy."""
         with self._turn():
-            for home, away in zip(*([side.weights, *side.update_arrays()] for side in (state, lent)), strict=True):
+            for home, away in zip(_changed(state), _changed(lent), strict=True):
                 home[start:stop].copy_(away[start:stop], non_blocking=True)
 
     def follow(self) -> None:
@@ -78,5 +78,9 @@ def update_in_place(state: UnitState, start: int, stop: int, coefficients: Coeff
 
 def _arrays(state: UnitState) -> list[Tensor]:
     """The gradient, and then those that an update changes."""
-    arrays = (state.gradient, state.weights, state.remainder, state.mean, state.variance)
-    return [array for array in arrays if array is not None]
+    assert state.gradient is not None
+    return [state.gradient, *_changed(state)]
+
+
+def _changed(state: UnitState) -> list[Tensor]:
+    return [state.weights, *state.update_arrays()]
