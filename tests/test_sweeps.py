@@ -34,7 +34,10 @@ def test_every_configuration_file_composes(option):
 
 
 def test_a_request_keeps_its_id_when_keys_are_added():
-    assert supervisor._request_id(composed("experiment=headline", "model=reference")) == "6ba2d3a9e8645f29"
+    assert (
+        supervisor._request_id(composed("experiment=headline", "model=reference", "train.steps=4"))
+        == "6ba2d3a9e8645f29"
+    )
     assert supervisor._request_id(composed("data.pack=true")) != supervisor._request_id(composed())
 
 

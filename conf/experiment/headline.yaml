@@ -4,7 +4,7 @@ experiment: headline
 system:
   placement: host
 train:
-  steps: 4
+  steps: 7 # no forward pass hides the last update, and six timed steps share it
 hydra:
   mode: MULTIRUN
   sweeper:
