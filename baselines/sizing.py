@@ -12,6 +12,7 @@ from megatrain.engine.footprint import ModelSize
 from megatrain.engine.plan import even_share
 
 INFINITY_DISK_BYTES = 16  # for a parameter
+ZERO_STATE_BYTES = 16  # a master weight, a gradient and two moments, which `offload_ratio` moves together
 
 _CPU_TOKENS = 4096  # more at once is no faster on a CPU
 _WORKSPACE_BYTES = 2e9
@@ -25,7 +26,8 @@ def free_gpu_bytes(setup: Setup) -> float:
 
 def token_bytes(setup: Setup, size: ModelSize, *, recomputes: bool, fused_loss: bool, residual_bytes: int) -> float:
     """The activation memory of one token at the peak of a backward pass."""
-    layer = size.saved_bytes(setup.dtype.itemsize, setup.settings.seq_len, compiled=False)
+    # Liger's layers, which come with its loss, save about as much as compiled ones.
+    layer = size.saved_bytes(setup.dtype.itemsize, setup.settings.seq_len, compiled=fused_loss)
     # The stock loss holds three fp32 values a logit at once. Liger's holds a chunk about the hidden state's size.
     logits = 8 * size.hidden if fused_loss else 12 * size.vocabulary
     if recomputes:
@@ -48,16 +50,21 @@ class Sizing(NamedTuple):
     gpu_bytes: float
     recomputes: bool = True
     sums_on_gpu: bool = False  # FSDP's micro-batch gradients
+    weights_on_gpu: bool = False  # ZeRO's
 
 
 def size_zero(setup: Setup, decoder: Decoder, system: SystemConfig) -> Sizing:
     largest = max(entry.placeholder.numel() for unit in decoder.units for entry in unit.entries)
     element = setup.dtype.itemsize
     # Buckets and prefetched weights; the largest parameter with its gradient; and the state that stays here.
-    fixed_bytes = element * (BUCKET + PREFETCH + 3 * largest) + 18 * (1 - system.offload_ratio) * decoder.parameters
-    if system.name == "reflow":
-        fixed_bytes += element * decoder.parameters
+    fixed_bytes: float = element * (BUCKET + PREFETCH + 3 * largest)
+    fixed_bytes += ZERO_STATE_BYTES * (1 - system.offload_ratio) * decoder.parameters
     per_token = token_bytes(setup, decoder.size(), recomputes=True, fused_loss=system.liger, residual_bytes=element)
+    with_weights = _sized(setup, fixed_bytes + element * decoder.parameters, per_token)
+    # From masters on the GPU to weights on the host, DeepSpeed copies so slowly that keeping state would be a loss.
+    has_room = not setup.has_gpu or with_weights.most_rows > 0
+    if system.name == "reflow" or (system.offload_ratio < 1 and has_room):
+        return with_weights._replace(weights_on_gpu=True)
     return _sized(setup, fixed_bytes, per_token)
 
 

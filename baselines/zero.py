@@ -41,8 +41,9 @@ class Zero:
             os.environ["DS_PIN_MEMORY_BACKEND"] = "native"
         build_operators(system.name, setup.has_gpu)
 
-        self._rows = size_zero(setup, decoder, system).rows
-        self._config = zero_config(system, setup, self._rows, decoder.parameters)
+        sizing = size_zero(setup, decoder, system)
+        self._rows = sizing.rows
+        self._config = zero_config(system, setup, sizing.rows, decoder.parameters, sizing.weights_on_gpu)
         backend = "nccl" if setup.has_gpu else "gloo"
         join_alone(backend)
         deepspeed.init_distributed(backend, verbose=False)

@@ -12,7 +12,9 @@ BUCKET = 400_000_000  # elements
 PREFETCH = 500_000_000
 
 
-def zero_config(system: SystemConfig, setup: Setup, rows: int, parameters: int) -> dict[str, Any]:
+def zero_config(
+    system: SystemConfig, setup: Setup, rows: int, parameters: int, weights_on_gpu: bool = False
+) -> dict[str, Any]:
     """`rows` is the micro-batch size."""
     on_host = {"device": "cpu", "pin_memory": setup.has_gpu}
     zero: dict[str, Any] = {
@@ -28,6 +30,7 @@ def zero_config(system: SystemConfig, setup: Setup, rows: int, parameters: int) 
     }
     if system.name == "reflow":
         zero["reflow"] = {}
+    if weights_on_gpu or system.name == "reflow":
         del zero["offload_param"]
     if system.name == "infinity":
         on_disk = {"device": "nvme", "nvme_path": str(setup.scratch), "pipeline_read": True, "pipeline_write": True}

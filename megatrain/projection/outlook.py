@@ -74,9 +74,9 @@ def baseline_outlooks(
         system = SystemConfig(name, liger=name in TUNED_BASELINES)
         system.offload_ratio = offload_ratio if name == "zero3_tuned" else 1.0
         sized = _size(setup, decoder, system)
-        host_bytes = (
-            process_bytes(has_gpu=True) + (peer.host_bytes - 18 * (1 - system.offload_ratio)) * decoder.parameters
-        )
+        moved = sizing.ZERO_STATE_BYTES * (1 - system.offload_ratio)
+        moved += decoder.dtype.itemsize if moved and sized.weights_on_gpu else 0
+        host_bytes = process_bytes(has_gpu=True) + (peer.host_bytes - moved) * decoder.parameters
         short = {"host": host_bytes > resources.host_bytes, "GPU": sized.gpu_bytes > gpu_budget}
         lacking = tuple(kind for kind in short if short[kind])
         seconds = limit = None

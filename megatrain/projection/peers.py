@@ -1,6 +1,6 @@
 """What each system takes for a parameter, and what the baselines take for a step.
 
-The baselines' figures are fitted to the published records of the reference workload at batches 16 and 96.
+The baselines' figures are fitted to the reference workload at batches 16 and 96, on a host with the default `Rates`.
 """
 
 from typing import NamedTuple

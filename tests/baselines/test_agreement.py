@@ -52,6 +52,7 @@ def test_fp32_losses_and_norms_equal_the_engines(tmp_path):
     engine, others = sweep(tmp_path, "zero3,fsdp,native", "train.dtype=fp32", tie_word_embeddings=True)
     assert_agree(engine, others, loss=2e-6, norm=2e-5)
     assert others[0]["plan"]["optimizer"] == "DeepSpeedZeroOptimizer_Stage3"
+    assert others[0]["plan"]["deepspeed"]["zero_optimization"]["offload_param"]["device"] == "cpu"
     assert engine["eval_steps"] == [0, 3, 4]
     for system in ("megatrain", "zero3", "fsdp", "native"):
         exported = AutoModelForCausalLM.from_pretrained(tmp_path / "tuned" / system)
@@ -81,7 +82,9 @@ def test_partial_offloading_equals_the_engine(tmp_path):
     overrides = ("train.dtype=fp32", "system.liger=false", "system.offload_ratio=0.5")
     engine, (tuned,) = sweep(tmp_path, "zero3_tuned", *overrides)
     assert_agree(engine, [tuned], loss=2e-6, norm=2e-5)
-    assert tuned["plan"]["deepspeed"]["zero_optimization"]["offload_optimizer"]["ratio"] == 0.5
+    zero = tuned["plan"]["deepspeed"]["zero_optimization"]
+    assert zero["offload_optimizer"]["ratio"] == 0.5
+    assert "offload_param" not in zero
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="they run on a GPU")

@@ -1,0 +1,42 @@
+"""The estimates of what DeepSpeed fits, against its published runs."""
+
+import json
+from pathlib import Path
+
+import pytest
+import torch
+
+from megatrain.baselines.plain import Setup
+from megatrain.baselines.sizing import size_zero
+from megatrain.config import TUNED_BASELINES, parse_config
+from megatrain.engine.decoder import Decoder
+from megatrain.training.job import open_model
+from tests.command import ROOT, composed
+
+H100_BYTES = 84.3e9
+
+
+def sized(config, gpu_bytes=H100_BYTES):
+    model, settings = open_model(config)[0], config.settings()
+    setup = Setup(model, None, settings, torch.device("cuda"), torch.bfloat16, Path(), None, gpu_bytes)
+    return size_zero(setup, Decoder(model, torch.bfloat16, settings.seq_len), config.system)
+
+
+@pytest.mark.parametrize(
+    "file",
+    [file for name in TUNED_BASELINES for file in sorted(ROOT.glob(f"results/published/*/*-{name}-*.json"))],
+    ids=lambda file: file.stem[-6:],
+)
+def test_with_liger_what_ran_is_estimated_to_fit_and_what_ran_out_is_not(file):
+    record = json.loads(file.read_text())
+    sizing = sized(parse_config(record["config"]), record["environment"]["gpu_memory_gb"] * 1e9)
+    assert (sizing.most_rows >= record["plan"]["micro_batch_size"]) == (record["status"] == "ok")
+
+
+@pytest.mark.parametrize(
+    ("model", "ratio", "on_gpu"), [("reference", 1, False), ("reference", 0.6, True), ("32b", 0.97, False)]
+)
+def test_partial_offloading_keeps_the_weights_on_the_gpu_if_they_fit(model, ratio, on_gpu):
+    sizing = sized(composed("system=zero3_tuned", f"model={model}", f"system.offload_ratio={ratio}"))
+    assert sizing.weights_on_gpu == on_gpu
+    assert sizing.most_rows >= (96 if model == "reference" else 1)
