@@ -3,7 +3,7 @@
 import pandas as pd
 
 from megatrain.report.accuracy import is_accuracy, is_stand_in
-from megatrain.report.cells import Table, number, ratio, speed_ups
+from megatrain.report.cells import Table, number, ratio, speed_ups, system_order
 from megatrain.report.runs import UNTUNED, latest
 
 NAME = "claims"
@@ -45,12 +45,15 @@ def _verdict(holds: bool) -> str:
 def _speed_up(shapes: pd.DataFrame) -> Finding:
     runs = shapes[(shapes["model"] == "14b") & (shapes["seq_len"] == 1024)]
     runs = runs.assign(speed_up=speed_ups(runs, "host"))
+    runs = runs.assign(clipping=[" without clipping" * (values.get("optim.clip") == 0) for values in runs["settings"]])
     compared = runs[runs["system"].isin(["zero3", "zero3_tuned", "reflow"]) & runs["speed_up"].notna()]
+    compared = compared.drop_duplicates(["workload", "system"], keep="last")
+    compared = compared.sort_values("system", key=lambda systems: systems.map(system_order))
     evidence = " ".join(
-        f"With {number(layers)} layers at batch {number(batch)}, the engine is "
+        f"With {number(layers)} layers at batch {number(batch)}{clipping}, the engine is "
         + ", ".join(f"{ratio(run.speed_up)} {run.system}" for run in group.itertuples())
         + "."
-        for (layers, batch), group in compared.groupby(["layers", "batch"])
+        for (clipping, layers, batch), group in compared.groupby(["clipping", "layers", "batch"])
     )
     stock = runs[(runs["system"] == "zero3") & runs["whole"]]
     if stock["speed_up"].notna().any():

@@ -65,7 +65,7 @@ def print_comparison(paths: list[Path]) -> None:
 
 def _tables(runs: pd.DataFrame) -> list[Table]:
     timed = runs[~accuracy.is_accuracy(runs)]
-    tables = [claims.claims_table(runs), *_unless_empty(headline.headline_table(runs))]
+    tables = [claims.claims_table(runs), *_unless_empty(headline.headline_table(runs), headline.auto_table(runs))]
     if not timed.empty:
         compared = [group for group in groups(timed) if group["status"].isin(RESULTS).sum() > 1]
         tables.append(replace(comparison_table(timed), plot=comparison_plot(compared)))
@@ -81,7 +81,7 @@ def _unless_empty(*tables: Table) -> list[Table]:
 
 def _replace_files(folder: Path, texts: dict[str, str]) -> None:
     """Also removes an earlier report's tables that this one lacks, and leaves any other file alone."""
-    names = ["comparison", "unfinished", accuracy.NAME, headline.NAME, profiles.NAME, reach.NAME]
+    names = ["comparison", "unfinished", accuracy.NAME, headline.NAME, headline.AUTO_NAME, profiles.NAME, reach.NAME]
     names += [shape.experiment + end for shape in SHAPES for end in ("", "_speed_up")]
     try:
         folder.mkdir(exist_ok=True)

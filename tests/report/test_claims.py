@@ -33,6 +33,18 @@ def test_a_shallow_or_folded_run_is_evidence_and_no_reproduction(tmp_path):
     assert verdicts(tmp_path)["120B on one GPU"][0] == "reproduced"
 
 
+def test_evidence_names_each_peer_once_and_says_when_clipping_is_off(tmp_path):
+    for machine, seconds in (("aaaaaaaa", 9), ("bbbbbbbb", 3)):
+        store(tmp_path, HOST, machine=machine)
+        store(tmp_path, "system=reflow", seconds=(seconds,), machine=machine)
+    store(tmp_path, HOST, "optim.clip=0")
+    store(tmp_path, "system=reflow", "optim.clip=0", seconds=(2.5,))
+    assert verdicts(tmp_path)["1.84x ZeRO-3 at 14B"][1] == (
+        "With 48 layers at batch 96, the engine is 1.50x reflow. "
+        "With 48 layers at batch 96 without clipping, the engine is 1.25x reflow."
+    )
+
+
 @pytest.mark.parametrize(
     ("layers", "seconds", "verdict"),
     [(180, 2.4, "reproduced"), (180, 2.6, "not reproduced"), (42, 2, "not testable here")],

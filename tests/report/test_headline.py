@@ -21,6 +21,20 @@ def test_a_row_joins_machines_but_each_ratio_stays_on_its_own(tmp_path):
     assert (tmp_path / "report/headline.svg").exists()
 
 
+def test_auto_placement_is_compared_on_its_own_machine(tmp_path):
+    run(tmp_path, "megatrain", 2)
+    run(tmp_path, "zero3", 4)
+    write_report(tmp_path)
+    assert not list(tmp_path.glob("report/headline_auto.*"))
+    run(tmp_path, "megatrain_auto", 4, machine="bbbbbbbb")
+    run(tmp_path, "zero3_tuned", 6, "system.offload_ratio=0.5", machine="bbbbbbbb")
+    write_report(tmp_path)
+    assert table(tmp_path, "headline_auto") == [
+        {"GPU": "H100", "Workload": "14b, 96 x 1,024 tokens", "zero3_tuned, offload_ratio=0.5": "1.50x"}
+    ]
+    assert list(table(tmp_path, "headline")[0]) == ["GPU", "Workload", "zero3"]
+
+
 def test_workloads_on_two_machines_are_told_apart(tmp_path):
     for system, seconds in {"megatrain": 2, "zero3": 4}.items():
         run(tmp_path, system, seconds)
