@@ -81,7 +81,10 @@ def test_projections_are_close_to_the_published_runs(name):
     work = replace(workload(size, settings, has_gpu=True), shares_update=record["plan"].get("shares_update", False))
     policy = Policy(**{key: value for key, value in record["plan"].items() if key in Policy.__dataclass_fields__})
     assert 1 <= device_bytes(work, policy) / 1e9 / record["peak_gpu_gb"] <= 1.1
-    assert host_bytes(work, policy) / 1e9 == pytest.approx(record["peak_host_gb"], rel=0.1)
+    if size.streamed(policy.resident_units)[0]:
+        assert host_bytes(work, policy) / 1e9 == pytest.approx(record["peak_host_gb"], rel=0.1)
+    else:  # no state is on the host, which leaves the fixed allowance for the process
+        assert host_bytes(work, policy) / 1e9 >= record["peak_host_gb"]
     # In a steady step, the update runs beside a forward pass. The last step also waited for one that could not.
     steady = record["step_seconds"][-1] - record["last_update_seconds"]
     spared = spared_parameters(work, policy, Rates(), "lent_units" in record["plan"]) if work.shares_update else 0

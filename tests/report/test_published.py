@@ -3,7 +3,7 @@
 import re
 import shutil
 
-from megatrain.report.cells import speed_ups
+from megatrain.report.cells import ratio, speed_ups
 from megatrain.report.report import write_report
 from megatrain.report.runs import find_files, latest, read_runs
 from tests.command import ROOT
@@ -11,9 +11,16 @@ from tests.command import ROOT
 PUBLISHED = ROOT / "results/published"
 
 
-def readme_table(first_heading):
-    table = re.search(rf"^\| {first_heading} \|.*\n.*\n((?:\|.*\n)+)", (ROOT / "README.md").read_text(), re.MULTILINE)
+def page_table(first_heading, page="README.md"):
+    table = re.search(rf"^\| {first_heading} \|.*\n.*\n((?:\|.*\n)+)", (ROOT / page).read_text(), re.MULTILINE)
     return [[cell.strip() for cell in line.split("|")[1:-1]] for line in table[1].splitlines()]
+
+
+def headline_runs():
+    """On the reference model, by system, batch and clipping, from the machine that ran the most of them."""
+    runs = latest(read_runs(find_files(PUBLISHED))[0]).query("experiment == 'headline' and layers == 12")
+    runs = runs.assign(ratio=speed_ups(runs, "host"))[runs["machine"] == runs["machine"].mode()[0]]
+    return {(run.system, run.batch, run.settings.get("optim.clip", 1)): run for run in runs.itertuples()}
 
 
 def test_the_committed_tables_are_those_of_the_records(tmp_path):
@@ -32,10 +39,19 @@ def test_the_readmes_figures_are_those_of_the_records():
         (run.model, run.hardware.split()[0], f"{run.tokens_per_second:,.0f}", run.kind == "folded")
         for run in runs.itertuples()
     }
-    for model, gpu, setting, speed, _ in readme_table("Model"):
+    for model, gpu, setting, speed, _ in page_table("Model"):
         assert (model.lower().removeprefix("gpt-oss-"), gpu, speed, setting == "folded") in measured
 
-    headline = runs.assign(ratio=speed_ups(runs, "host")).query("experiment == 'headline' and layers == 12")
-    ratios = {(f"{run.batch:g}", run.system): f"{run.ratio:.2f}" for run in headline.itertuples()}
-    for batch, *shown in readme_table("Batch"):
-        assert shown == [ratios[batch, system] for system in ("zero3", "zero3_tuned", "reflow", "fsdp")]
+    headline = headline_runs()
+    for batch, *shown in page_table("Batch"):
+        systems = ("zero3", "zero3_tuned", "reflow", "fsdp")
+        assert shown == [f"{headline[system, int(batch), 1].ratio:.2f}" for system in systems]
+
+
+def test_the_manuals_comparison_is_that_of_the_records():
+    headline = headline_runs()
+    for name, *shown in page_table("System", "docs/results.md"):
+        system, clip = name.split("`")[1], int("no clipping" not in name)
+        small, large = (headline[system, batch, clip] for batch in (16, 96))
+        paces = [text for run in (small, large) for text in (f"{run.step_seconds:.2f}", ratio(run.ratio).strip("-"))]
+        assert shown == [*paces, f"{large.host_gb:.1f}", f"{large.gpu_gb:.1f}"], name
