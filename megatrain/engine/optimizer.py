@@ -187,7 +187,7 @@ class Optimizer:
         self._workers.submit(*self._returns.values())
 
     def _finish(self, name: str, task: Task) -> float:
-        task.wait()
+        self._workers.wait(task)
         for lane, share in zip((UPDATE, GPU_UPDATE), task.shares, strict=True):
             if self._timeline and share.parts:
                 self._timeline.add(lane, f"{name}: {share.parts} of {task.parts} parts", share.start, share.end)

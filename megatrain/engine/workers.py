@@ -2,6 +2,9 @@
 
 Helper threads, which have the GPU do a part, take from the same tasks. So each side gets the share that its speed
 earns. A part is only a number: an object for each would delay the next forward pass, and set off the garbage collector.
+
+A helper's many PyTorch calls compete for the GIL, and make the caller queue its arithmetic about four times as slowly.
+So helpers pause whenever the caller has something new to queue, until it waits for a task again.
 """
 
 import threading
@@ -13,6 +16,8 @@ from dataclasses import dataclass, field
 import torch
 
 Work = Callable[[int], None]  # is given the number of a part
+
+PAUSE_SECONDS = 0.1  # at most, since the caller may be busy elsewhere or waiting for the GPU
 
 
 @dataclass
@@ -46,11 +51,14 @@ class Workers:
         self._lock = threading.Lock()
         self._open: list[Task] = []  # with parts left to take, the most urgent first
         self._resting = [threads, helpers]
+        self._awaited = threading.Event()
+        self._pause_ends = 0.0
         # Moments of rarely used rows decay into denormal numbers, which slow the kernel tenfold.
         self._pool = ThreadPoolExecutor(threads + helpers, "adamw", torch.set_flush_denormal, (True,))
 
     def submit(self, *tasks: Task) -> None:
         """Each must have at least one part."""
+        self._pause_helpers()
         with self._lock:
             self._open = sorted([*self._open, *tasks], key=lambda task: task.rank)
             waking, self._resting = self._resting, [0, 0]
@@ -58,11 +66,25 @@ class Workers:
             for _ in range(count):
                 self._pool.submit(self._serve, bool(is_helper))
 
+    def wait(self, task: Task) -> None:
+        """As `task.wait`, and the helpers work meanwhile."""
+        if task.done.is_set():
+            task.wait()
+        else:
+            self._awaited.set()
+            task.wait()
+            self._pause_helpers()
+
     def close(self) -> None:
         """Parts that no thread has taken are dropped."""
         with self._lock:
             self._open.clear()
+        self._awaited.set()
         self._pool.shutdown()
+
+    def _pause_helpers(self) -> None:
+        self._pause_ends = time.perf_counter() + PAUSE_SECONDS
+        self._awaited.clear()
 
     def _serve(self, is_helper: bool) -> None:
         while taken := self._take(is_helper):
@@ -79,6 +101,8 @@ class Workers:
                     task.done.set()
 
     def _take(self, is_helper: bool) -> tuple[Task, Work, int] | None:
+        if is_helper:
+            self._awaited.wait(max(0, self._pause_ends - time.perf_counter()))
         with self._lock:
             for task in self._open:
                 if work := task.as_helper if is_helper else task.work:

@@ -46,6 +46,29 @@ def test_helpers_take_what_busy_threads_leave_but_only_what_is_meant_for_them():
     assert [share.parts for share in shared.shares] == [0, 9]
 
 
+def test_helpers_pause_until_the_caller_waits_and_again_after_it(monkeypatch):
+    monkeypatch.setattr("megatrain.engine.workers.PAUSE_SECONDS", 60)
+    workers, began, proceed = Workers(1, helpers=1), threading.Event(), threading.Event()
+    first, second = (Task(rank, 1, None, lambda _: began.set()) for rank in (0, 2))
+    between = Task(1, 1, None, lambda _: proceed.wait(60))  # or the second could be taken before the caller wakes
+    workers.submit(first, between, second)
+    assert not began.wait(0.2)
+    workers.wait(first)
+    assert began.is_set()
+    proceed.set()
+    assert not second.done.wait(0.2)
+    workers.wait(second)
+    workers.close()
+    assert second.shares[1].parts == 1
+
+
+def test_a_pause_ends_though_the_caller_never_waits():
+    workers, task = Workers(1, helpers=1), Task(0, 3, None, lambda _: None)
+    workers.submit(task)
+    assert task.done.wait(60)
+    workers.close()
+
+
 @given(st.integers(1, 4), st.integers(0, 3), st.lists(st.tuples(st.integers(0, 2), st.integers(1, 30), st.booleans())))
 def test_every_part_is_done_once_whenever_tasks_come(threads, helpers, shapes):
     workers, done, tasks = Workers(threads, helpers), [], []
