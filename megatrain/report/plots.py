@@ -2,6 +2,7 @@
 
 import io
 import math
+import textwrap
 import warnings
 from collections.abc import Sequence
 from typing import Any
@@ -113,13 +114,14 @@ def _bars(panels: list[Panel], metric: str, same_scale: bool) -> bytes | None:
         return None
     rows = [panels[first : first + 2] for first in range(0, len(panels), 2)]
     slots = [min(MOST_BARS, max(len(labels) for _, labels, _ in row)) for row in rows]
-    figure = Figure(figsize=(5.5 * len(rows[0]), sum(0.26 * count + 1 for count in slots)), layout="constrained")
+    figure = Figure(figsize=(5.5 * len(rows[0]), sum(0.3 * count + 1 for count in slots)), layout="constrained")
     grid = figure.add_gridspec(len(rows), len(rows[0]), height_ratios=slots)
     for index, (title, labels, runs) in enumerate(panels):
         axes = figure.add_subplot(grid[divmod(index, 2)])
         ends = [_bar(axes, place, run, metric) for place, run in enumerate(runs.head(MOST_BARS).itertuples())]
         longest = max(panel[2][metric].max() for panel in panels) if same_scale else 0
-        axes.set_yticks(range(len(ends)), [_fitted(label, 44) for label in labels[:MOST_BARS]])
+        wrapped = [textwrap.fill(label, 32, max_lines=2, placeholder="...") for label in labels[:MOST_BARS]]
+        axes.set_yticks(range(len(ends)), wrapped, linespacing=1)
         axes.set(
             ylim=(slots[index // 2] - 0.4, -0.6), xlim=(0, 1.2 * max(*ends, longest) or 1), xlabel=HEADINGS[metric]
         )
@@ -180,5 +182,5 @@ def _fitted(text: str, most: int) -> str:
 def _svg(figure: Figure) -> bytes:
     image = io.BytesIO()
     with warnings.catch_warnings(action="ignore", category=UserWarning):  # about glyphs that the font lacks
-        figure.savefig(image, format="svg", metadata={"Date": None, "Creator": None})
+        figure.savefig(image, format="svg", bbox_inches="tight", metadata={"Date": None, "Creator": None})
     return image.getvalue()

@@ -3,6 +3,8 @@
 import re
 import shutil
 
+import pytest
+
 from megatrain.report.cells import ratio, speed_ups
 from megatrain.report.report import write_report
 from megatrain.report.runs import find_files, latest, read_runs
@@ -55,3 +57,35 @@ def test_the_manuals_comparison_is_that_of_the_records():
         small, large = (headline[system, batch, clip] for batch in (16, 96))
         paces = [text for run in (small, large) for text in (f"{run.step_seconds:.2f}", ratio(run.ratio).strip("-"))]
         assert shown == [*paces, f"{large.host_gb:.1f}", f"{large.gpu_gb:.1f}"], name
+
+
+def beside(system, model):
+    """The headline runs of a model on the machine that ran this system, by system and batch."""
+    runs = latest(read_runs(find_files(PUBLISHED))[0]).query("experiment == 'headline' and status == 'ok'")
+    runs = runs[runs["model"] == model].assign(host=speed_ups(runs, "host"), auto=speed_ups(runs, "auto"))
+    machine = runs[runs["system"].str.startswith(system)]["machine"].iloc[-1]
+    return {(run.system, run.batch): run for run in runs[runs["machine"] == machine].itertuples()}
+
+
+@pytest.mark.parametrize(
+    ("heading", "peer", "model", "placement"),
+    [("Run", "zero3_tuned, offload_ratio", "14b", "auto"), ("Run on 3B", "native", "3b", "host")],
+)
+def test_the_manual_shows_every_run_beside_a_peer_with_state_on_the_gpu(heading, peer, model, placement):
+    shown = {(name.strip("`"), int(batch)): rest for name, batch, *rest in page_table(heading, "docs/results.md")}
+    assert shown == {
+        key: [
+            f"{run.step_seconds:.2f}",
+            ratio(getattr(run, placement)).strip("-"),
+            f"{run.host_gb:.1f}",
+            f"{run.gpu_gb:.1f}",
+        ]
+        for key, run in beside(peer, model).items()
+    }
+
+
+def test_the_readmes_lead_with_state_on_the_gpu_is_over_the_fastest_ratio():
+    peers = [run for run in beside("zero3_tuned, offload_ratio", "14b").values() if run.system.startswith("zero3")]
+    small, large = (min(run.auto for run in peers if run.batch == batch) for batch in (16, 96))
+    words = " ".join((ROOT / "README.md").read_text().split())
+    assert f"{small:.2f} times as fast as ZeRO-3 with Liger at batch 16, and {large:.2f} times at batch 96" in words
