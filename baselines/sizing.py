@@ -56,8 +56,8 @@ class Sizing(NamedTuple):
 def size_zero(setup: Setup, decoder: Decoder, system: SystemConfig) -> Sizing:
     largest = max(entry.placeholder.numel() for unit in decoder.units for entry in unit.entries)
     element = setup.dtype.itemsize
-    # Buckets and prefetched weights; the largest parameter with its gradient; and the state that stays here.
-    fixed_bytes: float = element * (BUCKET + PREFETCH + 3 * largest)
+    # The bucket, the largest parameter's gradient, and the state that stays here.
+    fixed_bytes: float = element * (BUCKET + 2 * largest)
     fixed_bytes += ZERO_STATE_BYTES * (1 - system.offload_ratio) * decoder.parameters
     per_token = token_bytes(setup, decoder.size(), recomputes=True, fused_loss=system.liger, residual_bytes=element)
     with_weights = _sized(setup, fixed_bytes + element * decoder.parameters, per_token)
@@ -65,7 +65,8 @@ def size_zero(setup: Setup, decoder: Decoder, system: SystemConfig) -> Sizing:
     has_room = not setup.has_gpu or with_weights.most_rows > 0
     if system.name == "reflow" or (system.offload_ratio < 1 and has_room):
         return with_weights._replace(weights_on_gpu=True)
-    return _sized(setup, fixed_bytes, per_token)
+    # Only offloaded weights are fetched as copies. One rank uses those on the GPU in place.
+    return _sized(setup, fixed_bytes + element * (PREFETCH + largest), per_token)
 
 
 def size_fsdp(setup: Setup, decoder: Decoder) -> Sizing:
