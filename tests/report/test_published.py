@@ -18,9 +18,13 @@ def page_table(first_heading, page="README.md"):
     return [[cell.strip() for cell in line.split("|")[1:-1]] for line in table[1].splitlines()]
 
 
+def published_runs():
+    return latest(read_runs(find_files(PUBLISHED))[0])
+
+
 def headline_runs():
     """On the reference model, by system, batch and clipping, from the machine that ran the most of them."""
-    runs = latest(read_runs(find_files(PUBLISHED))[0]).query("experiment == 'headline' and layers == 12")
+    runs = published_runs().query("experiment == 'headline' and layers == 12")
     runs = runs.assign(ratio=speed_ups(runs, "host"))[runs["machine"] == runs["machine"].mode()[0]]
     return {(run.system, run.batch, run.settings.get("optim.clip", 1)): run for run in runs.itertuples()}
 
@@ -36,7 +40,7 @@ def test_the_committed_tables_are_those_of_the_records(tmp_path):
 
 
 def test_the_readmes_figures_are_those_of_the_records():
-    runs = latest(read_runs(find_files(PUBLISHED))[0])
+    runs = published_runs()
     measured = {
         (run.model, run.hardware.split()[0], f"{run.tokens_per_second:,.0f}", run.kind == "folded")
         for run in runs.itertuples()
@@ -61,7 +65,7 @@ def test_the_manuals_comparison_is_that_of_the_records():
 
 def beside(system, model):
     """The headline runs of a model on the machine that ran this system, by system and batch."""
-    runs = latest(read_runs(find_files(PUBLISHED))[0]).query("experiment == 'headline' and status == 'ok'")
+    runs = published_runs().query("experiment == 'headline' and status == 'ok'")
     runs = runs[runs["model"] == model].assign(host=speed_ups(runs, "host"), auto=speed_ups(runs, "auto"))
     machine = runs[runs["system"].str.startswith(system)]["machine"].iloc[-1]
     return {(run.system, run.batch): run for run in runs[runs["machine"] == machine].itertuples()}
