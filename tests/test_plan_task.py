@@ -16,6 +16,8 @@ from megatrain.projection.table import print_plan
 from megatrain.training.job import open_model
 from tests.command import ROOT, composed, run_command
 
+HOST_RATES = {"307200 KB": Rates(), "107520 KB": Rates(link_bytes=28e9, updates=3e9)}  # as in docs/scaling.md
+
 
 def rows_of(text):
     cells = (re.split(r"\s{2,}", line) for line in text.splitlines())
@@ -57,6 +59,22 @@ def test_lending_shortens_a_step_by_the_update_of_what_is_lent(capsys):
     assert seconds[1] - seconds[0] == pytest.approx(2 * 0.275 / 3.8, abs=0.01)  # two layers, in billions of parameters
 
 
+@pytest.mark.parametrize(
+    ("switch", "added_seconds"),
+    [
+        ("system.overlap_update=false", 14.77 / 3.8),  # the update of every parameter
+        ("system.weight_slots=1", 2 * 2 * 14.77 / 41),  # two uploads of two bytes a parameter
+    ],
+)
+def test_what_no_longer_overlaps_is_added_to_the_step(capsys, switch, added_seconds):
+    seconds = []
+    for switches in ([], [switch]):
+        fixed = ("memory.gpu_gb=84", "memory.host_gb=300", "system.checkpoint_interval=1", "system.lend_state=false")
+        print_plan(composed("model=14b", *fixed, *switches))
+        seconds.append(float(rows_of(capsys.readouterr().out)["megatrain host"][4]))
+    assert seconds[1] - seconds[0] == pytest.approx(added_seconds, abs=0.2)
+
+
 def test_a_gpu_that_is_too_small_is_named(capsys):
     print_plan(composed("model=72b", "model.layers=4", "memory.gpu_gb=8", "memory.host_gb=1000"))
     assert {row[0] for row in rows_of(capsys.readouterr().out).values()} == {"no: GPU"}
@@ -87,5 +105,6 @@ def test_projections_are_close_to_the_published_runs(name):
         assert host_bytes(work, policy) / 1e9 >= record["peak_host_gb"]
     # In a steady step, the update runs beside a forward pass. The last step also waited for one that could not.
     steady = record["step_seconds"][-1] - record["last_update_seconds"]
-    spared = spared_parameters(work, policy, Rates(), "lent_units" in record["plan"]) if work.shares_update else 0
-    assert pace(work, policy, Rates(), spared).step == pytest.approx(steady, rel=0.15)
+    rates = HOST_RATES[record["environment"]["cpu_cache"]]
+    spared = spared_parameters(work, policy, rates, "lent_units" in record["plan"]) if work.shares_update else 0
+    assert pace(work, policy, rates, spared).step == pytest.approx(steady, rel=0.15)

@@ -73,6 +73,8 @@ class Workload:
     state_bytes: int = 12  # for a parameter's weight and moments
     fold: int | None = None
     shares_update: bool = False  # whether the GPU updates a share of the host's state
+    overlaps_update: bool = True  # with the next forward pass
+    overlaps_uploads: bool = True  # with arithmetic, which takes a second weight slot
 
     @cached_property
     def folded_away(self) -> int:
@@ -156,7 +158,7 @@ def device_bytes(work: Workload, policy: Policy) -> int:
         kept = max(activations + element * min(head, resident), element * resident)
 
     in_layer = (
-        micro_tokens * ((1.6 * saved if recomputed else 0.6 * saved + derived) + mask) + element * size.largest_layer
+        micro_tokens * ((1.64 * saved if recomputed else 0.6 * saved + derived) + mask) + element * size.largest_layer
     )
     if policy.slice_tokens:
         # A row's keys and values, their gradient from one slice and its fp32 sum, and the rotary tables.
@@ -164,7 +166,7 @@ def device_bytes(work: Workload, policy: Policy) -> int:
         in_layer = (
             policy.slice_tokens * (1.6 * saved + 8 * size.attention_width) + spanning + element * size.largest_layer
         )
-    logit_bytes = 2 * element if work.compiled else 2 * element + 10
+    logit_bytes = 2 * element if work.compiled else 2 * element + 8
     in_head = policy.loss_slice * size.vocabulary * logit_bytes + element * head + 2 * micro_tokens * hidden
     tensors = work.state_bytes * resident + buffers + carried + kept + max(in_layer, in_head)
     return int(1.04 * tensors + (0.3e9 if work.has_gpu else 0))  # the allocator's rounding, and libraries' workspaces
@@ -231,9 +233,12 @@ def pace(work: Workload, policy: Policy, rates: Rates, spared: float = 0) -> Pac
     start = 0 if policy.resident_units else max(0, size.embedding - spared) / rates.updates
     forward_link, backward_link = max(weights, shelved), weights * (1 + refilled) + shelved
     counting = waves if size.router_loss and waves > 1 else 0  # forward passes that only count the experts' tokens
-    step = max(start + forward, forward_link, update) + max(backward, backward_link)
-    step += (waves - 1 + counting) * max(forward, forward_link) + (waves - 1) * max(backward, backward_link + weights)
     arithmetic = waves * (forward + backward) + counting * forward
+    if not work.overlaps_uploads:
+        forward, backward = forward + weights, backward + weights * (1 + refilled)
+    step = max(start + forward, forward_link, update) if work.overlaps_update else update + max(forward, forward_link)
+    step += max(backward, backward_link)
+    step += (waves - 1 + counting) * max(forward, forward_link) + (waves - 1) * max(backward, backward_link + weights)
     return Pace(
         step, arithmetic, update, (waves + counting) * forward_link + waves * backward_link + (waves - 1) * weights
     )

@@ -43,7 +43,7 @@ def spared_parameters(work: Workload, policy: Policy, rates: Rates, lends: bool)
     layers = sum(size.layers[unit] for unit in lent if unit != EMBEDDING)
     if EMBEDDING in lent:
         return layers + size.embedding
-    if size.head is None or policy.resident_units:
+    if size.head is None or policy.resident_units or not work.overlaps_update:
         return layers
     return layers + size.embedding * math.exp(-tokens / size.vocabulary)  # for random tokens; text repeats more
 

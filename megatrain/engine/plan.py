@@ -93,6 +93,8 @@ def workload(size: ModelSize, settings: Settings, has_gpu: bool) -> Workload:
         state_bytes=8 + (element_bytes if settings.weights == "bf16" else 4),
         fold=settings.fold,
         shares_update=is_large if settings.share_update is None else settings.share_update,
+        overlaps_update=settings.overlap_update,
+        overlaps_uploads=settings.weight_slots > 1,
     )
 
 
