@@ -1,6 +1,7 @@
 """`experiment=headline` at a glance: each system's step against the engine's."""
 
 import math
+from typing import Any
 
 import pandas as pd
 
@@ -12,6 +13,8 @@ from megatrain.report.runs import latest
 NAME = "headline"
 AUTO_NAME = "headline_auto"
 
+_PARTLY_OFFLOADED = "zero3_tuned, offload_ratio="
+_BEST_RATIO = "zero3_tuned, best offload_ratio"
 _NOTE = (
     "How many times as long a step takes as the engine's, with fp32 masters and all state on the host. Each ratio is "
     'measured on one machine, but a row may join machines with the same GPU; "Systems compared" has every run. '
@@ -44,16 +47,28 @@ def _groups(all_runs: pd.DataFrame, placement: str) -> list[pd.DataFrame]:
 
 
 def _cells(groups: list[pd.DataFrame], placement: str) -> pd.DataFrame:
-    others = {system for group in groups for system in group["system"]} - {f"megatrain {placement}"}
-    systems, rows = sorted(others, key=system_order), []
-    for group in groups:
-        hardware, setting = group["hardware"].iloc[0], group["setting"].iloc[0]
-        shown = {
-            run.system: ratio(run.relative_step) if run.status == "ok" else cell(run, "relative_step")
-            for run in group.itertuples()
-        }
-        rows.append({"GPU": hardware, "Workload": setting, **{name: shown.get(name, MISSING) for name in systems}})
-    return pd.DataFrame(rows)
+    shown = [{run.system: _ratio_cell(run) for run in group.itertuples()} for group in groups]
+    if len({system for row in shown for system in row if system.startswith(_PARTLY_OFFLOADED)}) > 1:
+        shown = [_with_best_ratio(row, group) for row, group in zip(shown, groups, strict=True)]
+    systems = sorted({system for row in shown for system in row} - {f"megatrain {placement}"}, key=system_order)
+    return pd.DataFrame(
+        {"GPU": group["hardware"].iloc[0], "Workload": group["setting"].iloc[0]}
+        | {system: row.get(system, MISSING) for system in systems}
+        for row, group in zip(shown, groups, strict=True)
+    )
+
+
+def _ratio_cell(run: Any) -> str:
+    return ratio(run.relative_step) if run.status == "ok" else cell(run, "relative_step")
+
+
+def _with_best_ratio(row: dict[str, str], group: pd.DataFrame) -> dict[str, str]:
+    """Of the partly offloaded settings, only the one that comes closest to the engine stays."""
+    tried = list(group[group["system"].str.startswith(_PARTLY_OFFLOADED)].sort_values("relative_step")["system"])
+    if not tried:
+        return row
+    best = f"{row[tried[0]]} ({tried[0].partition(', ')[2]}; {len(tried)} tried)"
+    return {system: text for system, text in row.items() if system not in tried} | {_BEST_RATIO: best}
 
 
 def _beside_the_engine(runs: pd.DataFrame, placement: str) -> pd.DataFrame:

@@ -35,6 +35,20 @@ def test_auto_placement_is_compared_on_its_own_machine(tmp_path):
     assert list(table(tmp_path, "headline")[0]) == ["GPU", "Workload", "zero3"]
 
 
+def test_of_several_offload_ratios_the_closest_to_the_engine_is_shown(tmp_path):
+    run(tmp_path, "megatrain_auto", 4)
+    run(tmp_path, "zero3_tuned", 0, "system.offload_ratio=0.1", status="out_of_memory")
+    run(tmp_path, "zero3_tuned", 5, "system.offload_ratio=0.3")
+    run(tmp_path, "zero3_tuned", 8)
+    run(tmp_path, "megatrain_auto", 2, machine="bbbbbbbb")
+    run(tmp_path, "zero3_tuned", 3, "system.offload_ratio=0.5", machine="bbbbbbbb")  # fewer seconds, but further behind
+    write_report(tmp_path)
+    assert table(tmp_path, "headline_auto") == [
+        {"GPU": "H100", "Workload": "14b, 96 x 1,024 tokens", "zero3_tuned": "2.00x"}
+        | {"zero3_tuned, best offload_ratio": "1.25x (offload_ratio=0.3; 3 tried)"}
+    ]
+
+
 def test_workloads_on_two_machines_are_told_apart(tmp_path):
     for system, seconds in {"megatrain": 2, "zero3": 4}.items():
         run(tmp_path, system, seconds)
