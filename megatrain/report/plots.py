@@ -61,11 +61,13 @@ def experiment_plot(runs: pd.DataFrame, shape: Shape) -> bytes | None:
     runs = runs.assign(source=runs["source"].where(runs["kind"] != "folded", "folded, " + runs["source"]))
     if shape.numeric:
         return _lines(runs, shape)
-    panels = []
+    panels, batches_differ = [], runs.loc[runs["ours"], "batch"].nunique() > 1
     for source, group in runs.sort_values("ours", ascending=False, kind="stable").groupby("source", sort=False):
         labels = list(group["case"] if shape.experiment == "ablation" else group["case"] + "  " + group["system"])
         if len(set(labels)) < len(labels):
             labels = [f"{label} ({setting})" for label, setting in zip(labels, group["setting"], strict=True)]
+        elif batches_differ and group["ours"].all():
+            labels = [f"{label}, batch {number(batch)}" for label, batch in zip(labels, group["batch"], strict=True)]
         panels.append((str(source), labels, group))
     return _bars(panels, shape.metrics[0], same_scale=True)
 

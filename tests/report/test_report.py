@@ -57,6 +57,20 @@ def test_systems_on_one_machine_are_compared_with_their_spread(tmp_path):
     assert [row["Cause"] for row in table(tmp_path, "unfinished")] == ["No room."]
 
 
+def test_bars_name_their_batch_where_batches_differ(tmp_path, monkeypatch):
+    labels = []
+
+    def read_labels(figure):
+        labels.extend(label.get_text() for axes in figure.axes for label in axes.get_yticklabels())
+        return b""
+
+    monkeypatch.setattr("megatrain.report.plots._svg", read_labels)
+    store(tmp_path, "memory.gpu_gb=24")
+    store(tmp_path, "memory.gpu_gb=24", "train.batch_size=3", machine="bbbbbbbb")
+    write_report(tmp_path)
+    assert {"14b  megatrain auto, batch 3", "14b  megatrain auto, batch 96"} <= set(labels)
+
+
 @pytest.mark.parametrize(
     "difference",
     [
