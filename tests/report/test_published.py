@@ -1,5 +1,6 @@
 """The committed report, and the README's figures, follow from the committed records."""
 
+import json
 import re
 import shutil
 
@@ -64,11 +65,10 @@ def test_the_manuals_comparison_is_that_of_the_records():
 
 
 def beside(system, model):
-    """The headline runs of a model on the machine that ran this system, by system and batch."""
+    """The headline runs of a model on the machines that ran this system."""
     runs = published_runs().query("experiment == 'headline' and status == 'ok'")
     runs = runs[runs["model"] == model].assign(host=speed_ups(runs, "host"), auto=speed_ups(runs, "auto"))
-    machine = runs[runs["system"].str.startswith(system)]["machine"].iloc[-1]
-    return {(run.system, run.batch): run for run in runs[runs["machine"] == machine].itertuples()}
+    return runs[runs["machine"].isin(runs[runs["system"].str.startswith(system)]["machine"])]
 
 
 @pytest.mark.parametrize(
@@ -76,20 +76,29 @@ def beside(system, model):
     [("Run", "zero3_tuned, offload_ratio", "14b", "auto"), ("Run on 3B", "native", "3b", "host")],
 )
 def test_the_manual_shows_every_run_beside_a_peer_with_state_on_the_gpu(heading, peer, model, placement):
-    shown = {(name.strip("`"), int(batch)): rest for name, batch, *rest in page_table(heading, "docs/results.md")}
-    assert shown == {
-        key: [
-            f"{run.step_seconds:.2f}",
-            ratio(getattr(run, placement)).strip("-"),
-            f"{run.host_gb:.1f}",
-            f"{run.gpu_gb:.1f}",
+    assert sorted(page_table(heading, "docs/results.md")) == sorted(
+        [
+            *(f"`{run.system}`", run.machine[:6], f"{run.batch:.0f}", f"{run.step_seconds:.2f}"),
+            *(ratio(getattr(run, placement)).strip("-"), f"{run.host_gb:.1f}", f"{run.gpu_gb:.1f}"),
         ]
-        for key, run in beside(peer, model).items()
-    }
+        for run in beside(peer, model).itertuples()
+    )
 
 
 def test_the_readmes_lead_with_state_on_the_gpu_is_over_the_fastest_ratio():
-    peers = [run for run in beside("zero3_tuned, offload_ratio", "14b").values() if run.system.startswith("zero3")]
-    small, large = (min(run.auto for run in peers if run.batch == batch) for batch in (16, 96))
+    peers = beside("zero3_tuned, offload_ratio", "14b").query("system.str.startswith('zero3')")
+    small, large = peers.groupby("batch")["auto"].min()
     words = " ".join((ROOT / "README.md").read_text().split())
     assert f"{small:.2f} times as fast as ZeRO-3 with Liger at batch 16, and {large:.2f} times at batch 96" in words
+
+
+def sweep_cells(record):
+    steady = record["step_seconds"][-1] - record["last_update_seconds"]
+    rates = [f"{record[key]:,.0f}" for key in ("tokens_per_second", "tflops_paper")]
+    return [*rates, f"{steady:.1f}", f"{record['peak_gpu_gb']:.1f}"]
+
+
+@pytest.mark.parametrize(("heading", "experiment"), [("Layers", "depth"), ("Ablation", "ablation")])
+def test_the_manuals_folded_sweeps_are_those_of_the_records(heading, experiment):
+    records = (json.loads(file.read_text()) for file in PUBLISHED.glob(f"{experiment}/*.json"))
+    assert sorted(row[1:5] for row in page_table(heading, "docs/results.md")) == sorted(map(sweep_cells, records))
