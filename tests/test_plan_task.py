@@ -10,7 +10,7 @@ import torch
 from megatrain.config import parse_config
 from megatrain.engine.decoder import Decoder
 from megatrain.engine.footprint import Policy, Rates, device_bytes, host_bytes, pace
-from megatrain.engine.loan_plan import spared_parameters
+from megatrain.engine.loan_plan import LENDING_RATES, spared_parameters
 from megatrain.engine.plan import workload
 from megatrain.projection.table import print_plan
 from megatrain.training.job import open_model
@@ -56,13 +56,13 @@ def test_lending_shortens_a_step_by_the_update_of_what_is_lent(capsys):
         budgets = ("memory.gpu_gb=84", "memory.host_gb=130")
         print_plan(composed("model=reference", "train.batch_size=16", *budgets, f"system.lend_state={lends}"))
         seconds.append(float(rows_of(capsys.readouterr().out)["megatrain host"][4]))
-    assert seconds[1] - seconds[0] == pytest.approx(2 * 0.275 / 3.8, abs=0.01)  # two layers, in billions of parameters
+    assert seconds[1] - seconds[0] == pytest.approx(2 * 0.275 / 4.8, abs=0.01)  # two layers, in billions of parameters
 
 
 @pytest.mark.parametrize(
     ("switch", "added_seconds"),
     [
-        ("system.overlap_update=false", 14.77 / 3.8),  # the update of every parameter
+        ("system.overlap_update=false", 14.77 / 4.8),  # the update of every parameter
         ("system.weight_slots=1", 2 * 2 * 14.77 / 41),  # two uploads of two bytes a parameter
     ],
 )
@@ -106,5 +106,5 @@ def test_projections_are_close_to_the_published_runs(name):
     # In a steady step, the update runs beside a forward pass. The last step also waited for one that could not.
     steady = record["step_seconds"][-1] - record["last_update_seconds"]
     rates = HOST_RATES[record["environment"]["cpu_cache"]]
-    spared = spared_parameters(work, policy, rates, "lent_units" in record["plan"]) if work.shares_update else 0
+    spared = spared_parameters(work, policy, LENDING_RATES, "lent_units" in record["plan"]) if work.shares_update else 0
     assert pace(work, policy, rates, spared).step == pytest.approx(steady, rel=0.15)

@@ -18,10 +18,9 @@ from transformers import PreTrainedConfig
 from megatrain.batch import PADDING, Batch, check_vocabulary, split_for
 from megatrain.engine.decoder import Decoder
 from megatrain.engine.experts import group_experts
-from megatrain.engine.footprint import Rates
 from megatrain.engine.gradients import Gradients
 from megatrain.engine.kernels import Kernels
-from megatrain.engine.loan_plan import EMBEDDING, Loan, plan_loans
+from megatrain.engine.loan_plan import EMBEDDING, LENDING_RATES, Loan, plan_loans
 from megatrain.engine.optimizer import Optimizer
 from megatrain.engine.passes import Flow, Passes
 from megatrain.engine.plan import Resources, compute_dtype, make_plan, workload
@@ -279,7 +278,7 @@ class Engine:
             return passes.loss_sum.item() / batch.targets + (router_loss.value() if router_loss else 0)
 
     def _plan_loans(self, tokens: int) -> list[Loan]:
-        return plan_loans(self._work, self.plan.policy, tokens, Rates()) if self.settings.lend_state else []
+        return plan_loans(self._work, self.plan.policy, tokens, LENDING_RATES) if self.settings.lend_state else []
 
     def _hurry_rows(self, batch: Batch) -> None:
         looked_up = np.zeros(self._decoder.vocabulary, dtype=bool)

@@ -122,6 +122,11 @@ def shelf_bytes(work: Workload, policy: Policy) -> int:
     return math.ceil(policy.offloaded_layers / policy.checkpoint_interval) * input_bytes(work, policy)
 
 
+def may_lend(work: Workload, policy: Policy) -> bool:
+    is_plain = policy.checkpoint_interval == 1 and not policy.offloaded_layers and not policy.slice_tokens
+    return work.shares_update and is_plain and policy.wave_size >= work.batch_size
+
+
 def process_bytes(has_gpu: bool) -> float:
     """Python and PyTorch; with a GPU also the CUDA libraries and the compiler."""
     return 3.5e9 if has_gpu else 0.6e9
@@ -140,6 +145,8 @@ def device_bytes(work: Workload, policy: Policy) -> int:
     resident = total - streamed
     buffers = work.slots * element * largest_streamed + 4 * largest
     buffers += STAGING_BUFFERS * UPDATE_CHUNK * (work.state_bytes + element) if work.shares_update and streamed else 0
+    if may_lend(work, policy) and streamed and not policy.kept_layers:
+        buffers += element * size.largest_layer  # fitted: with loans and no kept layer, the allocator reserves more
 
     saved, mask = size.saved_bytes(element, work.seq_len, work.compiled), _mask_bytes(work)
     hidden, derived = element * size.hidden, element * size.derived_width * policy.lean
@@ -178,7 +185,7 @@ class Rates:
 
     flops: float = 700e12  # in large matrix products
     link_bytes: float = 41e9  # each way at once
-    updates: float = 3.8e9  # parameters on the CPU, beside the transfers
+    updates: float = 4.8e9  # parameters of the host's state, beside the transfers
     memory_bytes: float = 2.8e12  # on the GPU
 
 

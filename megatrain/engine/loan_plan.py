@@ -9,9 +9,10 @@ from collections.abc import Iterator
 from itertools import accumulate
 from typing import NamedTuple
 
-from megatrain.engine.footprint import Policy, Rates, Workload, forward_flops, input_bytes, kept_layer_bytes
+from megatrain.engine.footprint import Policy, Rates, Workload, forward_flops, input_bytes, kept_layer_bytes, may_lend
 
 EMBEDDING = -1  # its place among the layer numbers
+LENDING_RATES = Rates(updates=3.8e9)  # what the engine plans loans for: between a slow host and a fast one
 _LAYER_SPEED = 0.85  # of a whole compiled layer, against a matrix product
 
 
@@ -22,8 +23,7 @@ class Loan(NamedTuple):
 
 def plan_loans(work: Workload, policy: Policy, tokens: int, rates: Rates) -> list[Loan]:
     """For a step of `tokens`, in forward order: the fewest loans that hide the update, or else the most that fit."""
-    is_plain = policy.checkpoint_interval == 1 and not policy.offloaded_layers and not policy.slice_tokens
-    if not (work.shares_update and is_plain and policy.wave_size >= work.batch_size):
+    if not may_lend(work, policy):
         return []
     lending = _Lending(work, policy, tokens, rates)
     outer = 1 if work.size.head is None else 2

@@ -12,7 +12,7 @@ from megatrain.baselines.plain import Setup
 from megatrain.config import TUNED_BASELINES, SystemConfig
 from megatrain.engine.decoder import Decoder
 from megatrain.engine.footprint import ModelSize, Rates, forward_flops, pace, process_bytes
-from megatrain.engine.loan_plan import spared_parameters
+from megatrain.engine.loan_plan import LENDING_RATES, spared_parameters
 from megatrain.engine.plan import KERNEL_BYTES, Resources, fits, fitting_plan, least_needs, workload
 from megatrain.projection.peers import PEERS
 from megatrain.settings import Settings
@@ -57,7 +57,7 @@ def _engine(name: str, size: ModelSize, settings: Settings, resources: Resources
 
     largest = 0 if lacking else bisect.bisect_left(range(1, MOST_ROWS + 1), True, key=overflows)
     work = workload(size, settings, has_gpu=True)
-    times = pace(work, plan.policy, rates, spared_parameters(work, plan.policy, rates, settings.lend_state))
+    times = pace(work, plan.policy, rates, spared_parameters(work, plan.policy, LENDING_RATES, settings.lend_state))
     return Outlook(name, plan.host_bytes, plan.device_bytes, lacking, largest, times.step, times.limit)
 
 
@@ -70,6 +70,7 @@ def baseline_outlooks(
     size, usual = decoder.size(), Rates()
     token_flops = 4 * forward_flops(size, settings.seq_len) + 6 * size.hidden * size.vocabulary
     flops = settings.batch_size * settings.seq_len * token_flops
+    slowdown = (usual.updates / rates.updates) ** 0.5  # fitted: two hosts differ less for the peers than for the engine
     for name, peer in PEERS.items():
         system = SystemConfig(name, liger=name in TUNED_BASELINES)
         system.offload_ratio = offload_ratio if name == "zero3_tuned" else 1.0
@@ -81,7 +82,7 @@ def baseline_outlooks(
         lacking = tuple(kind for kind in short if short[kind])
         seconds = limit = None
         if peer.seconds and peer.flops and not short["GPU"]:
-            offloading = peer.seconds * system.offload_ratio * decoder.parameters * usual.updates / rates.updates
+            offloading = peer.seconds * system.offload_ratio * decoder.parameters * slowdown
             arithmetic = flops / peer.flops * usual.flops / rates.flops
             seconds = offloading + arithmetic
             limit = "GPU arithmetic" if arithmetic > offloading else "CPU update and transfers"

@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 
 from megatrain import Batch, Settings
 from megatrain.engine import engine, optimizer
-from megatrain.engine.footprint import ModelSize, Rates, input_bytes, kept_layer_bytes
+from megatrain.engine.footprint import ModelSize, input_bytes, kept_layer_bytes
 from megatrain.engine.gradients import Gradients
-from megatrain.engine.loan_plan import EMBEDDING, Loan, plan_loans
+from megatrain.engine.loan_plan import EMBEDDING, LENDING_RATES, Loan, plan_loans
 from megatrain.engine.plan import Resources, fitting_plan, workload
 from megatrain.engine.staging import Staging
 from megatrain.engine.state import UnitState
@@ -175,7 +175,7 @@ def planned(rows, depth=12, tied=False, gpu_gb=84, tokens=None, **choices):
     size = ModelSize(table, (layer,) * depth, None if tied else table, 5120, 152064, 89600, 0, None, (), 5120, 1024)
     chosen = Settings(batch_size=rows, seq_len=1024, **{"placement": "host", **choices})
     work, plan = workload(size, chosen, has_gpu=True), fitting_plan(size, chosen, Resources(10**12, gpu_gb * 10**9))
-    return work, plan and plan.policy, plan and plan_loans(work, plan.policy, tokens or rows * 1024, Rates())
+    return work, plan and plan.policy, plan and plan_loans(work, plan.policy, tokens or rows * 1024, LENDING_RATES)
 
 
 @pytest.mark.parametrize(
