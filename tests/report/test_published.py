@@ -98,7 +98,7 @@ def sweep_cells(record):
     return [*rates, f"{steady:.1f}", f"{record['peak_gpu_gb']:.1f}"]
 
 
-@pytest.mark.parametrize(("heading", "experiment"), [("Layers", "depth"), ("Ablation", "ablation")])
+@pytest.mark.parametrize(("heading", "experiment"), [("Layers", "depth"), ("Width", "width"), ("Ablation", "ablation")])
 def test_the_manuals_folded_sweeps_are_those_of_the_records(heading, experiment):
     records = (json.loads(file.read_text()) for file in PUBLISHED.glob(f"{experiment}/*.json"))
     assert sorted(row[1:5] for row in page_table(heading, "docs/results.md")) == sorted(map(sweep_cells, records))
