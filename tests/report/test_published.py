@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+from statistics import fmean
 
 import pytest
 
@@ -92,6 +93,10 @@ def test_the_readmes_lead_with_state_on_the_gpu_is_over_the_fastest_ratio():
     assert f"{small:.2f} times as fast as ZeRO-3 with Liger at batch 16, and {large:.2f} times at batch 96" in words
 
 
+def records_in(folder):
+    return [json.loads(file.read_text()) for file in PUBLISHED.glob(f"{folder}/*.json")]
+
+
 def sweep_cells(record):
     steady = record["step_seconds"][-1] - record["last_update_seconds"]
     rates = [f"{record[key]:,.0f}" for key in ("tokens_per_second", "tflops_paper")]
@@ -100,5 +105,38 @@ def sweep_cells(record):
 
 @pytest.mark.parametrize(("heading", "experiment"), [("Layers", "depth"), ("Width", "width"), ("Ablation", "ablation")])
 def test_the_manuals_folded_sweeps_are_those_of_the_records(heading, experiment):
-    records = (json.loads(file.read_text()) for file in PUBLISHED.glob(f"{experiment}/*.json"))
-    assert sorted(row[1:5] for row in page_table(heading, "docs/results.md")) == sorted(map(sweep_cells, records))
+    shown = sorted(row[1:5] for row in page_table(heading, "docs/results.md"))
+    assert shown == sorted(map(sweep_cells, records_in(experiment)))
+
+
+def memory_cells(record):
+    return [f"{record[key]:.1f}" for key in ("peak_host_gb", "peak_gpu_gb")]
+
+
+def test_the_manuals_long_contexts_are_those_of_the_records():
+    measured = [
+        [
+            *(f"{train['seq_len'] // 1024}K", str(train["batch_size"]), f"{fmean(record['step_seconds'][1:]):.1f}"),
+            *(f"{record['tokens_per_second']:,.0f}", f"{record['tflops']:.0f}", *memory_cells(record)),
+        ]
+        for record in records_in("long-context")
+        for train in [record["config"]["train"]]
+        if record["config"]["model"]["layers"] == 28
+    ]
+    shown = page_table(r"Context \| Rows", "docs/results.md")
+    assert sorted(row[:3] + row[4:] for row in shown) == sorted(measured)
+
+
+def test_each_of_the_manuals_full_depth_rows_is_that_of_a_record():
+    measured = [
+        [
+            *(record["config"]["model"]["name"], record["environment"]["gpu"].split()[1], str(record["timed_steps"])),
+            f"{record['tokens_per_second']:,.0f}",
+            f"{record['step_seconds'][-1] - record['last_update_seconds']:#.3g}",
+            *memory_cells(record),
+        ]
+        for record in records_in("throughput") + records_in("small-gpu")
+        if record["last_update_seconds"]
+    ]
+    for command, gpu, steps, speed, *others in page_table("`python run.py`", "docs/results.md"):
+        assert [re.search(r"model=(\w+)", command)[1], gpu, steps, speed.split(", ")[0], *others] in measured
