@@ -75,6 +75,7 @@ class Workload:
     shares_update: bool = False  # whether the GPU updates a share of the host's state
     overlaps_update: bool = True  # with the next forward pass
     overlaps_uploads: bool = True  # with arithmetic, which takes a second weight slot
+    lends_state: bool = True  # to the GPU between two steps, if it shares the update
 
     @cached_property
     def folded_away(self) -> int:
@@ -124,7 +125,7 @@ def shelf_bytes(work: Workload, policy: Policy) -> int:
 
 def may_lend(work: Workload, policy: Policy) -> bool:
     is_plain = policy.checkpoint_interval == 1 and not policy.offloaded_layers and not policy.slice_tokens
-    return work.shares_update and is_plain and policy.wave_size >= work.batch_size
+    return work.shares_update and work.lends_state and is_plain and policy.wave_size >= work.batch_size
 
 
 def process_bytes(has_gpu: bool) -> float:

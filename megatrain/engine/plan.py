@@ -95,6 +95,7 @@ def workload(size: ModelSize, settings: Settings, has_gpu: bool) -> Workload:
         shares_update=is_large if settings.share_update is None else settings.share_update,
         overlaps_update=settings.overlap_update,
         overlaps_uploads=settings.weight_slots > 1,
+        lends_state=settings.lend_state,
     )
 
 
