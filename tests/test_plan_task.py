@@ -3,6 +3,7 @@
 import json
 import re
 from dataclasses import replace
+from statistics import fmean
 
 import pytest
 import torch
@@ -11,7 +12,8 @@ from megatrain.config import parse_config
 from megatrain.engine.decoder import Decoder
 from megatrain.engine.footprint import Policy, Rates, device_bytes, host_bytes, pace
 from megatrain.engine.loan_plan import LENDING_RATES, spared_parameters
-from megatrain.engine.plan import workload
+from megatrain.engine.plan import Resources, workload
+from megatrain.projection.outlook import baseline_outlooks
 from megatrain.projection.table import print_plan
 from megatrain.training.job import open_model
 from tests.command import ROOT, composed, run_command
@@ -59,6 +61,15 @@ def test_lending_shortens_a_step_by_the_update_of_what_is_lent(capsys):
     assert seconds[1] - seconds[0] == pytest.approx(2 * 0.275 / 4.8, abs=0.01)  # two layers, in billions of parameters
 
 
+def test_no_memory_is_allowed_for_loans_that_are_turned_off(capsys):
+    gpu_gb = []
+    for lends in (True, False):
+        fixed = ("memory.gpu_gb=84", "memory.host_gb=130", "system.kept_layers=0")
+        print_plan(composed("model=reference", *fixed, f"system.lend_state={lends}"))
+        gpu_gb.append(float(rows_of(capsys.readouterr().out)["megatrain host"][2]))
+    assert gpu_gb[0] - gpu_gb[1] == pytest.approx(2 * 0.275, abs=0.15)  # one layer's weights in bf16
+
+
 @pytest.mark.parametrize(
     ("switch", "added_seconds"),
     [
@@ -80,12 +91,16 @@ def test_a_gpu_that_is_too_small_is_named(capsys):
     assert {row[0] for row in rows_of(capsys.readouterr().out).values()} == {"no: GPU"}
 
 
+def records_in(folder):
+    files = sorted(ROOT.glob(f"results/published/{folder}/*.json"))
+    return {file.stem[-6:]: json.loads(file.read_text()) for file in files}
+
+
 def published_runs():
     """The engine's runs on full rows that recorded their last update."""
-    records = {file.stem[-6:]: json.loads(file.read_text()) for file in sorted(ROOT.glob("results/published/*/*.json"))}
     return {
         name: record
-        for name, record in records.items()
+        for name, record in records_in("*").items()
         if (record["status"], record["config"]["data"]["path"]) == ("ok", None) and "weights" in record["plan"]
     }
 
@@ -108,3 +123,25 @@ def test_projections_are_close_to_the_published_runs(name):
     rates = HOST_RATES[record["environment"]["cpu_cache"]]
     spared = spared_parameters(work, policy, LENDING_RATES, "lent_units" in record["plan"]) if work.shares_update else 0
     assert pace(work, policy, rates, spared).step == pytest.approx(steady, rel=0.15)
+
+
+def offloaded_baselines():
+    """Their headline runs with clipping and all state on the host."""
+    return {
+        name: record
+        for name, record in records_in("headline").items()
+        for system in [record["config"]["system"]]
+        if system["name"] in ("zero3", "zero3_tuned", "reflow", "fsdp")
+        and (system["offload_ratio"], record["config"]["optim"]["clip"]) == (1, 1)
+    }
+
+
+@pytest.mark.parametrize("name", offloaded_baselines())
+def test_the_baselines_projected_steps_are_close_to_their_published_runs(name):
+    record = offloaded_baselines()[name]
+    config = parse_config(record["config"])
+    decoder = Decoder(open_model(config)[0], torch.bfloat16, config.train.seq_len)
+    rates = HOST_RATES[record["environment"]["cpu_cache"]]
+    outlooks = baseline_outlooks(decoder, config.settings(), Resources(int(130e9), int(84e9)), rates, offload_ratio=1)
+    [projected] = [outlook.step_seconds for outlook in outlooks if outlook.system == config.system.name]
+    assert projected == pytest.approx(fmean(record["step_seconds"][1:]), rel=0.15)
