@@ -278,7 +278,7 @@ class Engine:
             return passes.loss_sum.item() / batch.targets + (router_loss.value() if router_loss else 0)
 
     def _plan_loans(self, tokens: int) -> list[Loan]:
-        return plan_loans(self._work, self.plan.policy, tokens, LENDING_RATES)
+        return plan_loans(self._work, self.plan.policy, tokens, LENDING_RATES) if self.settings.lend_state else []
 
     def _hurry_rows(self, batch: Batch) -> None:
         looked_up = np.zeros(self._decoder.vocabulary, dtype=bool)
