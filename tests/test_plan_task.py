@@ -1,6 +1,5 @@
 """task=plan, and its projections against published records."""
 
-import json
 import re
 from dataclasses import replace
 from statistics import fmean
@@ -16,7 +15,8 @@ from megatrain.engine.plan import Resources, workload
 from megatrain.projection.outlook import baseline_outlooks
 from megatrain.projection.table import print_plan
 from megatrain.training.job import open_model
-from tests.command import ROOT, composed, run_command
+from tests.command import composed, run_command
+from tests.published import records_in, steady_seconds
 
 HOST_RATES = {"307200 KB": Rates(), "107520 KB": Rates(link_bytes=28e9, updates=3e9)}  # as in docs/scaling.md
 
@@ -91,11 +91,6 @@ def test_a_gpu_that_is_too_small_is_named(capsys):
     assert {row[0] for row in rows_of(capsys.readouterr().out).values()} == {"no: GPU"}
 
 
-def records_in(folder):
-    files = sorted(ROOT.glob(f"results/published/{folder}/*.json"))
-    return {file.stem[-6:]: json.loads(file.read_text()) for file in files}
-
-
 def published_runs():
     """The engine's runs on full rows that recorded their last update."""
     return {
@@ -118,11 +113,9 @@ def test_projections_are_close_to_the_published_runs(name):
         assert host_bytes(work, policy) / 1e9 == pytest.approx(record["peak_host_gb"], rel=0.1)
     else:  # no state is on the host, which leaves the fixed allowance for the process
         assert host_bytes(work, policy) / 1e9 >= record["peak_host_gb"]
-    # In a steady step, the update runs beside a forward pass. The last step also waited for one that could not.
-    steady = record["step_seconds"][-1] - record["last_update_seconds"]
     rates = HOST_RATES[record["environment"]["cpu_cache"]]
     spared = spared_parameters(work, policy, LENDING_RATES, "lent_units" in record["plan"]) if work.shares_update else 0
-    assert pace(work, policy, rates, spared).step == pytest.approx(steady, rel=0.15)
+    assert pace(work, policy, rates, spared).step == pytest.approx(steady_seconds(record), rel=0.15)
 
 
 def offloaded_baselines():

@@ -1,6 +1,5 @@
 """The committed report, and the README's figures, follow from the committed records."""
 
-import json
 import re
 import shutil
 from statistics import fmean
@@ -11,8 +10,7 @@ from megatrain.report.cells import ratio, speed_ups
 from megatrain.report.report import write_report
 from megatrain.report.runs import find_files, latest, read_runs
 from tests.command import ROOT
-
-PUBLISHED = ROOT / "results/published"
+from tests.published import PUBLISHED, records_in, steady_seconds
 
 
 def page_table(first_heading, page="README.md"):
@@ -93,20 +91,15 @@ def test_the_readmes_lead_with_state_on_the_gpu_is_over_the_fastest_ratio():
     assert f"{small:.2f} times as fast as ZeRO-3 with Liger at batch 16, and {large:.2f} times at batch 96" in words
 
 
-def records_in(folder):
-    return [json.loads(file.read_text()) for file in PUBLISHED.glob(f"{folder}/*.json")]
-
-
 def sweep_cells(record):
-    steady = record["step_seconds"][-1] - record["last_update_seconds"]
     rates = [f"{record[key]:,.0f}" for key in ("tokens_per_second", "tflops_paper")]
-    return [*rates, f"{steady:.1f}", f"{record['peak_gpu_gb']:.1f}"]
+    return [*rates, f"{steady_seconds(record):.1f}", f"{record['peak_gpu_gb']:.1f}"]
 
 
 @pytest.mark.parametrize(("heading", "experiment"), [("Layers", "depth"), ("Width", "width"), ("Ablation", "ablation")])
 def test_the_manuals_folded_sweeps_are_those_of_the_records(heading, experiment):
     shown = sorted(row[1:5] for row in page_table(heading, "docs/results.md"))
-    assert shown == sorted(map(sweep_cells, records_in(experiment)))
+    assert shown == sorted(map(sweep_cells, records_in(experiment).values()))
 
 
 def memory_cells(record):
@@ -119,7 +112,7 @@ def test_the_manuals_long_contexts_are_those_of_the_records():
             *(f"{train['seq_len'] // 1024}K", str(train["batch_size"]), f"{fmean(record['step_seconds'][1:]):.1f}"),
             *(f"{record['tokens_per_second']:,.0f}", f"{record['tflops']:.0f}", *memory_cells(record)),
         ]
-        for record in records_in("long-context")
+        for record in records_in("long-context").values()
         for train in [record["config"]["train"]]
         if record["config"]["model"]["layers"] == 28
     ]
@@ -132,10 +125,10 @@ def test_each_of_the_manuals_full_depth_rows_is_that_of_a_record():
         [
             *(record["config"]["model"]["name"], record["environment"]["gpu"].split()[1], str(record["timed_steps"])),
             f"{record['tokens_per_second']:,.0f}",
-            f"{record['step_seconds'][-1] - record['last_update_seconds']:#.3g}",
+            f"{steady_seconds(record):#.3g}",
             *memory_cells(record),
         ]
-        for record in records_in("throughput") + records_in("small-gpu")
+        for record in (records_in("throughput") | records_in("small-gpu")).values()
         if record["last_update_seconds"]
     ]
     for command, gpu, steps, speed, *others in page_table("`python run.py`", "docs/results.md"):
