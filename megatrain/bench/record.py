@@ -10,6 +10,8 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
+from megatrain.bench.rates import rates
+
 SCHEMA_VERSION = 1
 RESULTS = ("ok", "out_of_memory", "timeout")  # statuses that say something about the system that ran
 STATUSES = (*RESULTS, "unsupported", "interrupted", "failed")
@@ -92,14 +94,8 @@ class Record:
 
     def compute_rates(self) -> None:
         """Only for a run that ended well: any other has an update that no clock saw."""
-        if not self.timed_steps:  # it resumed at its last step
-            return
-        assert self.paper_flops_per_token is not None
-        timed = slice(-self.timed_steps, None)
-        seconds = sum(self.step_seconds[timed])
-        self.tokens_per_second = sum(self.step_tokens[timed]) / seconds
-        self.tflops = sum(self.step_flops[timed]) / seconds / 1e12
-        self.tflops_paper = self.paper_flops_per_token * self.tokens_per_second / 1e12
+        if self.timed_steps:  # else it resumed at its last step
+            self.update(rates(vars(self)))
 
     def write(self, folder: Path) -> Path:
         """Write a new file, whole or not at all."""

@@ -10,6 +10,7 @@ from typing import Any
 import pandas as pd
 
 from megatrain.bench import trace
+from megatrain.bench.rates import rates, times_settling
 from megatrain.bench.record import RESULTS, SCHEMA_VERSION, STATUSES
 from megatrain.config import SYSTEMS, Config, SystemConfig
 
@@ -58,7 +59,7 @@ def read_runs(paths: Iterable[Path]) -> tuple[pd.DataFrame, dict[Path, str]]:
             skipped[path] = f"it cannot be read ({error.strerror})"
         except KeyError as error:
             skipped[path] = f"it is a damaged record, without {error}"
-        except (AttributeError, TypeError, ValueError, OverflowError):
+        except (AttributeError, TypeError, ValueError, ArithmeticError):
             skipped[path] = "it is a damaged record, with a value of the wrong kind"
     return pd.DataFrame(sorted(rows, key=lambda row: row["started"])), skipped
 
@@ -90,6 +91,8 @@ def _row(record: dict[str, Any]) -> dict[str, Any]:
     config, environment = record["config"], record["environment"]
     if record["status"] not in STATUSES:
         raise ValueError(record["status"])
+    if record["status"] == "ok" and times_settling(record):  # only an older record does
+        record = record | rates(record)
     # Keys that a record is too old to have count as left at their defaults.
     settings = {"kind": plain_text(record["kind"]), **dict(_changed(config))}
     micro_batch_size = settings.pop("train.micro_batch_size", None)

@@ -258,11 +258,11 @@ def test_every_published_record_opens_and_names_a_clean_commit(tmp_path):
 
 
 def test_the_first_records_of_format_1_still_give_their_report(tmp_path):
-    """They lack every field and key that was added since."""
+    """They lack every field and key that was added since. ZeRO-3's timed its second step, which is left out."""
     shutil.copytree(ROOT / "tests/report/format_1", tmp_path / "records")
     write_report(tmp_path)
-    assert [row["zero3"] for row in table(tmp_path, "headline")] == ["1.92x"]
-    assert [row["Tokens/s"] for row in table(tmp_path, "comparison")] == ["9,039", "4,709"]
+    assert [row["zero3"] for row in table(tmp_path, "headline")] == ["1.90x"]
+    assert [row["Tokens/s"] for row in table(tmp_path, "comparison")] == ["9,039", "4,758"]
 
 
 def test_the_longest_context_of_each_system_stands_beside_their_speeds(tmp_path):
