@@ -7,9 +7,10 @@ from statistics import fmean
 import pytest
 import torch
 
+from megatrain.bench.rates import rates as rates_of
 from megatrain.config import parse_config
 from megatrain.engine.decoder import Decoder
-from megatrain.engine.footprint import Policy, Rates, device_bytes, host_bytes, pace
+from megatrain.engine.footprint import Policy, Rates, device_bytes, host_bytes, pace, process_bytes
 from megatrain.engine.loan_plan import LENDING_RATES, spared_parameters
 from megatrain.engine.plan import Resources, workload
 from megatrain.projection.outlook import baseline_outlooks
@@ -109,10 +110,10 @@ def test_projections_are_close_to_the_published_runs(name):
     work = replace(workload(size, settings, has_gpu=True), shares_update=record["plan"].get("shares_update", False))
     policy = Policy(**{key: value for key, value in record["plan"].items() if key in Policy.__dataclass_fields__})
     assert 1 <= device_bytes(work, policy) / 1e9 / record["peak_gpu_gb"] <= 1.1
-    if size.streamed(policy.resident_units)[0]:
+    if host_bytes(work, policy) > 2 * process_bytes(has_gpu=True):
         assert host_bytes(work, policy) / 1e9 == pytest.approx(record["peak_host_gb"], rel=0.1)
-    else:  # no state is on the host, which leaves the fixed allowance for the process
-        assert host_bytes(work, policy) / 1e9 >= record["peak_host_gb"]
+    else:  # most of it is the fixed allowance for the process, which has room for a first compilation
+        assert 0 <= host_bytes(work, policy) / 1e9 - record["peak_host_gb"] <= process_bytes(has_gpu=True) / 2e9
     rates = HOST_RATES[record["environment"]["cpu_cache"]]
     spared = spared_parameters(work, policy, LENDING_RATES, "lent_units" in record["plan"]) if work.shares_update else 0
     assert pace(work, policy, rates, spared).step == pytest.approx(steady_seconds(record), rel=0.15)
@@ -137,4 +138,4 @@ def test_the_baselines_projected_steps_are_close_to_their_published_runs(name):
     rates = HOST_RATES[record["environment"]["cpu_cache"]]
     outlooks = baseline_outlooks(decoder, config.settings(), Resources(int(130e9), int(84e9)), rates, offload_ratio=1)
     [projected] = [outlook.step_seconds for outlook in outlooks if outlook.system == config.system.name]
-    assert projected == pytest.approx(fmean(record["step_seconds"][1:]), rel=0.15)
+    assert projected == pytest.approx(fmean(record["step_seconds"][-rates_of(record)["timed_steps"] :]), rel=0.15)

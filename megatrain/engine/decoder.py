@@ -110,6 +110,7 @@ class Decoder:
             active=tuple(active),
             attention_width=heads * head_size,
             key_width=(getattr(self.config, "num_key_value_heads", None) or heads) * head_size,
+            direct_head=self.projection is not None,
             sliceable=attention in (MASK_FREE, PACKED),
             router_loss=bool(routers.loss_coefficient(self.config)),
             derived_width=2 * hidden + mlp_width if is_plain else 0,

@@ -29,6 +29,7 @@ class ModelSize:
     router_loss: bool = False
     sliceable: bool = False
     derived_width: int = 0  # of `activation_width`: the outputs of norms and of the activation function
+    direct_head: bool = False  # whether a GPU multiplies the head's gradient straight into its fp32 sum
 
     def saved_bytes(self, element_bytes: int, seq_len: int, compiled: bool) -> float:
         """What a layer saves for one token. Compiled, matrices that read the same input share it."""
@@ -175,8 +176,11 @@ def device_bytes(work: Workload, policy: Policy) -> int:
             policy.slice_tokens * (1.6 * saved + 8 * size.attention_width) + spanning + element * size.largest_layer
         )
     logit_bytes = 2 * element if work.compiled else 2 * element + 8
-    in_head = policy.loss_slice * size.vocabulary * logit_bytes + element * head + 2 * micro_tokens * hidden
-    tensors = work.state_bytes * resident + buffers + carried + kept + max(in_layer, in_head)
+    in_head = policy.loss_slice * size.vocabulary * logit_bytes + 2 * micro_tokens * hidden
+    # Summed directly, the head's gradient takes no room. A tied head keeps that room: fitted to a run with loans.
+    in_head += 0 if size.direct_head and size.head and work.has_gpu else element * head
+    working = max(in_layer, in_head, element * size.embedding)  # the last is the embedding's gradient
+    tensors = work.state_bytes * resident + buffers + carried + kept + working
     return int(1.04 * tensors + (0.3e9 if work.has_gpu else 0))  # the allocator's rounding, and libraries' workspaces
 
 
