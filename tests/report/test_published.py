@@ -1,12 +1,13 @@
 """The committed report, and the README's figures, follow from the committed records."""
 
+import math
 import re
 import shutil
 from statistics import fmean
 
 import pytest
 
-from megatrain.report.cells import ratio, speed_ups
+from megatrain.report.cells import cell, ratio, speed_ups
 from megatrain.report.report import write_report
 from megatrain.report.runs import find_files, latest, read_runs
 from tests.command import ROOT
@@ -133,3 +134,30 @@ def test_each_of_the_manuals_full_depth_rows_is_that_of_a_record():
     ]
     for command, gpu, steps, speed, *others in page_table("`python run.py`", "docs/results.md"):
         assert [re.search(r"model=(\w+)", command)[1], gpu, steps, speed.split(", ")[0], *others] in measured
+
+
+def test_the_manuals_small_cards_are_those_of_the_records():
+    hosts = {
+        record["machine_id"]: "faster" if record["environment"]["cpu_cache"] == "307200 KB" else "slower"
+        for record in records_in("small-gpu").values()
+    }
+    measured = [
+        [
+            *(f"`{run.system.split()[0]}`, {run.model.upper()}", f"{run.gpu_cap_gb:.0f}", hosts[run.machine]),
+            *(f"{run.batch:.0f}", f"{run.tokens_per_second:,.0f}" + ", folded" * (run.kind == "folded")),
+            *(f"{run.host_gb:.1f}", f"{run.gpu_gb:.1f}"),
+        ]
+        for run in published_runs().query("experiment == 'small_gpu'").itertuples()
+    ]
+    assert sorted(row[:-1] for row in page_table("System and model", "docs/results.md")) == sorted(measured)
+
+
+def test_the_manuals_contexts_beside_zero3_are_those_of_the_records():
+    runs = published_runs().query("experiment == 'context_reach'")
+    measured = []
+    for length, pair in runs.assign(ratio=speed_ups(runs, "host")).sort_values("system").groupby("seq_len"):
+        ours, theirs = pair.itertuples()
+        speeds = [cell(run._replace(fastest_step=math.nan), "tokens_per_second") for run in (ours, theirs)]
+        memory = [f"{run.gpu_gb:.1f}" * (run.status == "ok") for run in (ours, theirs)]
+        measured.append([f"{length / 1024:.0f}K", *speeds, ratio(theirs.ratio).strip("-"), *memory])
+    assert page_table(r"Context \| `megatrain`, tokens a second", "docs/results.md") == measured
