@@ -26,6 +26,7 @@ SYSTEMS = {
         "slice_tokens",
         "share_update",
         "lend_state",
+        "trip_size",
     ),
     "zero3": (),
     "zero3_tuned": ("liger", "offload_ratio"),
@@ -59,6 +60,7 @@ class SystemConfig:
     slice_tokens: int | None = None
     share_update: bool | None = None
     lend_state: bool = Settings.lend_state
+    trip_size: int | None = None
 
 
 @dataclass

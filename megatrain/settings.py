@@ -27,6 +27,7 @@ RANGES: dict[str, tuple[float, ...]] = {
     "fold": (1,),
     "slice_tokens": (2,),
     "offloaded_layers": (0,),
+    "trip_size": (1,),
 }
 CHOICES = {"dtype": ("bf16", "fp32"), "placement": ("auto", "host"), "weights": ("fp32", "bf16")}
 
@@ -70,6 +71,7 @@ class Settings:
     slice_tokens: int | None = None  # longer rows go through a layer in slices of this many tokens
     share_update: bool | None = None  # the GPU updates a share of the host's state, streaming it both ways
     lend_state: bool = True  # for that share, the first units' state comes over while backward is still running
+    trip_size: int | None = None  # rows of seq_len tokens that go through the kept layers and back before the next do
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():

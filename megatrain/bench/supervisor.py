@@ -22,7 +22,7 @@ from megatrain.training.folders import writable
 
 # Stored request ids were hashed without these keys, and must still match.
 _UNNAMED_AT_DEFAULT = {
-    "system": ("weights", "offloaded_layers", "slice_tokens", "share_update", "lend_state"),
+    "system": ("weights", "offloaded_layers", "slice_tokens", "share_update", "lend_state", "trip_size"),
     "model": ("fold", "router_loss", "rope_type", "rope_factor", "rope_theta"),
     "data": ("holdout", "pack"),
     "measure": ("exact_match", "answer_tokens", "warmup_tokens", "timeline"),

@@ -25,7 +25,7 @@ from megatrain.engine.optimizer import Optimizer
 from megatrain.engine.passes import Flow, Passes
 from megatrain.engine.plan import Resources, compute_dtype, make_plan, workload
 from megatrain.engine.routers import RouterLoss, loss_coefficient
-from megatrain.engine.schedule import Visit, counting_visits, evaluation_visits, run_step, visits
+from megatrain.engine.schedule import Visit, counting_visits, evaluation_visits, in_groups, run_step, visits
 from megatrain.engine.seeds import own_random_state
 from megatrain.engine.shelf import Shelf
 from megatrain.engine.skeleton import load_config, move_buffers
@@ -260,7 +260,7 @@ class Engine:
                 decoder, self._kernels, policy.loss_slice, seed, scale, self._shelf, router_loss
             )
             route = visits(decoder, policy, passes) if training else evaluation_visits(decoder, passes)
-            waves = self._waves(batch)
+            waves, trip_tokens = self._waves(batch), policy.trip_size * self.settings.seq_len
             loans = self._plan_loans(sum(batch.lengths)) if training and len(waves) == 1 else []
             self._slots.loans.expect(
                 {decoder.embedding if unit == EMBEDDING else decoder.layers[unit]: layer for unit, layer in loans}
@@ -268,10 +268,10 @@ class Engine:
             try:
                 if router_loss:
                     router_loss.reset(counting=training)
-                    if training and len(waves) > 1:
+                    if training and (len(waves) > 1 or trip_tokens):
                         run_step(waves, list(counting_visits(decoder, passes)), self._slots, self._gradients)
                         router_loss.counting = False
-                run_step(waves, list(route), self._slots, self._gradients, self._tell)
+                run_step(waves, list(route), self._slots, self._gradients, self._tell, trip_tokens)
             finally:
                 self._streams.drain()  # or the update would read gradients that are still on their way
                 self._shelf.clear()
@@ -294,15 +294,8 @@ class Engine:
         settings, policy = self.settings, self.plan.policy
         has_gpu = self.device.type == "cuda"
         micro_batches = split_for(batch, settings, policy.micro_batch_size, has_gpu, policy.slice_tokens)
-        waves: list[list[Flow]] = []
-        room = 0
-        for number, micro_batch in enumerate(micro_batches):
-            if micro_batch.input_ids.size > room:
-                waves.append([])
-                room = policy.wave_size * settings.seq_len
-            waves[-1].append(Flow.start(number, micro_batch, self.device, settings.seq_len))
-            room -= micro_batch.input_ids.size
-        return waves
+        flows = [Flow.start(number, part, self.device, settings.seq_len) for number, part in enumerate(micro_batches)]
+        return in_groups(flows, policy.wave_size * settings.seq_len)
 
     def _check(self, batch: Batch) -> None:
         self._require_open()

@@ -95,6 +95,7 @@ class Policy:
     offloaded_layers: int = 0  # the inputs that this many first layers keep wait in host memory
     slice_tokens: int = 0  # of a long row, computed at once; a kept layer then keeps only its attention's output
     lean: bool = False  # kept layers recompute their norms and activation function, which takes no product
+    trip_size: int = 0  # rows that go through the kept layers and the head and back at once; 0 is the whole wave
 
 
 def input_bytes(work: Workload, policy: Policy) -> int:
@@ -103,14 +104,15 @@ def input_bytes(work: Workload, policy: Policy) -> int:
 
 
 def kept_layer_bytes(work: Workload, policy: Policy) -> int:
-    """What one layer that is not recomputed holds for a whole wave."""
+    """What one layer that is not recomputed holds at most. Between round trips, that includes its gradient's sum."""
     size, element = work.size, work.element_bytes
     if policy.slice_tokens:
         per_token = element * (size.hidden + 1.04 * size.attention_width)
     else:
         derived = element * size.derived_width * policy.lean
         per_token = size.saved_bytes(element, work.seq_len, work.compiled) - derived + _mask_bytes(work)
-    return round(policy.wave_size * work.seq_len * per_token)
+    waiting = 4 * size.largest_layer if policy.trip_size else 0
+    return round((policy.trip_size or policy.wave_size) * work.seq_len * per_token) + waiting
 
 
 def _mask_bytes(work: Workload) -> int:
@@ -126,7 +128,8 @@ def shelf_bytes(work: Workload, policy: Policy) -> int:
 
 def may_lend(work: Workload, policy: Policy) -> bool:
     is_plain = policy.checkpoint_interval == 1 and not policy.offloaded_layers and not policy.slice_tokens
-    return work.shares_update and work.lends_state and is_plain and policy.wave_size >= work.batch_size
+    is_whole = policy.wave_size >= work.batch_size and not policy.trip_size
+    return work.shares_update and work.lends_state and is_plain and is_whole
 
 
 def process_bytes(has_gpu: bool) -> float:
@@ -244,8 +247,13 @@ def pace(work: Workload, policy: Policy, rates: Rates, spared: float = 0) -> Pac
     # Nothing hides the first unit's update.
     start = 0 if policy.resident_units else max(0, size.embedding - spared) / rates.updates
     forward_link, backward_link = max(weights, shelved), weights * (1 + refilled) + shelved
-    counting = waves if size.router_loss and waves > 1 else 0  # forward passes that only count the experts' tokens
+    trips = math.ceil(policy.wave_size / (policy.trip_size or policy.wave_size))
+    counting = waves if size.router_loss and waves * trips > 1 else 0  # forward passes that only count experts' tokens
     arithmetic = waves * (forward + backward) + counting * forward
+    if trips > 1:
+        waits = trips * _trip_wait(work, policy, rates, layer_seconds=forward / depth / trips)
+        later = (1 - 1 / trips) * (1 - recomputed) * forward  # too late in the step to hide the update
+        forward, backward = forward - later, backward + later + waits
     if not work.overlaps_uploads:
         forward, backward = forward + weights, backward + weights * (1 + refilled)
     step = max(start + forward, forward_link, update) if work.overlaps_update else update + max(forward, forward_link)
@@ -256,10 +264,21 @@ def pace(work: Workload, policy: Policy, rates: Rates, spared: float = 0) -> Pac
     )
 
 
+def _trip_wait(work: Workload, policy: Policy, rates: Rates, layer_seconds: float) -> float:
+    """For one round trip's uploads. Each hides behind just one layer's pass, which takes twice as long backward."""
+    size, outer = work.size, 2 if work.size.head else 1
+    hidden = layer_seconds if work.overlaps_uploads else 0
+    layer = work.element_bytes * size.largest_layer / rates.link_bytes
+    head = work.element_bytes * (size.head or size.embedding) / rates.link_bytes if policy.resident_units < outer else 0
+    streamed = min(policy.kept_layers, len(size.layers) + outer - policy.resident_units) + bool(head)
+    evicted = max(0, streamed - 1 - work.overlaps_uploads)  # at either end of a trip, the slots still hold what is next
+    return evicted * (max(0, layer - hidden) + max(0, layer - 2 * hidden)) + max(0, head - hidden)
+
+
 def relative_seconds(work: Workload, policy: Policy) -> float:
     """Ranks policies. It assumes a slow host, since too little memory for the update costs more than too much."""
     rates = Rates(link_bytes=3e10, updates=2.3e9) if work.has_gpu else Rates(1e11, 1e10, 3e8, 2e10)
     times = pace(work, policy, rates)
-    return (
-        times.step + 0.1 * times.update + 0.5 * shelf_bytes(work, policy) / rates.link_bytes
-    )  # neither hides entirely
+    unhidden = 0.1 * times.update + 0.5 * shelf_bytes(work, policy) / rates.link_bytes  # neither hides entirely
+    # Round trips bring smaller micro-batches and more visits, so a gain within this model's error does not choose them.
+    return (1.02 if policy.trip_size else 1) * times.step + unhidden

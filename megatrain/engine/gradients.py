@@ -48,10 +48,12 @@ class Gradients:
         self._square_sum = torch.zeros((), dtype=torch.float64, device=streams.device)
         self._due: Counter[Unit] = Counter()
         self._stored: dict[Unit, Event] = {}  # units with a contribution in this step, and when it reaches the host
+        self._unfinished: dict[Unit, Tensor] = {}  # sums that wait for the next round trip
 
     def expect(self, contributions: Sequence[Unit]) -> None:
         self._due = Counter(contributions)
         self._stored.clear()
+        self._unfinished.clear()
         self._square_sum.zero_()
         for state in self._states.values():
             if state.resident:
@@ -61,13 +63,14 @@ class Gradients:
         return self._square_sum.sqrt().item()
 
     @contextmanager
-    def collecting(self, unit: Unit, lent: UnitState | None = None) -> Iterator[Add]:
+    def collecting(self, unit: Unit, lent: UnitState | None = None, continues: bool = False) -> Iterator[Add]:
         """Collect one contribution. The yielded function takes the gradients of the unit's parameters.
 
         If the unit's state is `lent`, this is its last contribution, and the gradient goes to that copy.
+        If the contribution `continues` in a later call, its sum stays on the compute device, unrounded.
         """
         state, streams = self._states[unit], self._streams
-        total = self._sum[: unit.size].zero_()
+        total = self._unfinished.pop(unit) if unit in self._unfinished else self._new_sum(unit)
         views = unit.views(total)
 
         def add(gradients: Sequence[Tensor | Product | None]) -> None:
@@ -76,6 +79,11 @@ class Gradients:
                     gradient.add_to(view)
                 elif gradient is not None:
                     view.add_(gradient)
+
+        if continues:
+            yield add
+            self._unfinished[unit] = total
+            return
 
         if state.resident:
             yield add
@@ -102,6 +110,10 @@ class Gradients:
             return
         # Without the event, the download would take the slot before the gradient is in it.
         slot.released = self._stored[unit] = streams.download(state.gradient, outgoing, streams.computed(), name=name)
+
+    def _new_sum(self, unit: Unit) -> Tensor:
+        """Of the unfinished sums, the first has the shared buffer. That is the head's, often the largest."""
+        return self._sum.new_zeros(unit.size) if self._unfinished else self._sum[: unit.size].zero_()
 
     def _finish(self, unit: Unit, total: Tensor, stored: Tensor) -> None:
         if unit in self._stored:

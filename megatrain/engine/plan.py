@@ -5,6 +5,7 @@ import itertools
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from megatrain.engine.footprint import (
@@ -25,6 +26,7 @@ _INTERVALS = (1, 2, 4, 8)
 KERNEL_BYTES = 1e9  # of GPU memory that libraries take outside the allocator, once they run
 _WORKER_BYTES = 1.5e9  # of host memory that the GPU compiler's processes take beside this one
 _LARGE_LAYER = 2_000_000  # parameters; below this, launching kernels takes longer than running them
+_SHORTEST_TRIP = 8192  # tokens; a shorter one gives the GPU too little work for each visit that Python must queue
 
 
 @dataclass(frozen=True)
@@ -64,7 +66,7 @@ def fitting_plan(size: ModelSize, settings: Settings, resources: Resources) -> P
     if not fitting:
         return None
     # Rows that could stay whole are sliced only to fit.
-    best = min(fitting, key=lambda policy: (bool(policy.slice_tokens), relative_seconds(work, policy)))
+    best = min(fitting, key=lambda policy: (bool(policy.slice_tokens), search.seconds(policy)))
     needs = (device_bytes(work, best), host_bytes(work, best), shelf_bytes(work, best))
     return Plan(best, work.compiled, *needs, work.shares_update and work.size.streamed(best.resident_units)[0] > 0)
 
@@ -118,8 +120,14 @@ class _Search:
                 loss_slice = min(
                     max((slice_tokens or micro * settings.seq_len) // 2, 64), 8192 if self.work.has_gpu else 512
                 )
+                trip = self._trip_by_hand(wave) if kept else 0
                 for interval, resident in itertools.product(intervals, residents):
-                    yield self._offloading(Policy(resident, micro, wave, interval, kept, loss_slice, 0, slice_tokens))
+                    policy = Policy(resident, micro, wave, interval, kept, loss_slice, 0, slice_tokens, trip_size=trip)
+                    yield self._offloading(policy)
+
+    def _trip_by_hand(self, wave: int) -> int:
+        trip = self.settings.trip_size or 0
+        return trip if trip < wave else 0
 
     def _residents(self) -> list[int]:
         """Counts whose state alone fits the GPU. Of very many, evenly spaced ones stand for the rest."""
@@ -162,20 +170,39 @@ class _Search:
 
         Waves never qualify. They round the running gradient once each, so they are chosen to fit and not for speed.
         """
-        settings, depth = self.settings, len(self.work.size.layers)
+        settings = self.settings
         chosen_by_hand = settings.kept_layers is not None or settings.checkpoint_interval is not None
         if chosen_by_hand or policy.checkpoint_interval > 1 or policy.wave_size < settings.full_rows:
             return policy
+        return min((self._keeping_most(policy, trip) for trip in self._trips(policy)), key=self.seconds)
 
-        def keeping(count: int, lean: bool = False) -> Policy:
+    def seconds(self, policy: Policy) -> float:
+        return relative_seconds(self.work, policy)
+
+    def _trips(self, policy: Policy) -> list[int]:
+        """0 stands for the whole wave at once. With all state on the host, the update needs that to hide behind."""
+        rows = policy.micro_batch_size
+        is_planned = self.settings.trip_size is None and policy.resident_units and not policy.slice_tokens
+        if is_planned and rows < policy.wave_size and rows * self.work.seq_len >= _SHORTEST_TRIP:
+            return [0, rows]
+        return [self._trip_by_hand(policy.wave_size)]
+
+    def _keeping_most(self, policy: Policy, trip: int) -> Policy:
+        depth = len(self.work.size.layers)
+        most = 0 if policy.offloaded_layers and not policy.slice_tokens else depth
+
+        def keeping(count: int, lean: bool) -> Policy:
             # A long row's attention takes so long that keeping its output repays offloading other layers' inputs.
-            kept = replace(policy, kept_layers=count, lean=lean)
+            kept = replace(policy, kept_layers=count, lean=lean, trip_size=trip)
             return self._offloading(replace(kept, offloaded_layers=0)) if policy.slice_tokens else kept
 
-        most = 0 if policy.offloaded_layers and not policy.slice_tokens else depth
-        options = [keeping(_largest(most, lambda count: self.fits(keeping(count))))]
-        if self.work.compiled and not policy.slice_tokens:
-            options.append(keeping(_largest(most, lambda count: self.fits(keeping(count, lean=True))), lean=True))
+        def pays(count: int, lean: bool) -> bool:
+            """In round trips, one more kept layer can cost more waiting than it saves arithmetic."""
+            more = keeping(count, lean)
+            return self.fits(more) and not (trip and self.seconds(more) > self.seconds(keeping(count - 1, lean)))
+
+        leans = [False, True] if self.work.compiled and not policy.slice_tokens else [False]
+        options = [keeping(_largest(most, partial(pays, lean=lean)), lean) for lean in leans]
         best = max(options, key=lambda option: option.kept_layers)
         return best if best.kept_layers >= depth / 10 else policy  # fewer do not repay compiling
 
@@ -198,13 +225,14 @@ class _Search:
         """Rows in a micro-batch and in a wave, largest first."""
         settings = self.settings
         rows = min(settings.wave_size or settings.full_rows, settings.full_rows)
+        at_once = min(settings.trip_size or rows, rows)
         if one_row:
             micros = [1]
         elif settings.micro_batch_size:
-            micros = [min(settings.micro_batch_size, rows)]
+            micros = [min(settings.micro_batch_size, at_once)]
         else:
             most = max(1, self._most_tokens // settings.seq_len)
-            micros = list(dict.fromkeys(even_share(rows, limit) for limit in _halvings(min(most, rows))))
+            micros = list(dict.fromkeys(even_share(rows, limit) for limit in _halvings(min(most, at_once))))
         for micro in micros:
             waves = [rows] if settings.wave_size else [min(n * micro, rows) for n in _halvings(math.ceil(rows / micro))]
             yield from ((micro, wave) for wave in waves)

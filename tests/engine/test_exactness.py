@@ -28,6 +28,7 @@ POLICIES = {
     "every third layer": {"checkpoint_interval": 3, "micro_batch_size": 4},
     "all kept": {"kept_layers": 5},
     "some kept": {"kept_layers": 2, "checkpoint_interval": 2, "micro_batch_size": 2},
+    "round trips": {"kept_layers": 4, "trip_size": 2},
     "waves": {"wave_size": 1, "checkpoint_interval": 2, "offloaded_layers": 3},
 }
 RESIDENT_UNITS = {"host": 0, "part resident": 3, "all resident": 7}
@@ -63,6 +64,7 @@ def test_losses_gradients_and_weights_equal_plain_training(tmp_path, monkeypatch
         {
             "micro_batch_size": st.integers(1, 6),
             "wave_size": st.integers(1, 6),
+            "trip_size": st.none() | st.integers(1, 6),
             "checkpoint_interval": st.integers(1, 7),
             "kept_layers": st.integers(0, 7),
             "offloaded_layers": st.integers(0, 7),

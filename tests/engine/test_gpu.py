@@ -117,6 +117,7 @@ def delay(monkeypatch, stream):
         ({"checkpoint_interval": 2, "kept_layers": 2, "wave_size": 2}, True),
         ({"checkpoint_interval": 1, "weight_slots": 1, "gradient_slots": 1, "wave_size": 2}, False),
         ({"checkpoint_interval": 1, "offloaded_layers": 4}, False),
+        ({"kept_layers": 4, "trip_size": 2}, False),
     ],
 )
 def test_delaying_a_stream_changes_nothing(monkeypatch, stream, choices, tied):

@@ -52,6 +52,7 @@ def test_sliced_and_offloaded_training_equals_plain_training(tmp_path, family):
         {"slice_tokens": 13, "pack": True},
         {"slice_tokens": 5, "pack": True, "kept_layers": 5},
         {"slice_tokens": 3, "wave_size": 1, "checkpoint_interval": 2, "offloaded_layers": 5},
+        {"slice_tokens": 5, "kept_layers": 3, "trip_size": 2},
     ],
 )
 def test_slices_go_with_every_other_choice(tmp_path, choices):

@@ -79,6 +79,18 @@ def test_spare_memory_is_spent_on_recomputing_less():
     assert make_plan(decoder("7b").size(), settings, H200).policy.kept_layers == 28
 
 
+def test_round_trips_keep_more_layers_but_only_beside_resident_state():
+    size = decoder("3b").size()
+    planned, whole, on_host, by_hand = (
+        make_plan(size, replace(REFERENCE, **changes), H100).policy
+        for changes in ({}, {"trip_size": 96}, {"placement": "host"}, {"placement": "host", "trip_size": 48})
+    )
+    assert (planned.kept_layers, planned.trip_size) == (36, planned.micro_batch_size)
+    assert whole.kept_layers < 12
+    assert (whole.trip_size, on_host.trip_size) == (0, 0)
+    assert by_hand.trip_size == 48
+
+
 @given(
     name=st.sampled_from(["3b", "7b", "14b"]),
     host_gb=st.integers(8, 300),
@@ -89,6 +101,7 @@ def test_spare_memory_is_spent_on_recomputing_less():
         seq_len=st.sampled_from([100, 1024, 32768]),
         placement=st.sampled_from(["auto", "host"]),
         micro_batch_size=st.none() | st.integers(1, 64),
+        trip_size=st.none() | st.integers(1, 64),
         gpu_gb=st.none() | st.integers(4, 150),
     ),
 )
@@ -105,4 +118,5 @@ def test_a_plan_keeps_its_budgets_and_every_remedy_fits(name, host_gb, gpu_gb, s
         assert plan.host_bytes <= resources.host_bytes
         assert plan.device_bytes <= min(gpu_gb, asked.gpu_gb or gpu_gb) * 1e9
         assert plan.policy.micro_batch_size <= plan.policy.wave_size <= asked.batch_size
+        assert plan.policy.micro_batch_size <= (plan.policy.trip_size or plan.policy.wave_size) <= plan.policy.wave_size
         assert asked.placement == "auto" or plan.policy.resident_units == 0
