@@ -5,6 +5,11 @@ import json
 from tests.command import ROOT
 
 PUBLISHED = ROOT / "results/published"
+HOSTS = {"307200 KB": "faster", "107520 KB": "slower"}  # the two kinds, told apart by their cache
+
+
+def host_of(record):
+    return HOSTS[record["environment"]["cpu_cache"]]
 
 
 def records_in(folder):

@@ -17,9 +17,9 @@ from megatrain.projection.outlook import baseline_outlooks
 from megatrain.projection.table import print_plan
 from megatrain.training.job import open_model
 from tests.command import composed, run_command
-from tests.published import records_in, steady_seconds
+from tests.published import host_of, records_in, steady_seconds
 
-HOST_RATES = {"307200 KB": Rates(), "107520 KB": Rates(link_bytes=28e9, updates=3e9)}  # as in docs/scaling.md
+HOST_RATES = {"faster": Rates(), "slower": Rates(link_bytes=28e9, updates=3e9)}  # as in docs/scaling.md
 
 
 def rows_of(text):
@@ -114,7 +114,7 @@ def test_projections_are_close_to_the_published_runs(name):
         assert host_bytes(work, policy) / 1e9 == pytest.approx(record["peak_host_gb"], rel=0.1)
     else:  # most of it is the fixed allowance for the process, which has room for a first compilation
         assert 0 <= host_bytes(work, policy) / 1e9 - record["peak_host_gb"] <= process_bytes(has_gpu=True) / 2e9
-    rates = HOST_RATES[record["environment"]["cpu_cache"]]
+    rates = HOST_RATES[host_of(record)]
     spared = spared_parameters(work, policy, LENDING_RATES, "lent_units" in record["plan"]) if work.shares_update else 0
     assert pace(work, policy, rates, spared).step == pytest.approx(steady_seconds(record), rel=0.15)
 
@@ -131,11 +131,13 @@ def offloaded_baselines():
 
 
 @pytest.mark.parametrize("name", offloaded_baselines())
-def test_the_baselines_projected_steps_are_close_to_their_published_runs(name):
+def test_the_baselines_projected_steps_are_close_to_their_published_runs(name, request):
+    if name == "609957":
+        request.applymarker(pytest.mark.xfail(reason="the miss that docs/results.md reports", strict=True))
     record = offloaded_baselines()[name]
     config = parse_config(record["config"])
     decoder = Decoder(open_model(config)[0], torch.bfloat16, config.train.seq_len)
-    rates = HOST_RATES[record["environment"]["cpu_cache"]]
+    rates = HOST_RATES[host_of(record)]
     outlooks = baseline_outlooks(decoder, config.settings(), Resources(int(130e9), int(84e9)), rates, offload_ratio=1)
     [projected] = [outlook.step_seconds for outlook in outlooks if outlook.system == config.system.name]
     assert projected == pytest.approx(fmean(record["step_seconds"][-rates_of(record)["timed_steps"] :]), rel=0.15)

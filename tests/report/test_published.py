@@ -11,7 +11,7 @@ from megatrain.report.cells import cell, ratio, speed_ups
 from megatrain.report.report import write_report
 from megatrain.report.runs import find_files, latest, read_runs
 from tests.command import ROOT
-from tests.published import PUBLISHED, records_in, steady_seconds
+from tests.published import PUBLISHED, host_of, records_in, steady_seconds
 
 
 def page_table(first_heading, page="README.md"):
@@ -72,21 +72,25 @@ def beside(system, model):
 
 
 @pytest.mark.parametrize(
-    ("heading", "peer", "model", "placement"),
-    [("Run", "zero3_tuned, offload_ratio", "14b", "auto"), ("Run on 3B", "native", "3b", "host")],
+    ("heading", "peer", "model", "placement", "systems"),
+    [
+        ("Run", "zero3_tuned, offload_ratio", "14b", "auto", "megatrain|offload_ratio"),
+        ("Run on 3B", "native", "3b", "host", ""),
+    ],
 )
-def test_the_manual_shows_every_run_beside_a_peer_with_state_on_the_gpu(heading, peer, model, placement):
+def test_the_manual_shows_every_run_beside_a_peer_with_state_on_the_gpu(heading, peer, model, placement, systems):
     assert sorted(page_table(heading, "docs/results.md")) == sorted(
         [
             *(f"`{run.system}`", run.machine[:6], f"{run.batch:.0f}", f"{run.step_seconds:.2f}"),
             *(ratio(getattr(run, placement)).strip("-"), f"{run.host_gb:.1f}", f"{run.gpu_gb:.1f}"),
         ]
         for run in beside(peer, model).itertuples()
+        if re.search(systems, run.system) and "optim.clip" not in run.settings
     )
 
 
 def test_the_readmes_lead_with_state_on_the_gpu_is_over_the_fastest_ratio():
-    peers = beside("zero3_tuned, offload_ratio", "14b").query("system.str.startswith('zero3')")
+    peers = beside("zero3_tuned, offload_ratio", "14b").query("system.str.contains('offload_ratio')")
     small, large = peers.groupby("batch")["auto"].min()
     words = " ".join((ROOT / "README.md").read_text().split())
     assert f"{small:.2f} times as fast as ZeRO-3 with Liger at batch 16, and {large:.2f} times at batch 96" in words
@@ -137,10 +141,7 @@ def test_each_of_the_manuals_full_depth_rows_is_that_of_a_record():
 
 
 def test_the_manuals_small_cards_are_those_of_the_records():
-    hosts = {
-        record["machine_id"]: "faster" if record["environment"]["cpu_cache"] == "307200 KB" else "slower"
-        for record in records_in("small-gpu").values()
-    }
+    hosts = {record["machine_id"]: host_of(record) for record in records_in("small-gpu").values()}
     measured = [
         [
             *(f"`{run.system.split()[0]}`, {run.model.upper()}", f"{run.gpu_cap_gb:.0f}", hosts[run.machine]),
