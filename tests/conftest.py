@@ -5,7 +5,7 @@ import torch
 import transformers
 from hypothesis import settings
 
-from megatrain.report import plots
+from megatrain.report import plots, report
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
@@ -18,20 +18,20 @@ transformers.logging.disable_progress_bar()
 
 
 @pytest.fixture(autouse=True, scope="session")
-def draw_the_papers_own_plots_once():
-    """Most of a small report's time goes to plots that hold none of its runs."""
-    draw, drawn = plots.experiment_plot, {}
+def make_the_papers_own_tables_once():
+    """Most of a small report's time goes to tables and plots that hold none of its runs."""
+    make, made = report.paper_tables, {}
 
-    def remembering(runs, shape):
-        if runs["ours"].any():
-            return draw(runs, shape)
+    def remembering(shape, runs):
+        if not shape.select(runs).empty:
+            return make(shape, runs)
         key = (shape.experiment, plots._svg)  # a test may replace the last step of drawing
-        if key not in drawn:
-            drawn[key] = draw(runs, shape)
-        return drawn[key]
+        if key not in made:
+            made[key] = list(make(shape, runs))
+        return made[key]
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(plots, "experiment_plot", remembering)
+        patch.setattr(report, "paper_tables", remembering)
         yield
 
 

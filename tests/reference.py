@@ -33,7 +33,7 @@ FAMILIES = {
     "bloom": {},
     "opt": {"ffn_dim": 48, "word_embed_proj_dim": 16, "dropout": 0.0},
     "mixtral": {**_LLAMA, **_ROUTED, "num_local_experts": 8},
-    "qwen3_moe": {**_LLAMA, **_ROUTED, "num_experts": 64, "moe_intermediate_size": 8, "mlp_only_layers": [1]},
+    "qwen3_moe": {**_LLAMA, **_ROUTED, "num_experts": 32, "moe_intermediate_size": 8, "mlp_only_layers": [1]},
     "gpt_oss": {**_LLAMA, **_ROUTED, **_ALTERNATING, "num_local_experts": 8, "head_dim": 8, "intermediate_size": 32},
 }
 

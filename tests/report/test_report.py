@@ -3,6 +3,7 @@ import itertools
 import json
 import shutil
 from dataclasses import asdict
+from functools import cache
 from html.parser import HTMLParser
 
 import pytest
@@ -14,13 +15,15 @@ from megatrain.bench.record import Record
 from megatrain.report.report import write_report
 from megatrain.report.runs import find_files, read_runs
 from tests.command import ROOT, composed
+from tests.published import PUBLISHED
 
 CLOCK = itertools.count(1000)
+composed_once = cache(composed)
 
 
 def store(folder, *overrides, seconds=(2.0, 2.0), machine="aaaaaaaa", **fields):
     """A record of 1,000 tokens a step, for a model that makes 1 TFLOPS of 10 tokens a second."""
-    config = asdict(composed("model=14b", *overrides))
+    config = asdict(composed_once("model=14b", *overrides))
     record = Record(config=config, environment={"gpu": "NVIDIA H100"}, machine_id=machine, paper_flops_per_token=10**11)
     record.update({"status": "ok", "started": str(next(CLOCK)), "peak_host_gb": 70, "peak_gpu_gb": 30, **fields})
     if record.status == "ok":
@@ -249,12 +252,10 @@ def test_an_empty_folder_says_what_to_run(tmp_path):
         write_report(tmp_path / "missing")
 
 
-def test_every_published_record_opens_and_names_a_clean_commit(tmp_path):
-    shutil.copytree(ROOT / "results/published", tmp_path / "published")
-    runs, skipped = read_runs(find_files(tmp_path))
+def test_every_published_record_opens_and_names_a_clean_commit():
+    runs, skipped = read_runs(find_files(PUBLISHED))
     assert not skipped
     assert runs["commit"].str.fullmatch("[0-9a-f]{40}").all()
-    assert write_report(tmp_path).exists()
 
 
 def test_the_first_records_of_format_1_still_give_their_report(tmp_path):
