@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -33,6 +34,10 @@ def make_the_papers_own_tables_once():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(report, "paper_tables", remembering)
         yield
+
+
+def pytest_collection_finish():
+    gc.freeze()  # the libraries' objects live as long as the process, so searching them for garbage only takes time
 
 
 def pytest_runtest_setup(item):

@@ -1,6 +1,7 @@
 """In fp32 on the CPU, the engine equals plain transformers with AdamW."""
 
 from dataclasses import replace
+from itertools import product
 
 import pytest
 import torch
@@ -44,9 +45,14 @@ def force_policy(monkeypatch, **changes):
     monkeypatch.setattr(megatrain.engine.engine, "make_plan", forced)
 
 
-@pytest.mark.parametrize("placement", RESIDENT_UNITS)
-@pytest.mark.parametrize("policy", POLICIES)
-@pytest.mark.parametrize("family", FAMILIES)
+def combinations():
+    """By default every pair of a family, a policy and a placement runs, and for a few families every triple."""
+    for (f, family), (p, policy), (r, placement) in product(*map(enumerate, (FAMILIES, POLICIES, RESIDENT_UNITS))):
+        is_default = family in ("llama", "qwen2", "mixtral") or (f + p) % len(RESIDENT_UNITS) == r
+        yield pytest.param(family, policy, placement, marks=[] if is_default else pytest.mark.exhaustive)
+
+
+@pytest.mark.parametrize(("family", "policy", "placement"), list(combinations()))
 def test_losses_gradients_and_weights_equal_plain_training(tmp_path, monkeypatch, family, policy, placement):
     model = saved_model(tmp_path, family)
     force_policy(monkeypatch, resident_units=RESIDENT_UNITS[placement], loss_slice=5)
