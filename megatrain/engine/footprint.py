@@ -250,14 +250,14 @@ def pace(work: Workload, policy: Policy, rates: Rates, spared: float = 0) -> Pac
     trips = math.ceil(policy.wave_size / (policy.trip_size or policy.wave_size))
     counting = waves if size.router_loss and waves * trips > 1 else 0  # forward passes that only count experts' tokens
     arithmetic = waves * (forward + backward) + counting * forward
+    later = (1 - 1 / trips) * (1 - recomputed) * forward  # in further trips, too late in the step to hide the update
     if trips > 1:
         waits = trips * _trip_wait(work, policy, rates, layer_seconds=forward / depth / trips)
-        later = (1 - 1 / trips) * (1 - recomputed) * forward  # too late in the step to hide the update
         forward, backward = forward - later, backward + later + waits
     if not work.overlaps_uploads:
         forward, backward = forward + weights, backward + weights * (1 + refilled)
     step = max(start + forward, forward_link, update) if work.overlaps_update else update + max(forward, forward_link)
-    step += max(backward, backward_link)
+    step += max(backward, backward_link) + counting * later
     step += (waves - 1 + counting) * max(forward, forward_link) + (waves - 1) * max(backward, backward_link + weights)
     return Pace(
         step, arithmetic, update, (waves + counting) * forward_link + waves * backward_link + (waves - 1) * weights

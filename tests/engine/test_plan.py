@@ -91,6 +91,11 @@ def test_round_trips_keep_more_layers_but_only_beside_resident_state():
     assert by_hand.trip_size == 48
 
 
+def test_round_trips_do_not_repay_the_forward_pass_that_a_router_loss_would_add():
+    size = replace(decoder("3b").size(), router_loss=True)
+    assert make_plan(size, REFERENCE, H100).policy.trip_size == 0
+
+
 @given(
     name=st.sampled_from(["3b", "7b", "14b"]),
     host_gb=st.integers(8, 300),
