@@ -48,6 +48,11 @@ class ModelSize:
         """The sum and the largest of the units that are not resident."""
         return self._tails[max(0, len(self._tails) - 1 - resident_units)]
 
+    @property
+    def outer_units(self) -> int:
+        """How many units come before the layers in `by_residence`."""
+        return 1 if self.head is None else 2
+
     @cached_property
     def largest_layer(self) -> int:
         return max(self.layers)
@@ -266,7 +271,7 @@ def pace(work: Workload, policy: Policy, rates: Rates, spared: float = 0) -> Pac
 
 def _trip_wait(work: Workload, policy: Policy, rates: Rates, layer_seconds: float) -> float:
     """For one round trip's uploads. Each hides behind just one layer's pass, which takes twice as long backward."""
-    size, outer = work.size, 2 if work.size.head else 1
+    size, outer = work.size, work.size.outer_units
     hidden = layer_seconds if work.overlaps_uploads else 0
     layer = work.element_bytes * size.largest_layer / rates.link_bytes
     head = work.element_bytes * (size.head or size.embedding) / rates.link_bytes if policy.resident_units < outer else 0

@@ -26,8 +26,7 @@ def plan_loans(work: Workload, policy: Policy, tokens: int, rates: Rates) -> lis
     if not may_lend(work, policy):
         return []
     lending = _Lending(work, policy, tokens, rates)
-    outer = 1 if work.size.head is None else 2
-    layers = list(range(max(0, policy.resident_units - outer), len(work.size.layers)))
+    layers = list(range(max(0, policy.resident_units - work.size.outer_units), len(work.size.layers)))
     if policy.resident_units:
         return [] if lending.hides_update([]) else lending.enough(layers)
     loans = lending.enough([EMBEDDING, *layers])
