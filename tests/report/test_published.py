@@ -90,7 +90,7 @@ def test_the_manual_shows_every_run_beside_a_peer_with_state_on_the_gpu(heading,
 
 
 def test_the_readmes_lead_with_state_on_the_gpu_is_over_the_fastest_ratio():
-    peers = beside("zero3_tuned, offload_ratio", "14b").query("system.str.contains('offload_ratio')")
+    peers = beside("zero3_tuned, offload_ratio", "14b").query("system.str.startswith('zero3')")
     small, large = peers.groupby("batch")["auto"].min()
     words = " ".join((ROOT / "README.md").read_text().split())
     assert f"{small:.2f} times as fast as ZeRO-3 with Liger at batch 16, and {large:.2f} times at batch 96" in words
