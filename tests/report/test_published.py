@@ -104,7 +104,20 @@ def sweep_cells(record):
 @pytest.mark.parametrize(("heading", "experiment"), [("Layers", "depth"), ("Width", "width"), ("Ablation", "ablation")])
 def test_the_manuals_folded_sweeps_are_those_of_the_records(heading, experiment):
     shown = sorted(row[1:5] for row in page_table(heading, "docs/results.md"))
-    assert shown == sorted(map(sweep_cells, records_in(experiment).values()))
+    assert shown == sorted(
+        sweep_cells(record) for record in records_in(experiment).values() if record["kind"] == "folded"
+    )
+
+
+def test_the_manuals_widths_beside_the_baselines_are_those_of_the_records():
+    runs = published_runs().query("experiment == 'width' and kind != 'folded'")
+    assert sorted(row[:-1] for row in page_table("Unfolded", "docs/results.md")) == sorted(
+        [
+            *(f"`{run.system}`", f"{run.width:g}", f"{run.tokens_per_second:,.0f}", f"{run.tflops_paper:.0f}"),
+            *(ratio(run.ratio).strip("-"), f"{run.host_gb:.1f}", f"{run.gpu_gb:.1f}"),
+        ]
+        for run in runs.assign(ratio=speed_ups(runs, "host")).itertuples()
+    )
 
 
 def memory_cells(record):
