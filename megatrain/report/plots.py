@@ -4,6 +4,7 @@ import io
 import math
 import textwrap
 import warnings
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
@@ -36,6 +37,7 @@ _COLOURS = {
     "infinity": "#8c6d31",
     "fsdp": "#009e73",
 }
+_MARKERS = "os^DvP<X>ph*"  # for lines that would otherwise look alike, one for each of MOST_PANELS
 _LANE_COLOURS = ("#0b62b8", "#d55e00", "#e69f00", "#009e73", "#56b4e9", "#7b5cd6", "#cc79a7")
 
 Panel = tuple[str, list[str], pd.DataFrame]  # a title, a label for each bar, and its runs
@@ -155,12 +157,14 @@ def _lines(runs: pd.DataFrame, shape: Shape) -> bytes | None:
         return None
     figure = Figure(figsize=(10, 3.4), layout="constrained")
     axes = figure.add_subplot()
+    drawn: Counter[tuple[str, bool]] = Counter()
     for (source, system), series in list(runs.groupby(["source", "system"], sort=False))[:MOST_PANELS]:
         places = series["case"].astype(float)
         style: dict[str, Any] = {"linestyle": "--", "markerfacecolor": "white"} if PAPER in source else {}
-        axes.plot(
-            places, series[metric], marker="o", color=_colour(system), label=_fitted(f"{system}, {source}", 70), **style
-        )
+        look = (_colour(system), PAPER in source)
+        style |= {"color": _colour(system), "marker": _MARKERS[drawn[look]]}
+        drawn[look] += 1
+        axes.plot(places, series[metric], label=_fitted(f"{system}, {source}", 70), **style)
         for place, run in zip(places, series.itertuples(), strict=True):
             if spread := step_spread(run, metric):
                 axes.vlines(place, *spread, color="#222222", linewidth=1)

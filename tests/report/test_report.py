@@ -74,6 +74,22 @@ def test_bars_name_their_batch_where_batches_differ(tmp_path, monkeypatch):
     assert {"14b  megatrain auto, batch 3", "14b  megatrain auto, batch 96"} <= set(labels)
 
 
+def test_no_two_lines_of_a_plot_look_alike(tmp_path, monkeypatch):
+    looks = {}
+
+    def read_lines(figure):
+        if figure.axes[0].get_xlabel() == "Width":
+            for line in figure.axes[0].lines:
+                looks[line.get_label()] = (line.get_color(), line.get_marker(), line.get_linestyle())
+        return b""
+
+    monkeypatch.setattr("megatrain.report.plots._svg", read_lines)
+    for difference in ({}, {"kind": "folded"}, {"machine": "bbbbbbbb"}):
+        store(tmp_path, "experiment=width", **difference)
+    write_report(tmp_path)
+    assert len(looks) == len(set(looks.values())) == 6  # with the paper's three systems
+
+
 @pytest.mark.parametrize(
     "difference",
     [
