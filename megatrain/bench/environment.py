@@ -15,7 +15,10 @@ from megatrain.machine import processor, usable_cores
 
 PACKAGE_PARENT = Path(__file__).parents[2]
 
-_LIBRARIES = ("megatrain", "torch", "transformers", "numba", "triton", "deepspeed", "liger-kernel")
+_LIBRARIES = (
+    *("megatrain", "torch", "transformers", "numba", "triton"),
+    *("deepspeed", "liger-kernel", "torchao", "fla-core", "tilelang"),
+)
 
 
 def describe_environment() -> dict[str, Any]:
