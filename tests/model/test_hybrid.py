@@ -67,9 +67,16 @@ def test_layers_compile_around_an_installed_kernel_and_share_their_graphs(monkey
 def test_on_a_gpu_in_bf16_gradients_are_close_to_plain_fp32(tmp_path, model_type, compiled):
     """With fla-core installed, its kernels run. Rounding can flip a router's choice, so every expert is taken."""
     sizes = {"linear_key_head_dim": 32, "linear_value_head_dim": 32} if "qwen" in model_type else {}
+    sizes |= {"hidden_size_per_layer_input": 32} if model_type == "gemma4" else {}
     routing = {"num_experts_per_tok": 8, "top_k_experts": 8, "topk_group": 2}
     survey.save(small(model_type, **sizes, **routing), tmp_path)
-    loss, _, gradients = PlainTrainer(survey.load(tmp_path), lr=0).step(uneven_batch(0))
+    model = survey.load(tmp_path)
+    if model_type == "gemma4":  # it does not scale its attention's scores, which would leave even plain bf16 23% off
+        for name, weight in model.named_parameters():
+            weight.data /= 8 if "q_norm" in name else 1
+        model.save_pretrained(tmp_path)
+    with hybrid.suitable_kernels(torch.device("cpu"), torch.float32):
+        loss, _, gradients = PlainTrainer(model, lr=0).step(uneven_batch(0))
     with cpu_engine(tmp_path, device="cuda", placement="host", compile=compiled, uncheckpointed_layers=1) as engine:
         assert engine._work.size.measured
         assert engine.backward(uneven_batch(0)).loss == pytest.approx(loss, rel=1e-2)
