@@ -1,6 +1,7 @@
 """The compute device, and the memory that is free on it and beside it."""
 
 from contextlib import AbstractContextManager, nullcontext
+from functools import cache
 from typing import Any
 
 import torch
@@ -47,6 +48,15 @@ def check_triton() -> None:
             f"Triton cannot build its GPU kernels here: {first_line(error)[:200]} Install a C compiler and Python's "
             "headers, or do without it: system.compile=false system.placement=host system.share_update=false"
         ) from error
+
+
+@cache
+def has_triton() -> bool:
+    try:
+        check_triton()
+    except Unsupported:
+        return False
+    return True
 
 
 def free_resources(device: torch.device, disk_dir: str | None = None) -> Resources:

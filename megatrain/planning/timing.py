@@ -8,7 +8,7 @@ from megatrain.planning.memory import disk_bytes, offloaded_bytes
 from megatrain.planning.plan import Policy
 from megatrain.planning.workload import Workload
 
-_WHOLE_TENSOR_TRAFFIC = 150  # bytes of GPU memory that Adafactor moves for a parameter
+_WHOLE_TENSOR_TRAFFIC = 24  # bytes of GPU memory that Adafactor moves for a parameter
 _FP8_TIME = 0.65  # of a dense layer's products and casts, against bf16
 
 

@@ -1,26 +1,23 @@
 """AdamW on the GPU, in Triton. But for denormal numbers it gives the CPU kernel's bits, so either may do a part."""
 
-import torch
 import triton
 import triton.language as tl
 
 from megatrain.engine.state.unit_state import UnitState
 from megatrain.engine.update import int8
 from megatrain.engine.update.adamw_cpu import Coefficients
-from megatrain.engine.update.cpu_parts import MIXERS
+from megatrain.engine.update.gpu_parts import load_weight, mixed, signed, store_weight, weight_arrays
 
 _BLOCK = tl.constexpr(2048)
 _GROUP, _SHIFT, _SIGN, _LOWEST_BASE = map(tl.constexpr, (int8.GROUP, int8.SHIFT, int8.SIGN, int8.LOWEST_BASE))
 _MEAN_CODES, _VARIANCE_CODES = map(tl.constexpr, (int8.MEAN_CODES, int8.VARIANCE_CODES))
 _GROUPS = tl.constexpr(2048 // int8.GROUP)  # in a block
-_MIX1, _MIX2, _MIX3 = map(tl.constexpr, MIXERS)
 
 
 def update(state: UnitState, start: int, stop: int, coefficients: Coefficients, noise_seed: int = 0) -> None:
     """Update elements `start` to `stop` of a unit."""
-    is_narrow, is_int8 = state.weights.dtype == torch.bfloat16, "mean" not in state.arrays
-    weights = state.weights.view(torch.int16) if is_narrow else state.weights
-    arrays = [array[start:stop] for array in (weights, state.arrays.get("remainder", weights), state.gradient)]
+    is_int8 = "mean" not in state.arrays
+    arrays = [array[start:stop] for array in (*weight_arrays(state), state.gradient)]
     if is_int8:
         arrays += [state.arrays[array.name][array.stretch(start, stop)] for array in int8.ARRAYS]
     else:
@@ -29,12 +26,11 @@ def update(state: UnitState, start: int, stop: int, coefficients: Coefficients, 
     _update[(triton.cdiv(stop - start, _BLOCK.value),)](
         *arrays,
         stop - start,
-        (noise_seed + start + 2**31) % 2**32 - 2**31,  # always a signed 32-bit number, so one kernel serves all
+        signed(noise_seed + start),
         *scales,
         BETA1=beta1,
         BETA2=beta2,
         EPS=eps,
-        NARROW=is_narrow,
         ROUNDED=state.layout.stochastic_rounding,
         INT8=is_int8,
         enable_fp_fusion=False,
@@ -59,23 +55,15 @@ def _update(
     BETA1: tl.constexpr,
     BETA2: tl.constexpr,
     EPS: tl.constexpr,
-    NARROW: tl.constexpr,
     ROUNDED: tl.constexpr,
     INT8: tl.constexpr,
 ) -> None:
     group = tl.program_id(0).to(tl.int64) * _GROUPS + tl.arange(0, _GROUPS)[:, None]
     i = group * _GROUP + tl.arange(0, _GROUP)[None, :]
     inside, has_group = i < size, group * _GROUP < size
-    noise = (i + first).to(tl.uint32) * _MIX1
-    noise = (noise ^ (noise >> 15)) * _MIX2
-    noise = (noise ^ (noise >> 13)) * _MIX3
+    noise = mixed(i + first)
 
-    weight = tl.load(weights + i, inside)
-    if NARROW:
-        widened = weight.to(tl.int32) << 16
-        if not ROUNDED:
-            widened += tl.load(remainders + i, inside)
-        weight = widened.to(tl.float32, bitcast=True)
+    weight = load_weight(weights, remainders, i, inside, ROUNDED)
     mean, variance = tl.load(means + i, inside), tl.load(variances + i, inside)
     if INT8:
         code = mean.to(tl.int32)
@@ -101,16 +89,7 @@ def _update(
     else:
         tl.store(means + i, mean, inside)
         tl.store(variances + i, variance, inside)
-    # A GPU's NaN has every mantissa bit set, and rounding it would carry into the sign and make a zero.
-    bits = tl.where(weight == weight, weight.to(tl.int32, bitcast=True), 0x7FC00000)
-    if ROUNDED:
-        bits = (bits + (noise >> 16).to(tl.int32)) >> 16 << 16
-    if NARROW:
-        tl.store(weights + i, ((bits + 0x8000) >> 16).to(tl.int16), inside)
-        if not ROUNDED:
-            tl.store(remainders + i, bits.to(tl.int16), inside)
-    else:
-        tl.store(weights + i, bits.to(tl.float32, bitcast=True), inside)
+    store_weight(weights, remainders, i, inside, weight, noise, ROUNDED)
 
 
 @triton.jit

@@ -6,9 +6,10 @@ import torch
 from megatrain import Settings
 from megatrain.engine.formats import layout_for
 from megatrain.engine.state.unit_state import UnitState
-from megatrain.engine.update import adafactor
+from megatrain.engine.update import adafactor, adafactor_blocks
 from megatrain.engine.update.adafactor import Adafactor
 from megatrain.engine.update.rule import Step
+from megatrain.model.seeds import seed_at
 from tests.engine.update.test_adamw import DEVICES
 from tests.reference import PlainTrainer, cpu_engine, saved_model, uneven_batch
 
@@ -24,10 +25,12 @@ def tensor_state(master, dtype, device, **choices):
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("dtype", ["fp32", "bf16"])
-@pytest.mark.parametrize("block", [50, 700, 10**6])
+@pytest.mark.parametrize("block", [50, 700, None])  # with None, a GPU runs its own kernels
 @pytest.mark.parametrize("shape", [(90,), (30, 70), (5, 12, 20), (1, 64)])
 def test_the_rule_equals_torchs_in_blocks_of_any_size(monkeypatch, shape, block, dtype, device):
-    monkeypatch.setattr(adafactor, "BLOCK", block)
+    if block:
+        monkeypatch.setattr(adafactor_blocks, "BLOCK", block)
+        monkeypatch.setattr(adafactor, "has_triton", lambda: False)
     torch.manual_seed(0)
     parameter = torch.nn.Parameter(torch.randn(shape) * (len(shape) > 1))
     state = tensor_state(parameter.detach(), dtype, device)
@@ -38,6 +41,22 @@ def test_the_rule_equals_torchs_in_blocks_of_any_size(monkeypatch, shape, block,
         theirs.step()
         Adafactor().update(state, 0, parameter.numel(), Step(step, 0.4, 0.1, 0.5, 0))
     torch.testing.assert_close(state.master().view(shape), parameter.detach(), rtol=1e-5, atol=1e-6)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("shape", [(300,), (3, 130, 272), (400, 1, 4)])
+def test_the_gpus_kernels_equal_the_cpus_over_many_tiles_and_round_the_gradient(shape):
+    torch.manual_seed(0)
+    start, gradients = torch.randn(shape), (torch.randn(3, *shape) * torch.rand(*shape[:-1], 1)).flatten(1)
+    moves = []
+    for place, dtype in (("cpu", torch.float32), ("cuda", torch.float32), ("cuda", torch.bfloat16)):
+        state = tensor_state(start, "bf16", place)
+        for step, gradient in enumerate(gradients, 1):
+            state.gradient = gradient.to(place, dtype)
+            Adafactor().update(state, 0, start.numel(), Step(step, 0.4, 0.1, 0.5, 0))
+        moves.append(state.master() - start.flatten())
+    torch.testing.assert_close(moves[1], moves[0], rtol=1e-5, atol=1e-5)
+    assert torch.equal(moves[1], moves[2])
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen2", "mixtral"])
@@ -58,5 +77,5 @@ def test_bf16_weights_keep_small_updates_in_the_mean(device):
     state = tensor_state(torch.ones(100, 100), "bf16", device, weights="bf16")
     for step in range(1, 101):
         state.gradient = torch.ones_like(state.weights)
-        Adafactor().update(state, 0, 10_000, Step(step, 1e-4, 0, 1, step))
+        Adafactor().update(state, 0, 10_000, Step(step, 1e-4, 0, 1, seed_at(0, step)))
     assert state.master().mean() == pytest.approx(0.9999**100, abs=3e-4)
