@@ -67,7 +67,7 @@ def test_an_experiment_runs_at_toy_size_and_is_reported(tmp_path, name):
 def test_convergence_takes_each_settings_best_rate_and_shows_the_spread_between_seeds(tmp_path):
     write_rows(tmp_path / "rows.jsonl", [{"text": f"The bus leaves at {number}."} for number in range(200)])
     toy = ("-m", "experiment=convergence", "model=tiny", *QUICK, "data.path=rows.jsonl", "data.tokenizer=null")
-    command_in_process(tmp_path, *toy, "optim.warmup_steps=0", "system=native,megatrain")
+    assert "Gap to native" in command_in_process(tmp_path, *toy, "optim.warmup_steps=0", "system=native,megatrain")
     command_in_process(
         tmp_path, *toy, "optim.warmup_steps=0", "system=megatrain_adafactor", "train.seed=0", "optim.lr=0.01,0.00001"
     )
@@ -79,6 +79,7 @@ def test_convergence_takes_each_settings_best_rate_and_shows_the_spread_between_
     assert native["Spread between seeds"] == f"{max(first, second) / min(first, second) - 1:.2%}"
     assert (adafactor["Learning rate"], adafactor["Rates tried"]) == ("0.01", "2")
     assert "adafactor" in (tmp_path / "results/report/convergence.svg").read_text()
+    assert not (tmp_path / "results/report/comparison.csv").exists()
 
 
 @pytest.mark.slow

@@ -32,14 +32,17 @@ Finding = tuple[str, str]  # the verdict, and why
 
 def claims_table(all_runs: pd.DataFrame) -> Table:
     runs = pooled(all_runs)
-    shapes = runs[[not keys.keys() & OTHER_WORKLOADS for keys in runs["settings"]]]
-    shapes = shapes.assign(
-        whole=[run.layers == run.settings.get("model.shape.num_hidden_layers") for run in shapes.itertuples()],
-        engine=shapes["system"].str.startswith("megatrain host") & (shapes["on_disk_gb"] == 0),
+    runs = runs.assign(
+        whole=[run.layers == run.settings.get("model.shape.num_hidden_layers") for run in runs.itertuples()],
+        engine=runs["system"].str.startswith("megatrain host") & (runs["on_disk_gb"] == 0),
     ).astype({"whole": bool})
+    shapes, on_any_data = (
+        runs[[not keys.keys() & others for keys in runs["settings"]]]
+        for others in (OTHER_WORKLOADS, OTHER_WORKLOADS - {"data.path"})
+    )
     findings = {
         "1.84x ZeRO-3 at 14B": _speed_up(shapes),
-        "120B on one GPU": _largest(shapes),
+        "120B on one GPU": _largest(shapes, on_any_data),
         "7B at 512K tokens": _runs_at_all(shapes[(shapes["model"] == "7b") & (shapes["seq_len"] >= 2**19)], "512K"),
         "Flat throughput with depth": _depth(shapes[shapes["experiment"] == "depth"]),
         "Equal accuracy": _accuracy(runs[is_accuracy(runs) & (runs["system"] != UNTUNED) & (runs["status"] == "ok")]),
@@ -83,15 +86,22 @@ def _speed_up(shapes: pd.DataFrame) -> Finding:
     return (_NOT_RUN[0], evidence) if evidence else _NOT_RUN
 
 
-def _largest(shapes: pd.DataFrame) -> Finding:
+def _largest(shapes: pd.DataFrame, on_any_data: pd.DataFrame) -> Finding:
     verdict, why = _runs_at_all(shapes[shapes["model"] == "120b"], "120B")
-    real = shapes[shapes["whole"] & (shapes["status"] == "ok") & (shapes["kind"] != "folded")]
-    real = real[real["system"].str.startswith("megatrain")].sort_values(["parameters", "exact"])
-    if verdict != _verdict(True) and not real.empty:
-        run = real.iloc[-1]
-        rate = f"{number(run['tokens_per_second'])} tokens a second ({run['system']})"
-        why += f" The largest model that really trained is {run['model']}, at {rate}."
+    real = on_any_data.query("whole and status == 'ok' and kind != 'folded' and system.str.startswith('megatrain')")
+    real = real.sort_values(["parameters", "exact", "tokens_per_second"])
+    if verdict == _verdict(True) or real.empty:
+        return verdict, why
+    why += f" The largest model that really trained is {_with_rate(real.iloc[-1])}."
+    if not real["exact"].iloc[-1]:
+        why += " That is not the paper's full-precision AdamW."
+        if real["exact"].any():
+            why += f" The largest exact run is {_with_rate(real[real['exact']].iloc[-1])}."
     return verdict, why
+
+
+def _with_rate(run: pd.Series) -> str:
+    return f"{run['model']}, at {number(run['tokens_per_second'])} tokens a second ({run['system']})"
 
 
 def _runs_at_all(shapes: pd.DataFrame, what: str) -> Finding:

@@ -20,8 +20,12 @@ _NOTE = (
 _VARIED = ("train.seed", "optim.name", "optim.lr", "optim.clip")
 
 
+def has_final_loss(runs: pd.DataFrame) -> pd.Series:
+    return (runs["experiment"] == NAME) & (runs["status"] == "ok") & runs["eval_loss"].notna()
+
+
 def convergence_table(all_runs: pd.DataFrame) -> Table:
-    runs = all_runs[(all_runs["experiment"] == NAME) & (all_runs["status"] == "ok") & all_runs["eval_loss"].notna()]
+    runs = all_runs[has_final_loss(all_runs)]
     rows, panels = [], []
     if not runs.empty:
         runs = pooled(runs).assign(

@@ -42,6 +42,7 @@ _STORING_COLOURS = {
     ("adafactor",): "#e0524d",
     ("moments=int8",): "#2bb5a0",
     ("weights=bf16",): "#7b5cd6",
+    ("fp8=True",): "#c9b800",
 }
 _MARKERS = "os^DvP<X>ph*"  # for lines that would otherwise look alike, one for each of MOST_PANELS
 _LANE_COLOURS = ("#0b62b8", "#d55e00", "#e69f00", "#009e73", "#56b4e9", "#7b5cd6", "#cc79a7")

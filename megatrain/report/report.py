@@ -82,7 +82,7 @@ def print_comparison(paths: list[Path]) -> None:
 
 def _tables(runs: pd.DataFrame) -> tuple[list[Table], list[Table]]:
     """The claims and the paper's tables, and then all others. A short comparison counts among the first."""
-    timed = runs[~accuracy.is_accuracy(runs)]
+    timed = _timed(runs)
     leads = _unless_empty(headline.headline_table(runs), headline.auto_table(runs))
     papers = [*(paper_table(shape, runs) for shape in SHAPES), accuracy.accuracy_table(runs)]
     main = [claims.claims_table(runs), *leads, *papers]
@@ -96,6 +96,11 @@ def _tables(runs: pd.DataFrame) -> tuple[list[Table], list[Table]]:
             further.append(comparison)
         further.append(profiles.split_table(timed))
     return main, _unless_empty(*further, problems_table(runs))
+
+
+def _timed(runs: pd.DataFrame) -> pd.DataFrame:
+    """Without the runs that are compared by what they learned."""
+    return runs[~accuracy.is_accuracy(runs) & ~convergence.has_final_loss(runs)]
 
 
 def _unless_empty(*tables: Table) -> list[Table]:
@@ -118,11 +123,12 @@ def _replace_files(folder: Path, contents: dict[str, bytes]) -> None:
 
 
 def _print(runs: pd.DataFrame) -> None:
-    for_accuracy = accuracy.is_accuracy(runs)
-    if not for_accuracy.all():
-        compared = comparison_table(runs[~for_accuracy]).cells
+    if not (timed := _timed(runs)).empty:
+        compared = comparison_table(timed).cells
         for (machine, workload), cells in compared.groupby(["Machine", "Workload"], sort=False):
             print(f"\n{workload} ({machine})\n{cells.iloc[:, 2:].to_string(index=False)}")
-    if for_accuracy.any():
+    if convergence.has_final_loss(runs).any():
+        print(f"\n{convergence.convergence_table(runs).cells.to_string(index=False)}")
+    if accuracy.is_accuracy(runs).any():
         print(f"\n{accuracy.accuracy_table(runs).cells.to_string(index=False)}")
     print()

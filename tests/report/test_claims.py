@@ -33,6 +33,16 @@ def test_a_shallow_or_folded_run_is_evidence_and_no_reproduction(tmp_path):
     assert verdicts(tmp_path)["120B on one GPU"][0] == "reproduced"
 
 
+def test_a_larger_model_that_is_not_exact_stands_beside_the_fastest_exact_one(tmp_path):
+    store(tmp_path, "model=120b", "system=megatrain_adafactor_bf16", "data.path=books.txt", parameters=10**11)
+    store(tmp_path, seconds=(4,), parameters=10**10)
+    store(tmp_path, "memory.gpu_gb=24", seconds=(8,), parameters=10**10)
+    verdict, why = verdicts(tmp_path)["120B on one GPU"]
+    assert verdict != "reproduced"
+    assert "really trained is 120b, at 500 tokens" in why
+    assert "not the paper's full-precision AdamW. The largest exact run is 14b, at 250 tokens" in why
+
+
 def test_evidence_names_each_peer_once_and_says_when_clipping_is_off(tmp_path):
     for machine, seconds in (("aaaaaaaa", 9), ("bbbbbbbb", 3)):
         store(tmp_path, HOST, machine=machine)
