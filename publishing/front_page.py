@@ -1,9 +1,11 @@
 """The README's tables."""
 
+import pandas as pd
+
 from megatrain.report.cells import ratio_with_range
 from megatrain.report.headline import fastest_peer, leads_over_offloading
 from megatrain.report.runs import find_files, read_runs
-from publishing.records import PUBLISHED, gpu_of, records_in, runs
+from publishing.records import PUBLISHED, gpu_of, precision_of, records_in, runs
 from publishing.tables import Rows
 
 # The README's choice of runs, each with its setting and what the paper's figures work out to.
@@ -15,8 +17,11 @@ _FRONT_PAGE = {
     "bb3c9f": ("one row of 524,288 tokens", "about 600"),
     "3b4deb": ("part of the state on the GPU", "about 2,980"),
     "5b4964": ("the same, with bf16 weights", ""),
+    "10b594": ("exact, with 14 GB on disk, batch 192", ""),
+    "853f98": ("capped at 24 GB, with int8 moments, batch 64", ""),
     "fca675": ("folded", "about 1,270"),
     "68096e": ("folded", ""),
+    "346482": ("Adafactor, bf16 weights and no clipping, with 6 GB on disk, batch 48", ""),
     "e6582a": ("folded", ""),
 }
 
@@ -36,16 +41,19 @@ def three_results() -> Rows:
     }
 
     real = runs().query("status == 'ok' and kind != 'folded' and system.str.startswith('megatrain')")
-    for title, order in (
-        ("Largest model", ["parameters", "tokens_per_second"]),
-        ("Longest context", ["seq_len", "parameters"]),
-    ):
-        run = real.sort_values(order).iloc[-1]
-        yield {
-            "Result": title,
-            "Measured": f"{run['model'].upper()} on rows of {run['seq_len']:,.0f} tokens, at "
-            f"{run['tokens_per_second']:,.0f} tokens a second on one {gpu_of(run['record'])}",
-        }
+    by_size, by_length = ["parameters", "tokens_per_second"], ["seq_len", "parameters"]
+    yield {
+        "Result": "Largest model",
+        "Measured": f"{_greatest(real, by_size)}. The largest exact run is {_greatest(real.query('exact'), by_size)}",
+    }
+    yield {"Result": "Longest context", "Measured": _greatest(real.query("exact"), by_length)}
+
+
+def _greatest(found: pd.DataFrame, order: list[str]) -> str:
+    run = found.sort_values(order).iloc[-1]
+    rows = f" on rows of {run['seq_len']:,.0f} tokens" if run["seq_len"] != 1024 else ""
+    rate = f"{run['tokens_per_second']:,.0f} tokens a second on one {gpu_of(run['record'])}"
+    return f"{run['model'].upper()}{rows} at {rate}" + f", with {precision_of(run['record'])}" * (not run["exact"])
 
 
 def beside_the_paper() -> Rows:

@@ -7,6 +7,7 @@ from typing import Any
 
 import pandas as pd
 
+from megatrain.config import parse_config
 from megatrain.report.pooling import pooled
 from megatrain.report.runs import find_files, read_runs
 
@@ -25,6 +26,18 @@ def host_of(record: Record) -> str:
 
 def gpu_of(record: Record) -> str:
     return record["environment"]["gpu"].split()[1]
+
+
+def precision_of(record: Record) -> str:
+    """What it has that is not exact."""
+    config = parse_config(record["config"])
+    inexact = {
+        "Adafactor": config.optim.name == "adafactor",
+        "int8 moments": config.system.moments == "int8",
+        "bf16 weights": config.system.weights == "bf16",
+        "fp8": config.system.fp8,
+    }
+    return " and ".join(name for name, is_on in inexact.items() if is_on)
 
 
 def records_in(folder: str) -> dict[str, Record]:

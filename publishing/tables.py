@@ -12,7 +12,7 @@ import pandas as pd
 from megatrain.config import Config, dotted, parse_config
 from megatrain.report.cells import ratio, speed_ups, system_order
 from publishing import projections
-from publishing.records import Record, gpu_of, host_of, records_in, runs, steady_seconds
+from publishing.records import Record, gpu_of, host_of, precision_of, records_in, runs, steady_seconds
 
 Rows = Iterator[dict[str, str]]
 
@@ -76,7 +76,7 @@ def full_depth() -> Rows:
 
 
 def fewer_bytes() -> Rows:
-    for record in records_in("fewer-bytes").values():
+    for record in sorted(records_in("fewer-bytes").values(), key=lambda record: record["parameters"]):
         config, plan = record["config"], record["plan"]
         overrides = [f"model={config['model']['name']}"]
         for key, value in dotted(parse_config(config)).items():
@@ -90,6 +90,33 @@ def fewer_bytes() -> Rows:
             "Tokens a second": f"{record['tokens_per_second']:,.0f}",
             "Host GB, and the plan's": f"{record['peak_host_gb']:.1f}, {plan['planned_host_gb']:.1f}",
             "GPU GB, and the plan's": f"{record['peak_gpu_gb']:.1f}, {plan['planned_device_gb']:.1f}",
+            "Disk GB": f"{plan['planned_disk_gb']:.1f}" if plan["planned_disk_gb"] else "",
+        }
+
+
+def learning_at_120b() -> Rows:
+    for record in (records_in("fewer-bytes") | records_in("adafactor-rate")).values():
+        if record["config"]["model"]["name"] == "120b":
+            losses = {f"Step {step}": f"{loss:.2f}" for step, loss in enumerate(record["losses"], 1)}
+            yield {"`optim.lr`": f"{record['config']['optim']['lr']:g}", **losses}
+
+
+def convergence() -> Rows:
+    rows = []
+    for record in records_in("convergence").values():
+        config = record["config"]
+        setting = "native PyTorch" if config["system"]["name"] == "native" else precision_of(record) or "exact"
+        rows.append(
+            (setting, config["optim"]["lr"], config["train"]["seed"], record["eval_losses"][-1], gpu_of(record))
+        )
+    rows.sort(key=lambda row: (row[0] != "native PyTorch", row[0] != "exact", "Adafactor" in row[0], row))
+    for number, (setting, lr, seed, loss, gpu) in enumerate(rows):
+        yield {
+            "Setting": setting + f", seed {seed}" * bool(seed),
+            "GPU": gpu,
+            "Learning rate": f"{lr:g}",
+            "Final loss": f"{loss:.4f}",
+            "Gap to native": f"{loss / rows[0][3] - 1:+.2%}" if number else "",
         }
 
 
