@@ -5,9 +5,14 @@ import torch
 from torch._dynamo.utils import counters
 from torch._inductor import config as inductor
 
-from megatrain import Batch
+from megatrain import Batch, Settings
+from megatrain.engine import fp8_products
+from megatrain.engine.formats import layout_for
 from megatrain.engine.kernels import Kernels
 from megatrain.model.decoder import Decoder
+from megatrain.planning.memory import uncheckpointed_layer_bytes
+from megatrain.planning.plan import Policy
+from megatrain.planning.workload import Workload
 from tests.engine.test_exactness import force_policy
 from tests.reference import (
     ROWS,
@@ -59,9 +64,12 @@ def test_compiled_training_is_exact_and_all_layers_share_their_graphs(tmp_path, 
 
 @pytest.mark.usefixtures("with_the_real_partitioner")
 @pytest.mark.parametrize("selective_checkpointing", [False, True])
-@pytest.mark.parametrize("family", ["llama", "phi3"])
-def test_the_plan_knows_what_an_uncheckpointed_layer_saves(family, selective_checkpointing):
+@pytest.mark.parametrize(("family", "fp8"), [("llama", False), ("phi3", False), ("llama", True)])
+def test_the_plan_knows_what_an_uncheckpointed_layer_saves(family, fp8, selective_checkpointing):
     decoder = Decoder(small_config(family, hidden_size=256, intermediate_size=704), torch.bfloat16)
+    if fp8:
+        pytest.importorskip("torchao.float8")
+        fp8_products.convert(decoder)
     weights = [torch.zeros(unit.size, dtype=torch.bfloat16) for unit in decoder.units[:2]]
     for unit, flat in zip(decoder.units, weights, strict=False):
         unit.bind(flat)
@@ -73,9 +81,10 @@ def test_the_plan_knows_what_an_uncheckpointed_layer_saves(family, selective_che
         )
     sizes = {tensor.untyped_storage().data_ptr(): tensor.untyped_storage().nbytes() for tensor in saved}
     del sizes[weights[1].data_ptr()]
-    size = decoder.size()
-    planned = size.saved_bytes(2, 32, compiled=True) - 2 * size.derived_width * selective_checkpointing
-    assert sum(sizes.values()) / 2048 == pytest.approx(planned, rel=0.02)
+    settings = Settings(batch_size=64, seq_len=32, compile=True, fp8=fp8)
+    work = Workload(decoder.size(), settings, layout_for(settings, "bf16"), has_gpu=True)
+    policy = Policy(0, 64, 64, 1, 1, 64, selective_checkpointing=selective_checkpointing)
+    assert sum(sizes.values()) == pytest.approx(uncheckpointed_layer_bytes(work, policy), rel=0.02)
 
 
 @pytest.mark.parametrize(
