@@ -55,7 +55,7 @@ def project_engine(record: Record) -> Projected:
     return Projected(
         gpu,
         host_gb / measured_gb,
-        seconds / (record["step_seconds"][-1] if policy.optimizer_on_disk else steady_seconds(record)),
+        seconds / (_mean_seconds(record) if policy.optimizer_on_disk else steady_seconds(record)),
         host_gb - measured_gb,
         host_gb > 3 * process_bytes(has_gpu=True) / 1e9,
     )
@@ -79,4 +79,8 @@ def project_baseline(record: Record) -> float:
     resources = Resources(int(130e9), int(84e9))
     estimates = baseline_estimates(decoder, config.settings(), resources, HOST_RATES[host_of(record)], offload_ratio=1)
     [seconds] = [estimate.step_seconds or 0 for estimate in estimates if estimate.system == config.system.name]
-    return seconds / fmean(record["step_seconds"][-rates(record)["timed_steps"] :])
+    return seconds / _mean_seconds(record)
+
+
+def _mean_seconds(record: Record) -> float:
+    return fmean(record["step_seconds"][-rates(record)["timed_steps"] :])

@@ -306,11 +306,8 @@ def _folded_cells(run: Any) -> dict[str, str]:
 def _rate(run: Any) -> str:
     if run.status != "ok":
         return run.status.replace("_", " ")
-    return (
-        f"{run.tokens_per_second:,.0f}"
-        + ", folded" * (run.kind == "folded")
-        + ", bf16 weights" * ("weights=bf16" in run.system)
-    )
+    words = (f"{run.tokens_per_second:,.0f}", "folded" * (run.kind == "folded"), precision_of(run.record))
+    return ", ".join(filter(None, words))
 
 
 def _ratio(value: float) -> str:
