@@ -6,7 +6,7 @@ whatever the device. On anything but a GPU's tensors those kernels fault, and in
 
 import re
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, field
 from types import SimpleNamespace
 from typing import Any
@@ -40,7 +40,8 @@ class Calls:
 
 
 def suitable_kernels(device: torch.device, dtype: torch.dtype) -> AbstractContextManager[Any]:
-    return nullcontext() if _suits_kernels(device, dtype) else _in_plain_pytorch(_always)
+    """Even a kernel that suits must be asked for: PyTorch 2.11's compiler claims to be exporting whatever it traces."""
+    return _in_plain_pytorch(_never if _suits_kernels(device, dtype) else _always)
 
 
 @contextmanager
@@ -81,3 +82,7 @@ def _in_plain_pytorch(agree: Callable[[], bool]) -> AbstractContextManager[Any]:
 
 def _always() -> bool:
     return True
+
+
+def _never() -> bool:
+    return False
