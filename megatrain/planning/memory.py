@@ -141,8 +141,7 @@ def device_bytes(work: Workload, policy: Policy) -> int:
         )
     logit_bytes = 2 * element if work.compiled else 2 * element + 8
     in_head = policy.loss_slice * size.vocabulary * logit_bytes + 2 * micro_tokens * hidden
-    # Summed directly, the head's gradient takes no room. For a tied head the room is left, to be safe.
-    in_head += 0 if size.direct_head and size.head and work.has_gpu else element * head
+    in_head += 0 if size.direct_head and work.has_gpu else element * head  # summed directly, its gradient takes no room
     working = max(in_layer, in_head, element * trained.embedding)  # the last is the embedding's gradient
     if work.layout.whole_tensors:  # about five fp32 temporaries
         working = max(working, 20 * min(WHOLE_TENSOR_BLOCK, size.streamed(0)[1]))
