@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch._functorch import config as partitioner
 
 from megatrain.engine.convolutions import fusible_convolutions
+from megatrain.engine.direct_sums import summing_directly
 from megatrain.model.attention.backends import fastest_attention
 from megatrain.model.stand_ins import Arguments
 
@@ -80,6 +81,7 @@ class Kernels:
             stack.enter_context(fastest_attention(hidden.device, fixed_shape=not dynamic))
             if self._compiled:
                 stack.enter_context(fusible_convolutions())
+                stack.enter_context(summing_directly())
                 stack.enter_context(torch._dynamo.config.patch(recompile_limit=_MOST_GRAPHS, specialize_float=True))
                 # Otherwise sizes that happen to be equal at first, such as the width and a head's size, stay tied.
                 stack.enter_context(torch.fx.experimental._config.patch(use_duck_shape=False))  # type: ignore[attr-defined]

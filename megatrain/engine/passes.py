@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from megatrain.batch import IGNORED, MicroBatch
+from megatrain.engine.direct_sums import add_gradients
 from megatrain.engine.kernels import Kernels
 from megatrain.engine.transfer.activations import OffloadedInputs
 from megatrain.engine.transfer.gradients import Add, Product
@@ -230,10 +232,9 @@ class Passes:
     ) -> None:
         """`leaves` are the layer's input, then its parameters."""
         pulled = [*zip(outputs, [gradient, *self._pulls(outputs[1:])], strict=True), *micro.links.owed_to_layer(call)]
-        found = _differentiate(pulled, [*leaves, *call.read.values()])
-        micro.gradient = found[0]
-        add(found[1 : len(leaves)])
-        micro.links.owe(call, found[len(leaves) :])
+        others = [leaves[0], *call.read.values()]
+        micro.gradient, *of_links = add_gradients(partial(_differentiate, pulled), others, leaves[1:], add)
+        micro.links.owe(call, of_links)
 
 
 def _differentiate(pulled: Sequence[tuple[Tensor, Any]], leaves: Sequence[Tensor]) -> Sequence[Any]:

@@ -6,12 +6,14 @@ attention is handed the keys and values of the slices before. Only those, and th
 
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
+from megatrain.engine.direct_sums import add_gradients
 from megatrain.engine.passes import Bound, InFlight, Passes
 from megatrain.errors import Unsupported
 from megatrain.model.attention.selection import FoundKeys, Past
@@ -53,13 +55,14 @@ class SlicedPasses(Passes):
             anchor = self._kernels.anchor(template, part.requires_grad_(), arguments, _cut(micro.gradient, span))
             routed = self._routed(micro, span)
             gradients: list[Any] = [None, *(total[span].to(part.dtype) for total in owed), *self._pulls(routed)]
-            micro.gradient[:, span], of_keys, of_values, *of_parameters = torch.autograd.grad(
-                [anchor, *past.found, *routed], [part, *memory, *unit.parameters], gradients, allow_unused=True
+            outputs = [anchor, *past.found, *routed]
+            differentiate = partial(torch.autograd.grad, outputs, grad_outputs=gradients, allow_unused=True)
+            micro.gradient[:, span], of_keys, of_values = add_gradients(
+                differentiate, [part, *memory], unit.parameters, unit.add
             )
             for total, gradient in zip(owed, (of_keys, of_values), strict=True):
                 total[: span.start] += gradient[: span.start]
-            unit.add(of_parameters)
-            del of_keys, of_values, of_parameters, gradient  # before the next slice makes its own
+            del of_keys, of_values, gradient, outputs, differentiate  # before the next slice makes its own
 
     def _forward(self, micro: InFlight, unit: Bound, save: bool) -> None:
         if micro.input_ids.numel() <= self._slice_tokens:

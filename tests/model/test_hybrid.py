@@ -1,6 +1,7 @@
 """transformers binds an installed kernel when a model's module is imported. These tests bind one the same way."""
 
 import sys
+from functools import wraps
 from types import SimpleNamespace
 
 import pytest
@@ -49,12 +50,21 @@ def test_a_gpu_kernel_is_never_handed_other_tensors(monkeypatch):
 @pytest.mark.usefixtures("with_the_real_partitioner")
 def test_layers_compile_around_an_installed_kernel_and_share_their_graphs(monkeypatch):
     """As fla-core's does, the kernel here turns the compiler off."""
-    install(monkeypatch, torch.compiler.disable(modeling_qwen3_5.torch_chunk_gated_delta_rule.__wrapped__))
+    plain, calls = modeling_qwen3_5.torch_chunk_gated_delta_rule.__wrapped__, []
+
+    @wraps(plain)
+    def kernel(*args, **kwargs):
+        calls.append(True)
+        return plain(*args, **kwargs)
+
+    install(monkeypatch, torch.compiler.disable(kernel))
     monkeypatch.setattr(hybrid, "_suits_kernels", lambda *_: True)
     graphs, gradients = [], []
     for depth, compiled in ((4, True), (8, True), (8, False)):
         with cpu_engine(with_depth(small("qwen3_5_text"), depth), compile=compiled, uncheckpointed_layers=0) as engine:
+            calls.clear()
             engine.backward(full_batch(0))
+            assert calls
             gradients.append(dict(engine.named_gradients()))
         graphs.append(counters["stats"]["unique_graphs"])
     assert 0 < graphs[0] == graphs[1]
