@@ -45,7 +45,7 @@ class Search:
         fitting = [self._saving_more(policy) for policy in policies if self.fits(policy)]
         if not fitting:
             return None
-        fitting += filter(self.fits, filter(None, map(self._caching, policies)))
+        fitting += filter(self.fits, itertools.chain.from_iterable(map(self._caching, policies)))
         return self.plan_of(min(fitting, key=self._rank))
 
     def more_cautious(self, plan: Plan) -> Plan | None:
@@ -190,13 +190,15 @@ class Search:
             sizes.add(self._depth_first_size(policy))
         return min((self._saving_most(policy, rows) for rows in sorted(sizes)), key=self._seconds)
 
-    def _caching(self, policy: Policy) -> Policy | None:
+    def _caching(self, policy: Policy) -> Iterator[Policy]:
         """Depth-first order with the weights kept on the GPU. A large step needs less memory in it than without."""
         rows = self._depth_first_size(policy)
         if not (rows and self.work.has_gpu and choices.may_save_activations(self._settings, policy)):
-            return None
-        caching = self._saving_most(replace(policy, offloaded_layers=0), rows, cached=True)
-        return caching if caching.cached_layers and self._settings.offloaded_layers is None else None
+            return
+        for offloading in {None: [False, True], 0: [False]}.get(self._settings.offloaded_layers, []):
+            caching = self._saving_most(replace(policy, offloaded_layers=0), rows, cached=True, offloading=offloading)
+            if caching.cached_layers:
+                yield caching
 
     def _depth_first_size(self, policy: Policy) -> int:
         rows = policy.micro_batch_size
@@ -205,17 +207,19 @@ class Search:
             return rows
         return choices.depth_first_by_hand(self._settings, policy.accumulation_size)
 
-    def _saving_most(self, policy: Policy, depth_first: int, cached: bool = False) -> Policy:
+    def _saving_most(self, policy: Policy, depth_first: int, cached: bool = False, offloading: bool = False) -> Policy:
+        """With `offloading`, the checkpointed layers' inputs go to the host to make room."""
         depth = self.work.size.backward_layers
-        most = 0 if policy.offloaded_layers and not policy.slice_tokens else depth
+        # A long row's attention takes so long that saving its output always repays offloading.
+        offloading |= bool(policy.slice_tokens)
+        most = 0 if policy.offloaded_layers and not offloading else depth
 
         def saving(count: int, selective: bool) -> Policy:
             more = replace(
                 policy, uncheckpointed_layers=count, selective_checkpointing=selective, depth_first_size=depth_first
             )
             more = replace(more, cached_layers=count) if cached else more
-            # A long row's attention takes so long that saving its output repays offloading other layers' inputs.
-            return self._offloading(replace(more, offloaded_layers=0)) if policy.slice_tokens else more
+            return self._offloading(replace(more, offloaded_layers=0)) if offloading else more
 
         def pays(count: int, selective: bool) -> bool:
             """In depth-first order, one more such layer can cost more waiting than it saves arithmetic."""

@@ -131,8 +131,10 @@ def _arithmetic(work: Workload, policy: Policy, rates: Rates, tokens: float) -> 
         products, attention = 1.05 * products, (1 + 800 / policy.slice_tokens) * attention
     forward = products + attention / 0.85
     head = tokens * size.vocabulary * (6 * size.hidden / rates.flops + 3 * element / rates.memory_bytes)
-    micro_batches = math.ceil(policy.accumulation_size / policy.micro_batch_size)
+    micro_batches: float = math.ceil(policy.accumulation_size / policy.micro_batch_size)
     micro_batches *= math.ceil(work.seq_len / (policy.slice_tokens or work.seq_len))
+    if work.compiled and not (work.settings.fp8 or size.has_experts):  # a product hides about half of its own sum
+        micro_batches /= 2
     summing = (8 + element) * (micro_batches + 1) * size.trained.streamed(0)[0] / rates.memory_bytes
     # Recomputing leaves out a layer's last product.
     again = 0.73 * products * (differentiated if policy.slice_tokens else recomputed) + recomputed * attention / 0.85
@@ -156,9 +158,10 @@ def _depth_first_wait(work: Workload, policy: Policy, rates: Rates, layer_second
 
 def relative_seconds(work: Workload, policy: Policy) -> float:
     """Ranks policies. It assumes a slow host and slow links, since that errs at the lower cost."""
-    rates = Rates(link_bytes=3e10, updates=2.3e9, peer_bytes=2e10) if work.has_gpu else Rates(1e11, 1e10, 3e8, 2e10)
+    updates = 3.3e9 if work.shares_update else 2.3e9
+    rates = Rates(link_bytes=3e10, updates=updates, peer_bytes=2e10) if work.has_gpu else Rates(1e11, 1e10, 3e8, 2e10)
     times = step_time(work, policy, rates)
-    unhidden = 0.1 * times.update + 0.5 * offloaded_bytes(work, policy) / rates.link_bytes  # neither hides entirely
+    unhidden = 0.1 * (times.update + offloaded_bytes(work, policy) / rates.link_bytes)  # neither hides entirely
     # Depth-first order brings smaller micro-batches and more visits, so a gain within our error does not choose it.
     return (1.02 if policy.depth_first_size else 1) * times.step + unhidden
 
