@@ -150,4 +150,5 @@ if __name__ == "__main__":
     cases = Cases(shared, Ranks(count), device)
     for name in vars(Cases):
         if not name.startswith("_") and name not in ("saved", "engine"):
+            print(f"rank {rank} of {count}: {name}", flush=True)  # says where a hang was
             getattr(cases, name)()
