@@ -46,6 +46,8 @@ class Pipeline:
             if settings.update_in_backward
             else Gradients(settings.gradient_slots, states, streams, ranks)
         )
+        if plan.compiled and device.type == "cuda":
+            self.gradients.use_triton()
         self.offloaded = OffloadedInputs(plan.offloaded_bytes // decoder.dtype.itemsize, decoder.dtype, streams)
 
     def apply_stored_gradients(self, lr: float, grad_norm: float) -> None:

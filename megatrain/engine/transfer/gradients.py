@@ -54,6 +54,12 @@ class Gradients:
         self._due: Counter[Unit] = Counter()
         self._stored: dict[Unit, Event] = {}  # units with a contribution in this step, and when it reaches the host
         self._unfinished: dict[Unit, Tensor] = {}  # sums that wait for the next depth-first group
+        self._add_into: Callable[[Tensor, Tensor], object] = Tensor.add_
+
+    def use_triton(self) -> None:
+        from megatrain.engine.transfer.sum_gpu import add_into
+
+        self._add_into = add_into
 
     def reset(self) -> None:
         """No stream may have work left."""
@@ -87,7 +93,7 @@ class Gradients:
                 if isinstance(gradient, Product):
                     gradient.add_to(view)
                 elif gradient is not None:
-                    view.add_(gradient)
+                    self._add_into(view, gradient)
 
         if continues:
             yield add
