@@ -19,7 +19,7 @@ from megatrain.machine import usable_cores
 from megatrain.model.decoder import Decoder
 from megatrain.model.weights import Weights
 from megatrain.planning.plan import Plan
-from megatrain.planning.workload import Workload
+from megatrain.planning.workload import STAGING_BUFFERS, Workload
 from megatrain.ranks import Ranks
 
 
@@ -32,8 +32,10 @@ class Pipeline:
         self.disk = disk = Disk(settings.disk_dir) if settings.disk_dir and plan.disk_bytes else None
         self.states = states = build_states(decoder, source, work, plan.policy, device, disk, rule.statistics, ranks)
         self.streams = streams = Streams(device, has_disk=disk is not None)
-        # One core stays free to feed the GPU.
-        self.threads = threads = max(1, usable_cores() // len(ranks.neighbours) - (device.type == "cuda"))
+        # One core stays free to feed the GPU. The threads of the GPU's share need their own, or they hold that one up.
+        cores = usable_cores() // len(ranks.neighbours)
+        spared = max(device.type == "cuda", min(1 + STAGING_BUFFERS, cores // 4) * plan.shares_update)
+        self.threads = threads = max(1, cores - spared)
         self.optimizer = optimizer = Optimizer(
             states, rule, settings, threads, streams.timeline, device if plan.shares_update else None
         )

@@ -9,7 +9,6 @@ from megatrain.planning.plan import Policy
 from megatrain.planning.workload import Workload
 
 _WHOLE_TENSOR_TRAFFIC = 24  # bytes of GPU memory that Adafactor moves for a parameter
-_BUSY_CALL_SECONDS = 0.02  # for Python to queue one micro-batch's pass through a layer, beside a shared update
 _FP8_TIME = 0.65  # of a dense layer's products and casts, against bf16
 
 
@@ -96,7 +95,6 @@ def step_time(work: Workload, policy: Policy, rates: Rates, deferred: float = 0)
         first = (
             0 if policy.resident_units else max(0, size.trained.embedding - deferred) / work.ranks
         )  # nothing hides it
-        first_forward += _held_up(work, policy, rates, min(update, forward))
         step = max(first / rates.updates + first_forward, forward, update) + backward
     else:
         step = update + forward + backward
@@ -107,13 +105,6 @@ def step_time(work: Workload, policy: Policy, rates: Rates, deferred: float = 0)
         (accumulations + counting) * forward_link + accumulations * backward_link + (accumulations - 1) * weights
     )
     return StepTime(step, arithmetic, update, transfers, disk_update + (uploads + 2) * disk_pass)
-
-
-def _held_up(work: Workload, policy: Policy, rates: Rates, overlap: float) -> float:
-    """The seconds that the GPU waits for Python, which queues a layer slowly while it also drives the GPU's update."""
-    tokens = policy.slice_tokens or policy.micro_batch_size * work.seq_len
-    call = tokens * forward_flops(work.size, work.seq_len) / len(work.size.layers) / rates.flops
-    return overlap * max(0, 1 - call / _BUSY_CALL_SECONDS) * work.shares_update
 
 
 def _refilled(work: Workload, policy: Policy) -> float:
