@@ -73,7 +73,8 @@ class Pipeline:
     def streaming(self) -> Iterator[None]:
         """Around work that books slots. However it ends, they are free afterwards."""
         try:
-            yield
+            with self.optimizer.queueing():
+                yield
         finally:
             try:
                 self.streams.drain()  # or the update would read gradients that are still on their way

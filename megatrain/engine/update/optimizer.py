@@ -6,6 +6,7 @@ Of a table that is only looked up, a forward pass needs just its batch's rows. T
 import math
 import threading
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import NamedTuple, Protocol
 
@@ -182,6 +183,10 @@ class Optimizer:
             ends.append(self._finish(f"{unit.name}, other rows", self._tables[unit][1]))
             del self._tables[unit]
         return max(ends, default=-math.inf)
+
+    def queueing(self) -> AbstractContextManager[None]:
+        """Around a pass through the model. The GPU takes its share only while that waits for the update."""
+        return self._workers.queueing()
 
     def flush(self) -> None:
         for unit in self._states:

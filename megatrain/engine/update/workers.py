@@ -3,7 +3,7 @@
 GPU threads, which have the GPU do a part, take from the same tasks. So each side gets the share that its speed
 earns. A part is only a number: an object for each would delay the next forward pass, and set off the garbage collector.
 
-Their many PyTorch calls compete for the GIL, and make the caller queue its arithmetic about four times as slowly.
+Their many PyTorch calls compete for the GIL, and make the caller queue its arithmetic up to ten times as slowly.
 So they pause whenever the caller has something new to queue, until it waits for a task again.
 
 With several NUMA nodes, a task's parts lie on them in turn. A CPU thread stays on one node, and takes another's part
@@ -13,8 +13,9 @@ only when its own has none left.
 import os
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 import torch
@@ -22,7 +23,7 @@ import torch
 Work = Callable[[int], None]  # is given the number of a part
 
 _CPU, _GPU, _DISK = range(3)  # the kinds of thread
-PAUSE_SECONDS = 0.1  # at most, since the caller may be busy elsewhere or waiting for the GPU
+PAUSE_SECONDS = 0.1  # at most, unless the caller is queueing, since it may be busy elsewhere
 
 
 @dataclass
@@ -66,6 +67,7 @@ class Workers:
         self._resting += [(_GPU, None)] * gpu_threads + [(_DISK, None)] * disk_threads
         self._awaited = threading.Event()
         self._pause_ends = 0.0
+        self._is_queueing = False
         # Moments of rarely used rows decay into denormal numbers, which slow the kernel tenfold.
         self._pool = ThreadPoolExecutor(len(self._resting), "update", torch.set_flush_denormal, (True,))
 
@@ -89,6 +91,15 @@ class Workers:
             self._awaited.set()
             task.wait()
             self._pause_gpu_threads()
+
+    @contextmanager
+    def queueing(self) -> Iterator[None]:
+        """Meanwhile, a pause ends only when the caller waits."""
+        self._is_queueing = True
+        try:
+            yield
+        finally:
+            self._is_queueing = False
 
     def close(self) -> None:
         """Parts that no thread has taken are dropped."""
@@ -117,9 +128,14 @@ class Workers:
                 if sum(share.parts for share in task.shares) == task.parts:
                     task.done.set()
 
+    def _sit_out_pause(self) -> None:
+        self._awaited.wait(max(0, self._pause_ends - time.perf_counter()))
+        while self._is_queueing and not self._awaited.wait(PAUSE_SECONDS):
+            pass
+
     def _take(self, kind: int, node: int | None) -> tuple[Task, Work, int] | None:
         if kind == _GPU:
-            self._awaited.wait(max(0, self._pause_ends - time.perf_counter()))
+            self._sit_out_pause()
         with self._lock:
             for wanted in (None,) if node is None else (node, None):
                 for task in self._open:

@@ -69,6 +69,18 @@ def test_a_pause_ends_though_the_caller_never_waits():
     workers.close()
 
 
+def test_a_pause_lasts_while_the_caller_is_queueing(monkeypatch):
+    monkeypatch.setattr("megatrain.engine.update.workers.PAUSE_SECONDS", 0.01)
+    workers, (first, second) = Workers(1, gpu_threads=1), (Task(0, 3, None, lambda _: None) for _ in range(2))
+    with workers.queueing():
+        workers.submit(first)
+        assert not first.done.wait(0.2)
+        workers.wait(first)
+        workers.submit(second)
+    assert second.done.wait(60)
+    workers.close()
+
+
 @given(st.integers(1, 4), st.integers(0, 3), st.lists(st.tuples(st.integers(0, 2), st.integers(1, 30), st.booleans())))
 def test_every_part_is_done_once_whenever_tasks_come(threads, gpu_threads, shapes):
     workers, done, tasks = Workers(threads, gpu_threads), [], []
