@@ -13,6 +13,8 @@ from megatrain.planning.workload import (
     Workload,
 )
 
+_TIED_HEAD_BYTES = 400_000_000
+
 
 def input_bytes(work: Workload, policy: Policy) -> int:
     """One layer's input, for a whole gradient accumulation step."""
@@ -141,7 +143,9 @@ def device_bytes(work: Workload, policy: Policy) -> int:
         )
     logit_bytes = 2 * element if work.compiled else 2 * element + 8
     in_head = policy.loss_slice * size.vocabulary * logit_bytes + 2 * micro_tokens * hidden
-    in_head += 0 if size.direct_head and work.has_gpu else element * head  # summed directly, its gradient takes no room
+    # Summed directly, the head's gradient takes no room. Beside a tied head, the allocator still reserves a little more.
+    is_direct = size.direct_head and work.has_gpu
+    in_head += min(element * head, 0 if size.head else _TIED_HEAD_BYTES) if is_direct else element * head
     working = max(in_layer, in_head, element * trained.embedding)  # the last is the embedding's gradient
     if work.layout.whole_tensors:  # about five fp32 temporaries
         working = max(working, 20 * min(WHOLE_TENSOR_BLOCK, size.streamed(0)[1]))

@@ -9,7 +9,8 @@ from megatrain.planning.plan import Policy
 from megatrain.planning.workload import Workload
 
 _WHOLE_TENSOR_TRAFFIC = 24  # bytes of GPU memory that Adafactor moves for a parameter
-_FP8_TIME = 0.65  # of a dense layer's products and casts, against bf16
+_FP8_TIME = 0.61  # of a dense layer's products and casts, against bf16
+_FP8_TRAFFIC = 32  # each micro-batch casts the weights again, which takes as long as moving these bytes for each
 
 
 @dataclass(frozen=True)
@@ -124,18 +125,18 @@ def _arithmetic(work: Workload, policy: Policy, rates: Rates, tokens: float) -> 
     # Between its products, a layer moves its activations through memory about one and a half times.
     moved = (1.5 if work.compiled else 6) * element * size.activation_width * depth
     products = tokens * (forward_flops(size, 0) / rates.flops + moved / rates.memory_bytes)
-    products *= _FP8_TIME if work.settings.fp8 and not size.has_experts else 1
+    is_fp8 = work.settings.fp8 and not size.has_experts
+    products *= _FP8_TIME if is_fp8 else 1
     # Against the rate of a matrix product, attention reaches 0.85 forward and 0.6 backward.
     attention = tokens * (forward_flops(size, work.seq_len) - forward_flops(size, 0)) / rates.flops
     if policy.slice_tokens:  # computing the past's keys and values, and merging blocks of attention
         products, attention = 1.05 * products, (1 + 800 / policy.slice_tokens) * attention
     forward = products + attention / 0.85
     head = tokens * size.vocabulary * (6 * size.hidden / rates.flops + 3 * element / rates.memory_bytes)
-    micro_batches: float = math.ceil(policy.accumulation_size / policy.micro_batch_size)
+    micro_batches = math.ceil(policy.accumulation_size / policy.micro_batch_size)
     micro_batches *= math.ceil(work.seq_len / (policy.slice_tokens or work.seq_len))
-    if work.compiled and not (work.settings.fp8 or size.has_experts):  # a product hides about half of its own sum
-        micro_batches /= 2
     summing = (8 + element) * (micro_batches + 1) * size.trained.streamed(0)[0] / rates.memory_bytes
+    summing += is_fp8 * _FP8_TRAFFIC * micro_batches * sum(size.layers) / rates.memory_bytes
     # Recomputing leaves out a layer's last product.
     again = 0.73 * products * (differentiated if policy.slice_tokens else recomputed) + recomputed * attention / 0.85
     gradients = (differentiated + trained) * products + differentiated * 2 * attention / 0.6
