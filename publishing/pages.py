@@ -3,11 +3,12 @@
 import re
 from pathlib import Path
 
-from publishing import front_page, models, scaling, tables
+from publishing import capabilities, front_page, models, scaling, tables
 from publishing.records import ROOT
 
 PAGES = [ROOT / "README.md", ROOT / "docs/results.md", ROOT / "docs/models.md", ROOT / "docs/several-gpus.md"]
 
+_MAKERS = (tables, capabilities, front_page, scaling, models)
 _TABLE = re.compile(r"(<!-- table: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
 
 
@@ -16,9 +17,7 @@ def with_current_tables(page: Path) -> str:
 
 
 def _markdown(name: str) -> str:
-    rows = list(
-        next(getattr(module, name) for module in (tables, front_page, scaling, models) if hasattr(module, name))()
-    )
+    rows = list(next(getattr(module, name) for module in _MAKERS if hasattr(module, name))())
     lines = [
         "|" + "".join(f" {cell} |" if cell else " |" for cell in cells)
         for cells in (rows[0], *(row.values() for row in rows))

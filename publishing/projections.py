@@ -33,12 +33,15 @@ class Projected(NamedTuple):
 
 
 def engine_runs() -> dict[str, Record]:
-    """Those on full random rows."""
-    return {
-        name: record
-        for name, record in records_in("*").items()
-        if (record["status"], record["config"]["data"]["path"]) == ("ok", None) and "weights" in record["plan"]
-    }
+    """Those of one process on full random rows, with nothing frozen. The newer families have a table of their own."""
+    newer = records_in("families*")
+    return {name: record for name, record in records_in("*").items() if name not in newer and _is_plain(record)}
+
+
+def _is_plain(record: Record) -> bool:
+    config = parse_config(record["config"])
+    is_special = config.data.path or config.data.lengths == "chat" or config.model.freeze or config.parallel.ranks
+    return record["status"] == "ok" and not is_special and "weights" in record["plan"]
 
 
 def project_engine(record: Record) -> Projected:

@@ -1,6 +1,5 @@
 """Each function makes the table of the same name, as rows that map a heading to a cell."""
 
-import json
 import re
 from collections.abc import Iterator
 from importlib.resources import files
@@ -9,17 +8,12 @@ from typing import Any
 
 import pandas as pd
 
-from megatrain.config import Config, dotted, parse_config
 from megatrain.report.cells import ratio, speed_ups, system_order
 from publishing import projections
 from publishing.records import Record, gpu_of, host_of, precision_of, records_in, runs, steady_seconds
 
 Rows = Iterator[dict[str, str]]
 
-_STORING = (
-    *("system.moments", "system.weights", "system.update_in_backward", "system.disk_dir"),
-    *("optim.name", "optim.clip", "memory.gpu_gb", "memory.host_gb"),
-)
 _ABLATIONS = {
     "none": ("", "everything on"),
     "one_weight_slot": ("weight_slots=1", "no double buffering"),
@@ -73,32 +67,6 @@ def full_depth() -> Rows:
             "Steady step, seconds": f"{steady_seconds(run.record):#.3g}",
             **_memory(run),
         }
-
-
-def fewer_bytes() -> Rows:
-    for record in sorted(records_in("fewer-bytes").values(), key=lambda record: record["parameters"]):
-        config, plan = record["config"], record["plan"]
-        overrides = [f"model={config['model']['name']}"]
-        for key, value in dotted(parse_config(config)).items():
-            if key in _STORING and value != dotted(Config())[key]:
-                overrides.append(f"{key}={value:g}" if isinstance(value, float) else f"{key}={json.dumps(value)}")
-        yield {
-            "`python run.py`": "`" + " ".join(overrides).replace('"', "") + "`",
-            "GPU": gpu_of(record),
-            "Rows": str(config["train"]["batch_size"]),
-            "Timed steps": str(record["timed_steps"]),
-            "Tokens a second": f"{record['tokens_per_second']:,.0f}",
-            "Host GB, and the plan's": f"{record['peak_host_gb']:.1f}, {plan['planned_host_gb']:.1f}",
-            "GPU GB, and the plan's": f"{record['peak_gpu_gb']:.1f}, {plan['planned_device_gb']:.1f}",
-            "Disk GB": f"{plan['planned_disk_gb']:.1f}" if plan["planned_disk_gb"] else "",
-        }
-
-
-def learning_at_120b() -> Rows:
-    for record in (records_in("fewer-bytes") | records_in("adafactor-rate")).values():
-        if record["config"]["model"]["name"] == "120b":
-            losses = {f"Step {step}": f"{loss:.2f}" for step, loss in enumerate(record["losses"], 1)}
-            yield {"`optim.lr`": f"{record['config']['optim']['lr']:g}", **losses}
 
 
 def convergence() -> Rows:

@@ -1,0 +1,121 @@
+"""Tables of single runs that show what the engine can do, each row with the overrides that repeat it."""
+
+import json
+from collections import Counter
+from collections.abc import Iterable
+
+from megatrain.config import Config, dotted, parse_config
+from megatrain.lanes import COMPUTE
+from publishing.records import Record, gpu_of, host_of, records_in
+from publishing.tables import Rows
+
+_OVERRIDES = (
+    *("data.lengths", "train.seq_len", "train.micro_batch_size", "train.loss", "parallel.ranks"),
+    *("system.moments", "system.weights", "system.update_in_backward", "system.disk_dir", "system.fp8"),
+    *("system.offloaded_layers", "optim.name", "optim.clip", "memory.gpu_gb", "memory.host_gb"),
+)
+_PASSES = {
+    "Forward": ("embed", "forward", "forward_offloading_input", "forward_saving"),
+    "Head and loss": ("loss",),
+    "Backward with recomputing": ("backward",),
+    "Backward without": ("backward_from_saved", "embed_backward"),
+}
+
+
+def fewer_bytes() -> Rows:
+    for record in _by_size("fewer-bytes"):
+        disk_gb = record["plan"]["planned_disk_gb"]
+        yield {**_run(record), **_rate(record), **_memory(record), "Disk GB": f"{disk_gb:.1f}" if disk_gb else ""}
+
+
+def learning_at_scale() -> Rows:
+    for record in _by_size("fewer-bytes", "adafactor-rate"):
+        if (config := record["config"])["data"]["path"]:
+            yield {
+                "Model": config["model"]["name"].upper(),
+                "`optim.lr`": f"{config['optim']['lr']:g}",
+                "`optim.schedule`": config["optim"]["schedule"],
+                "Each step's loss": ", ".join(f"{loss:.2f}" for loss in record["losses"]),
+            }
+
+
+def default_speed() -> Rows:
+    for record in _speed_runs():
+        yield {**_run(record), "Host": host_of(record), **_rate(record)}
+
+
+def where_a_step_goes() -> Rows:
+    """Of the last step, since a run of two steps has no other that is timed."""
+    for record in _speed_runs():
+        seconds = Counter[str]()
+        for span in record["timeline"]:
+            if (span["lane"], span["step"]) == (COMPUTE, len(record["losses"])):
+                seconds[span["name"].partition(":")[0]] += span["end"] - span["start"]
+        yield {
+            "Tokens a second, as above": f"{record['tokens_per_second']:,.0f}",
+            **{heading: f"{sum(seconds[name] for name in names):.2f}" for heading, names in _PASSES.items()},
+            "Waiting for transfers": f"{record['transfer_wait_seconds'][-1]:.2f}",
+            "The last update": f"{record['last_update_seconds']:.2f}",
+        }
+
+
+def newer_families() -> Rows:
+    return _with_rates(_by_size("families"))
+
+
+def newer_families_in_24_gb() -> Rows:
+    for record in _by_size("families-24gb"):
+        yield {**_run(record), "`model.layers`": str(record["config"]["model"]["layers"]), **_memory(record)}
+
+
+def one_rank() -> Rows:
+    (joined,) = records_in("ranks").values()
+    alone = next(run for run in _speed_runs() if _overrides(joined).replace(" parallel.ranks=1", "") == _overrides(run))
+    return _with_rates([alone, joined])
+
+
+def fine_tuning_at_7b() -> Rows:
+    return _with_rates(_by_size("fine-tuning-7b"))
+
+
+def _by_size(*folders: str) -> list[Record]:
+    found = (record for folder in folders for record in records_in(folder).values())
+    return sorted(found, key=lambda record: record["parameters"])
+
+
+def _speed_runs() -> list[Record]:
+    def order(record: Record) -> tuple[bool, bool, int]:
+        config = record["config"]
+        return config["data"]["lengths"] == "chat", config["system"]["fp8"], config["train"]["batch_size"]
+
+    return sorted(_by_size("speed"), key=order)
+
+
+def _with_rates(records: Iterable[Record]) -> Rows:
+    return ({**_run(record), **_rate(record), **_memory(record)} for record in records)
+
+
+def _overrides(record: Record) -> str:
+    config = parse_config(record["config"])
+    given, defaults = dotted(config), dotted(Config()) | {"train.seq_len": 1024}
+    words = [f"model={config.model.name}"]
+    for key in (key for key in _OVERRIDES if given[key] != defaults[key]):
+        words.append(f"{key}={given[key]:g}" if isinstance(given[key], float) else f"{key}={json.dumps(given[key])}")
+    return " ".join(words).replace('"', "") + " model.freeze=..." * bool(config.model.freeze)
+
+
+def _run(record: Record) -> dict[str, str]:
+    rows = record["config"]["train"]["batch_size"]
+    return {"`python run.py`": f"`{_overrides(record)}`", "GPU": gpu_of(record), "Rows": str(rows)}
+
+
+def _rate(record: Record) -> dict[str, str]:
+    return {"Timed steps": str(record["timed_steps"]), "Tokens a second": f"{record['tokens_per_second']:,.0f}"}
+
+
+def _memory(record: Record) -> dict[str, str]:
+    plan = record["plan"]
+    return {
+        "Host GB, and the plan's": f"{record['peak_host_gb']:.1f}, {plan['planned_host_gb']:.1f}",
+        "GPU GB, and the plan's": f"{record['peak_gpu_gb']:.1f}, {plan['planned_device_gb']:.1f}",
+    }
