@@ -30,8 +30,9 @@ class AppliedGradients(Gradients):
         ranks: Ranks,
         optimizer: Optimizer,
         on_device: DeviceUpdate | None,
+        compiled: bool = False,
     ) -> None:
-        super().__init__(0 if on_device else slots, states, streams, ranks)
+        super().__init__(0 if on_device else slots, states, streams, ranks, compiled)
         self._optimizer = optimizer
         self._on_device = on_device
         self._earlier: dict[Unit, Tensor] = {}  # a tied unit's gradient from the head, until the embedding adds its own

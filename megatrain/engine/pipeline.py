@@ -32,10 +32,7 @@ class Pipeline:
         self.disk = disk = Disk(settings.disk_dir) if settings.disk_dir and plan.disk_bytes else None
         self.states = states = build_states(decoder, source, work, plan.policy, device, disk, rule.statistics, ranks)
         self.streams = streams = Streams(device, has_disk=disk is not None)
-        # One core stays free to feed the GPU. The threads of the GPU's share need their own, or they hold that one up.
-        cores = usable_cores() // len(ranks.neighbours)
-        spared = max(device.type == "cuda", min(1 + STAGING_BUFFERS, cores // 4) * plan.shares_update)
-        self.threads = threads = max(1, cores - spared)
+        self.threads = threads = update_threads(usable_cores() // len(ranks.neighbours), device, plan.shares_update)
         self.optimizer = optimizer = Optimizer(
             states, rule, settings, threads, streams.timeline, device if plan.shares_update else None
         )
@@ -44,12 +41,10 @@ class Pipeline:
         self.prefetcher = Prefetcher(settings.weight_slots, states, optimizer, streams, cached, ranks)
         self._on_device = DeviceUpdate(states, optimizer, self.prefetcher, streams) if rule.whole_tensors else None
         self.gradients = (
-            AppliedGradients(settings.gradient_slots, states, streams, ranks, optimizer, self._on_device)
+            AppliedGradients(settings.gradient_slots, states, streams, ranks, optimizer, self._on_device, plan.compiled)
             if settings.update_in_backward
-            else Gradients(settings.gradient_slots, states, streams, ranks)
+            else Gradients(settings.gradient_slots, states, streams, ranks, plan.compiled)
         )
-        if plan.compiled and device.type == "cuda":
-            self.gradients.use_triton()
         self.offloaded = OffloadedInputs(plan.offloaded_bytes // decoder.dtype.itemsize, decoder.dtype, streams)
 
     def apply_stored_gradients(self, lr: float, grad_norm: float) -> None:
@@ -92,3 +87,9 @@ class Pipeline:
             self.disk.close()
         self.states.clear()
         del self.optimizer, self.prefetcher, self.gradients, self.offloaded, self._on_device
+
+
+def update_threads(cores: int, device: torch.device, shares_update: bool) -> int:
+    """One core stays free to feed a GPU. The threads of its share get their own too, up to a quarter of the cores."""
+    spared = min(1 + STAGING_BUFFERS, cores // 4) if shares_update else 0
+    return max(1, cores - max(spared, device.type == "cuda"))

@@ -143,7 +143,7 @@ def device_bytes(work: Workload, policy: Policy) -> int:
         )
     logit_bytes = 2 * element if work.compiled else 2 * element + 8
     in_head = policy.loss_slice * size.vocabulary * logit_bytes + 2 * micro_tokens * hidden
-    # Summed directly, the head's gradient takes no room. Beside a tied head, the allocator still reserves a little more.
+    # Summed directly, the head's gradient takes no room. Beside a tied head, a little more is still reserved.
     is_direct = size.direct_head and work.has_gpu
     in_head += min(element * head, 0 if size.head else _TIED_HEAD_BYTES) if is_direct else element * head
     working = max(in_layer, in_head, element * trained.embedding)  # the last is the embedding's gradient

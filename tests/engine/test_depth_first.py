@@ -17,6 +17,7 @@ from tests.reference import ROWS, WIDTH, cpu_engine, small_config, uneven_batch,
     tied=st.booleans(),
     resident=st.integers(0, 7),
     cached=st.integers(0, 5),
+    offloaded=st.integers(0, 4),
     depth_first_size=st.integers(2, 4),
     choices=st.fixed_dictionaries(
         {
@@ -27,7 +28,9 @@ from tests.reference import ROWS, WIDTH, cpu_engine, small_config, uneven_batch,
         }
     ),
 )
-def test_depth_first_groups_give_the_same_bits_as_none(tied, resident, cached, depth_first_size, choices):
+def test_depth_first_groups_give_the_same_bits_as_none(tied, resident, cached, offloaded, depth_first_size, choices):
+    choices["offloaded_layers"] = min(offloaded, 5 - choices["uncheckpointed_layers"])
+
     def trained(depth_first_size):
         config = small_config(tie_word_embeddings=tied, attention_dropout=0 if choices["pack"] else 0.2)
         with cpu_engine(

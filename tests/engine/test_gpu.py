@@ -144,6 +144,20 @@ def test_the_delays_would_expose_a_missing_wait(monkeypatch, stream):
     assert not torch.equal(state_after_training({"checkpoint_interval": 1}, False), undisturbed)
 
 
+@pytest.mark.parametrize(
+    ("shape", "transposed"), [((3,), False), ((4096,), False), ((70, 99), False), ((70, 99), True)]
+)
+def test_the_kernel_that_adds_a_gradient_gives_pytorchs_bits(shape, transposed):
+    from megatrain.engine.transfer.sum_gpu import add_into
+
+    gradient = torch.randn(shape, device="cuda", dtype=torch.bfloat16)
+    gradient = gradient.T if transposed else gradient
+    total = torch.randn(gradient.shape, device="cuda")
+    expected = total + gradient
+    add_into(total, gradient)
+    assert torch.equal(total, expected)
+
+
 def test_host_state_is_pinned_where_it_lies():
     with Engine(small_config(), Settings(batch_size=2, seq_len=8, placement="host")) as engine:
         assert all(state.weights.is_pinned() and state.gradient.is_pinned() for state in engine._states.values())

@@ -107,6 +107,15 @@ def test_depth_first_groups_keep_more_layers_but_only_beside_resident_state():
     assert by_hand.depth_first_size == 48
 
 
+def test_checkpoints_are_offloaded_to_make_room_for_cached_layers_unless_that_is_turned_off():
+    planned, without = (
+        make_plan(decoder("7b").size(), replace(REFERENCE, offloaded_layers=layers), H100).policy
+        for layers in (None, 0)
+    )
+    assert planned.cached_layers == planned.uncheckpointed_layers > without.uncheckpointed_layers
+    assert 0 == without.offloaded_layers < planned.offloaded_layers <= 28 - planned.uncheckpointed_layers
+
+
 def test_depth_first_groups_do_not_repay_the_forward_pass_that_a_router_loss_would_add():
     size = replace(decoder("3b").size(), router_loss=True)
     assert make_plan(size, REFERENCE, H100).policy.depth_first_size == 0

@@ -37,10 +37,18 @@ def ignore(gradients: Sequence[Tensor | Product | None]) -> None:
     """The `Add` of a forward pass."""
 
 
+def _fastest_add(has_triton: bool) -> Callable[[Tensor, Tensor], object]:
+    if not has_triton:
+        return Tensor.add_
+    from megatrain.engine.transfer.sum_gpu import add_into
+
+    return add_into
+
+
 class Gradients:
     """A unit may get several contributions in a step: one from each accumulation step, and two if it is tied."""
 
-    def __init__(self, slots: int, states: States, streams: Streams, ranks: Ranks) -> None:
+    def __init__(self, slots: int, states: States, streams: Streams, ranks: Ranks, compiled: bool = False) -> None:
         self.has_updated = False  # whether this step's backward pass has changed any weight
         self._states = states
         self._streams = streams
@@ -54,12 +62,7 @@ class Gradients:
         self._due: Counter[Unit] = Counter()
         self._stored: dict[Unit, Event] = {}  # units with a contribution in this step, and when it reaches the host
         self._unfinished: dict[Unit, Tensor] = {}  # sums that wait for the next depth-first group
-        self._add_into: Callable[[Tensor, Tensor], object] = Tensor.add_
-
-    def use_triton(self) -> None:
-        from megatrain.engine.transfer.sum_gpu import add_into
-
-        self._add_into = add_into
+        self._add_into = _fastest_add(compiled and streams.device.type == "cuda")
 
     def reset(self) -> None:
         """No stream may have work left."""

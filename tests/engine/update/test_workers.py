@@ -4,9 +4,12 @@ import gc
 import threading
 from collections import Counter
 
+import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from megatrain.engine.pipeline import update_threads
 from megatrain.engine.update import adamw_cpu, optimizer
 from megatrain.engine.update.workers import Task, Workers
 from tests.reference import cpu_engine, small_config, uneven_batch
@@ -79,6 +82,20 @@ def test_a_pause_lasts_while_the_caller_is_queueing(monkeypatch):
         workers.submit(second)
     assert second.done.wait(60)
     workers.close()
+
+
+@pytest.mark.parametrize(
+    ("cores", "device", "shares", "threads"),
+    [
+        (16, "cpu", False, 16),
+        (16, "cuda", False, 15),
+        (16, "cuda", True, 12),
+        (8, "cuda", True, 6),
+        (1, "cuda", True, 1),
+    ],
+)
+def test_the_update_leaves_cores_to_the_threads_that_drive_the_gpu(cores, device, shares, threads):
+    assert update_threads(cores, torch.device(device), shares) == threads
 
 
 @given(st.integers(1, 4), st.integers(0, 3), st.lists(st.tuples(st.integers(0, 2), st.integers(1, 30), st.booleans())))
