@@ -13,7 +13,7 @@ from megatrain.planning.workload import (
     Workload,
 )
 
-_TIED_HEAD_BYTES = 400_000_000
+_TIED_HEAD_BYTES = 400_000_000  # that the allocator reserves beside a tied head, beyond its tensors
 
 
 def input_bytes(work: Workload, policy: Policy) -> int:
@@ -143,9 +143,10 @@ def device_bytes(work: Workload, policy: Policy) -> int:
         )
     logit_bytes = 2 * element if work.compiled else 2 * element + 8
     in_head = policy.loss_slice * size.vocabulary * logit_bytes + 2 * micro_tokens * hidden
-    # Summed directly, the head's gradient takes no room. Beside a tied head, a little more is still reserved.
-    is_direct = size.direct_head and work.has_gpu
-    in_head += min(element * head, 0 if size.head else _TIED_HEAD_BYTES) if is_direct else element * head
+    if not (size.direct_head and work.has_gpu):  # summed directly, the head's gradient takes no room
+        in_head += element * head
+    elif not size.head:
+        in_head += min(element * head, _TIED_HEAD_BYTES)
     working = max(in_layer, in_head, element * trained.embedding)  # the last is the embedding's gradient
     if work.layout.whole_tensors:  # about five fp32 temporaries
         working = max(working, 20 * min(WHOLE_TENSOR_BLOCK, size.streamed(0)[1]))

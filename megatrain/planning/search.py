@@ -193,9 +193,10 @@ class Search:
     def _caching(self, policy: Policy) -> Iterator[Policy]:
         """Depth-first order with the weights kept on the GPU. A large step needs less memory in it than without."""
         rows = self._depth_first_size(policy)
-        if not (rows and self.work.has_gpu and choices.may_save_activations(self._settings, policy)):
+        by_hand = self._settings.offloaded_layers
+        if by_hand or not (rows and self.work.has_gpu and choices.may_save_activations(self._settings, policy)):
             return
-        for offloading in {None: [False, True], 0: [False]}.get(self._settings.offloaded_layers, []):
+        for offloading in (False, True) if by_hand is None else (False,):
             caching = self._saving_most(replace(policy, offloaded_layers=0), rows, cached=True, offloading=offloading)
             if caching.cached_layers:
                 yield caching

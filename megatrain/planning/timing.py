@@ -10,7 +10,7 @@ from megatrain.planning.workload import Workload
 
 _WHOLE_TENSOR_TRAFFIC = 24  # bytes of GPU memory that Adafactor moves for a parameter
 _FP8_TIME = 0.61  # of a dense layer's products and casts, against bf16
-_FP8_TRAFFIC = 32  # each micro-batch casts the weights again, which takes as long as moving these bytes for each
+_FP8_TRAFFIC = 32  # bytes a weight. Moving them takes as long as each micro-batch's casts of the weights
 
 
 @dataclass(frozen=True)
