@@ -1,19 +1,20 @@
 """Runs a rule that needs whole tensors. It runs on the compute device, and the new weights come down afterwards."""
 
-from contextlib import nullcontext
+from collections.abc import Sequence
+from contextlib import ExitStack, nullcontext
 
-import torch
 from torch import Tensor
 
-from megatrain.engine.state.model_state import States, largest_gradient
+from megatrain.engine.state.model_state import States
 from megatrain.engine.state.unit_state import UnitState
 from megatrain.engine.transfer.gradients import Gradients
 from megatrain.engine.transfer.prefetch import Prefetcher
-from megatrain.engine.transfer.slots import make_slots
+from megatrain.engine.transfer.remainders import Remainders
 from megatrain.engine.transfer.streams import Streams
 from megatrain.engine.update.optimizer import Optimizer
 from megatrain.lanes import COMPUTE
 from megatrain.model.units import Unit
+from megatrain.planning.workload import DISK_SLOTS
 
 
 class DeviceUpdate:
@@ -22,32 +23,36 @@ class DeviceUpdate:
         self._optimizer = optimizer
         self._prefetcher = prefetcher
         self._streams = streams
-        has_remainder = "remainder" in next(iter(states.values())).arrays
-        self._slots = make_slots(int(has_remainder), largest_gradient(states), torch.int16, streams)
+        streamed = {unit: state for unit, state in states.items() if "remainder" in state.arrays and not state.resident}
+        self._remainders = {
+            on_disk: Remainders(slots, {u: s for u, s in streamed.items() if s.on_disk == on_disk}, streams)
+            for on_disk, slots in ((False, 1), (True, DISK_SLOTS))
+            if streamed
+        }
+
+    def expect(self, order: Sequence[Unit]) -> None:
+        """The order in which `apply` will be called."""
+        for remainders in self._remainders.values():
+            remainders.expect(order)
 
     def apply(self, unit: Unit, gradient: Tensor) -> None:
         """The unit must be bound, and the optimizer's step begun."""
-        state, streams = self._states[unit], self._streams
+        state = self._states[unit]
         arrays = {**state.arrays, "gradient": gradient}
-        slots, name = [] if state.resident else self._slots, f"remainder of {unit.name}"
-        if not state.resident:
-            arrays["weights"] = self._prefetcher.for_writing()
-        for slot in slots:
-            slot.take()
-            slot.upload(state.arrays["remainder"], name=name)
-            arrays["remainder"] = slot.for_compute(unit.trained_size)
-        on_device = UnitState(state.layout, arrays, resident=True, frozen_size=state.frozen_size)
-        on_device.statistics = state.statistics
-        self._optimizer.apply_to_tensors(unit, on_device)
-        for slot in slots:
-            slot.release(
-                streams.download(state.arrays["remainder"], arrays["remainder"], streams.computed(), name=name)
-            )
+        with ExitStack() as stack:
+            if not state.resident:
+                arrays["weights"] = self._prefetcher.for_writing()
+                if self._remainders:
+                    arrays["remainder"] = stack.enter_context(self._remainders[state.on_disk].for_writing(unit))
+            on_device = UnitState(state.layout, arrays, resident=True, frozen_size=state.frozen_size)
+            on_device.statistics = state.statistics
+            self._optimizer.apply_to_tensors(unit, on_device)
 
     def apply_stored(self, gradients: Gradients) -> None:
         """After backward, stream every unit through the device once more, with its stored gradient."""
         training = {unit: state for unit, state in self._states.items() if unit.trained}
         self._prefetcher.expect(list(training))
+        self.expect(list(training))
         for unit, state in training.items():
             fetching = nullcontext(state.gradient) if state.resident else gradients.fetched(unit)
             with (
@@ -60,5 +65,5 @@ class DeviceUpdate:
                 state.gradient = None
 
     def reset(self) -> None:
-        for slot in self._slots:
-            slot.reset()
+        for remainders in self._remainders.values():
+            remainders.reset()

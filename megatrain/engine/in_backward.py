@@ -2,7 +2,7 @@
 
 import math
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from torch import Tensor
@@ -41,6 +41,11 @@ class AppliedGradients(Gradients):
         for _ in range(GRADIENT_BUFFERS if size and not on_device else 0):
             buffer = allocate_host(size * self._dtype.itemsize, pinned=streams.device.type == "cuda")
             self._buffers.append((buffer.view(self._dtype), None))
+
+    def expect(self, contributions: Sequence[Unit]) -> None:
+        super().expect(contributions)
+        if self._on_device:  # a tied unit is updated at its last contribution
+            self._on_device.expect(list(dict.fromkeys(reversed(contributions)))[::-1])
 
     def reset(self) -> None:
         super().reset()

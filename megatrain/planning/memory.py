@@ -5,6 +5,7 @@ import math
 from megatrain.planning.plan import Policy
 from megatrain.planning.workload import (
     DISK_CHUNK,
+    DISK_SLOTS,
     DISK_THREADS,
     GRADIENT_BUFFERS,
     STAGING_BUFFERS,
@@ -97,7 +98,9 @@ def _buffer_bytes(work: Workload, policy: Policy) -> float:
     if settings.ranks:  # a second sum is being reduced, and each has its own part beside it
         buffers += 4 * size.trained.streamed(0)[1] * (1 + 2 / work.ranks)
     if layout.whole_tensors:
-        buffers += layout.update_only_bytes * gradient + 4 * work.size.factors
+        on_disk = size.trained.streamed(size.units - policy.optimizer_on_disk)[1]
+        on_host = gradient * (policy.resident_units + policy.optimizer_on_disk < size.units)
+        buffers += layout.update_only_bytes * (on_host + DISK_SLOTS * on_disk) + 4 * size.factors
     if work.shares_update and streamed:
         buffers += STAGING_BUFFERS * UPDATE_CHUNK * (layout.state_bytes + element)
     return buffers + 4 * work.size.streamed(0)[1]  # loading takes that much even for a frozen unit
@@ -150,5 +153,7 @@ def device_bytes(work: Workload, policy: Policy) -> int:
     working = max(in_layer, in_head, element * trained.embedding)  # the last is the embedding's gradient
     if work.layout.whole_tensors:  # about five fp32 temporaries
         working = max(working, 20 * min(WHOLE_TENSOR_BLOCK, size.streamed(0)[1]))
-    tensors = resident_bytes(work, policy.resident_units) + _buffer_bytes(work, policy) + carried + held + working
-    return int(1.04 * tensors + (0.3e9 if work.has_gpu else 0))  # the allocator's rounding, and libraries' workspaces
+    # The allocator's rounding spares the resident state, which lies in a few large blocks.
+    tensors = 1.04 * (_buffer_bytes(work, policy) + carried + held + working)
+    workspaces = 0.3e9 if work.has_gpu else 0
+    return int(resident_bytes(work, policy.resident_units) + tensors + workspaces)

@@ -13,6 +13,7 @@ STAGING_BUFFERS = 3  # for the GPU's share of the update: one uploading, one dow
 GRADIENT_BUFFERS = 2  # on the host, for an update in backward: one being filled and one being read
 WHOLE_TENSOR_BLOCK = 2**25  # elements that a whole-tensor rule works on at once
 DISK_CHUNK = 2**21  # elements read or written at once
+DISK_SLOTS = 2  # for remainders from the disk, which works on one while the other awaits its update
 DISK_THREADS = 4  # fewer leave a solid-state disk idle
 
 _LARGE_LAYER = 2_000_000  # parameters; below this, launching kernels takes longer than running them
@@ -65,6 +66,11 @@ class Workload:
         if self.layout.whole_tensors:  # it does all of the update
             return False
         return self._is_large if self.settings.share_update is None else self.settings.share_update
+
+    @cached_property
+    def reads_ahead(self) -> bool:
+        """Whether the disk's part of the update can hide behind the whole backward pass."""
+        return self.layout.whole_tensors and not self.layout.stores_gradient
 
     @cached_property
     def folded_away(self) -> int:

@@ -6,12 +6,12 @@ from collections.abc import Callable
 import torch
 
 from megatrain.engine.state.disk import Disk
+from megatrain.engine.state.places import places
 from megatrain.engine.state.shard import Shard
 from megatrain.engine.state.unit_state import UnitState
 from megatrain.model.decoder import Decoder
 from megatrain.model.units import Unit
 from megatrain.model.weights import Weights
-from megatrain.planning.layout import STREAMED, UPDATE_ONLY
 from megatrain.planning.plan import Policy
 from megatrain.planning.workload import Workload
 from megatrain.ranks import Ranks
@@ -30,13 +30,12 @@ def build_states(
     statistics: Statistics,
     ranks: Ranks,
 ) -> States:
-    by_residence = decoder.by_residence
-    resident, last_first, fold = by_residence[: policy.resident_units], by_residence[::-1], work.settings.fold
+    placed, fold = places(decoder, work, policy), work.settings.fold
     scratch = torch.empty(max(unit.size for unit in decoder.units), dtype=torch.float32, device=device)
     states: States = {}
     alike: dict[int, list[Unit]] = defaultdict(list)  # layers by their size
     # Reading a unit's weights takes host memory too, so the units that will fill that memory come last.
-    for unit in sorted(decoder.units, key=lambda unit: unit not in resident + last_first[: policy.optimizer_on_disk]):
+    for unit in sorted(decoder.units, key=lambda unit: not any(placed[unit])):
         if fold and unit in decoder.layers:
             alike[unit.size].append(unit)
             if len(alike[unit.size]) > fold:
@@ -44,10 +43,9 @@ def build_states(
                 continue
         master = scratch[: unit.size].zero_()
         source.fill(unit, master)
-        place = last_first.index(unit)
-        on_disk = UPDATE_ONLY * (place < policy.optimizer_on_disk) + STREAMED * (place < policy.weights_on_disk)
+        resident, on_disk = placed[unit]
         shard, size = Shard.of(unit, ranks), unit.size // ranks.count
-        state = UnitState.allocate(size, work.layout, device, unit in resident, disk, on_disk, len(shard.frozen))
+        state = UnitState.allocate(size, work.layout, device, resident, disk, on_disk, len(shard.frozen))
         states[unit], state.shard = state, shard
         for whole, own in shard.stretches():
             state.set_master(master[whole], own.start)

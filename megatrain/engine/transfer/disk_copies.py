@@ -13,7 +13,7 @@ from megatrain.engine.state.host_memory import allocate_host
 from megatrain.engine.state.unit_state import chunks
 from megatrain.planning.workload import DISK_CHUNK, DISK_THREADS
 
-CHUNK = DISK_CHUNK
+BUFFER_BYTES = 4 * DISK_CHUNK
 
 
 class Pending:
@@ -26,6 +26,7 @@ class Pending:
         futures.wait(self._jobs)
         for job in self._jobs:
             job.result()
+        self._jobs = []  # every job of a later copy asks again
 
 
 class DiskCopies:
@@ -35,13 +36,12 @@ class DiskCopies:
         self._jobs: list[futures.Future[None]] = []
         self._free: SimpleQueue[tuple[Tensor, torch.cuda.Stream | None]] = SimpleQueue()
         for _ in range(DISK_THREADS):
-            self._free.put((allocate_host(4 * CHUNK, is_cuda), torch.cuda.Stream(device) if is_cuda else None))
+            self._free.put((allocate_host(BUFFER_BYTES, is_cuda), torch.cuda.Stream(device) if is_cuda else None))
 
     def copy(self, array: DiskArray, tensor: Tensor, after: tuple[Any, ...], to_disk: bool) -> Pending:
         """Jobs start in order, so one that waits for an earlier copy never holds that copy up."""
-        jobs = [
-            self._pool.submit(self._job, array, tensor, part, after, to_disk) for part in chunks(0, len(array), CHUNK)
-        ]
+        parts = chunks(0, len(array), BUFFER_BYTES // array.dtype.itemsize)
+        jobs = [self._pool.submit(self._job, array, tensor, part, after, to_disk) for part in parts]
         self._jobs += jobs
         return Pending(jobs)
 
