@@ -4,6 +4,7 @@ import math
 
 from megatrain.planning.plan import Policy
 from megatrain.planning.workload import (
+    DISK_BUFFER_BYTES,
     DISK_CHUNK,
     DISK_SLOTS,
     DISK_THREADS,
@@ -78,7 +79,7 @@ def host_bytes(work: Workload, policy: Policy) -> int:
     if not layout.stores_gradient and not layout.whole_tensors:
         buffers += GRADIENT_BUFFERS * element * largest
     if policy.optimizer_on_disk:
-        buffers += DISK_THREADS * (min(DISK_CHUNK, largest) * (layout.state_bytes + element) + 4 * DISK_CHUNK)
+        buffers += DISK_THREADS * (min(DISK_CHUNK, largest) * (layout.state_bytes + element) + DISK_BUFFER_BYTES)
     return int(process_bytes(work.has_gpu) + buffers + state + offloaded_bytes(work, policy))
 
 

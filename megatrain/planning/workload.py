@@ -14,7 +14,8 @@ GRADIENT_BUFFERS = 2  # on the host, for an update in backward: one being filled
 WHOLE_TENSOR_BLOCK = 2**25  # elements that a whole-tensor rule works on at once
 DISK_CHUNK = 2**21  # elements read or written at once
 DISK_SLOTS = 2  # for remainders from the disk, which works on one while the other awaits its update
-DISK_THREADS = 4  # fewer leave a solid-state disk idle
+DISK_THREADS = 8  # fewer leave a solid-state disk idle
+DISK_BUFFER_BYTES = 2**25  # copied between the disk and the compute device at once
 
 _LARGE_LAYER = 2_000_000  # parameters; below this, launching kernels takes longer than running them
 

@@ -11,9 +11,7 @@ from torch import Tensor
 from megatrain.engine.state.disk import DiskArray
 from megatrain.engine.state.host_memory import allocate_host
 from megatrain.engine.state.unit_state import chunks
-from megatrain.planning.workload import DISK_CHUNK, DISK_THREADS
-
-BUFFER_BYTES = 4 * DISK_CHUNK
+from megatrain.planning.workload import DISK_BUFFER_BYTES, DISK_THREADS
 
 
 class Pending:
@@ -36,11 +34,11 @@ class DiskCopies:
         self._jobs: list[futures.Future[None]] = []
         self._free: SimpleQueue[tuple[Tensor, torch.cuda.Stream | None]] = SimpleQueue()
         for _ in range(DISK_THREADS):
-            self._free.put((allocate_host(BUFFER_BYTES, is_cuda), torch.cuda.Stream(device) if is_cuda else None))
+            self._free.put((allocate_host(DISK_BUFFER_BYTES, is_cuda), torch.cuda.Stream(device) if is_cuda else None))
 
     def copy(self, array: DiskArray, tensor: Tensor, after: tuple[Any, ...], to_disk: bool) -> Pending:
         """Jobs start in order, so one that waits for an earlier copy never holds that copy up."""
-        parts = chunks(0, len(array), BUFFER_BYTES // array.dtype.itemsize)
+        parts = chunks(0, len(array), DISK_BUFFER_BYTES // array.dtype.itemsize)
         jobs = [self._pool.submit(self._job, array, tensor, part, after, to_disk) for part in parts]
         self._jobs += jobs
         return Pending(jobs)
