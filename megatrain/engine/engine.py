@@ -85,6 +85,8 @@ class Engine:
         if slow_path := decoder.structure.kernels.slow_path(device, dtype):
             warnings.warn(slow_path, SpeedWarning, stacklevel=2)
         group_experts(decoder.model)
+        if decoder.embedding.table:  # a micro-batch then adds only its tokens' rows to the sum
+            decoder.model.get_input_embeddings().sparse = True
         if settings.fp8:
             fp8_products.convert(decoder)
         router_loss = None

@@ -34,6 +34,7 @@ class Search:
         self.work = work
         self._settings = settings = work.settings
         self._most_tokens = 32768 if work.has_gpu else 4096  # more at once is no faster
+        self._most_targets = 8192 if work.has_gpu else 512
         self._host_budget = _budget(resources.host_bytes, settings.host_gb) / resources.ranks
         self._device_budget = _budget(None if gpu_bytes is None else int(gpu_bytes - KERNEL_BYTES), settings.gpu_gb)
         self._disk_budget = (
@@ -46,7 +47,7 @@ class Search:
         if not fitting:
             return None
         fitting += filter(self.fits, itertools.chain.from_iterable(map(self._caching, policies)))
-        return self.plan_of(min(fitting, key=self._rank))
+        return self.plan_of(self._with_larger_loss_slice(min(fitting, key=self._rank)))
 
     def more_cautious(self, plan: Plan) -> Plan | None:
         """For a plan that ran out of memory: one that needs clearly less of the device, with the state where it is."""
@@ -86,7 +87,7 @@ class Search:
         for slice_tokens in self._slices():
             for micro, accumulated in self._batch_splits(one_row=bool(slice_tokens)):
                 tokens = slice_tokens or micro * settings.seq_len
-                loss_slice = min(max(tokens // 2, 64), 8192 if work.has_gpu else 512)
+                loss_slice = min(max(tokens // 2, 64), self._most_targets)
                 policy = Policy(0, micro, accumulated, 1, saving, loss_slice, slice_tokens=slice_tokens)
                 if saving:
                     selective = choices.selective_options(work, policy)[0]
@@ -122,6 +123,11 @@ class Search:
         on_disk = f" That is with up to {_gb(self._disk_budget)} on disk." if self._settings.disk_dir else ""
         needer = "each rank" if self.work.ranks > 1 else "it"
         return f"The model does not fit: {needer} needs {needed}, but the budget is {present}.{on_disk}"
+
+    def _with_larger_loss_slice(self, policy: Policy) -> Policy:
+        """Each slice reads and writes the head's whole gradient sum, so memory that is left goes to fewer slices."""
+        larger = replace(policy, loss_slice=min(2 * policy.loss_slice, self._most_targets))
+        return larger if self.work.has_gpu and self.fits(larger) else policy
 
     def _rank(self, policy: Policy) -> tuple[bool, bool, float]:
         return *choices.last_resorts(policy), self._seconds(policy)

@@ -9,7 +9,6 @@ from megatrain.planning.plan import Policy
 from megatrain.planning.workload import Workload
 
 _WHOLE_TENSOR_TRAFFIC = 24  # bytes of GPU memory that Adafactor moves for a parameter
-_DISK_OVERLAP = 0.9  # of the shorter of a backward pass and the disk's work beside it
 _FP8_TIME = 0.61  # of a dense layer's products and casts, against bf16
 _FP8_TRAFFIC = 32  # bytes a weight. Moving them takes as long as each micro-batch's casts of the weights
 
@@ -90,7 +89,7 @@ def step_time(work: Workload, policy: Policy, rates: Rates, deferred: float = 0)
         kernels = _WHOLE_TENSOR_TRAFFIC * size.trained.streamed(0)[0] / rates.memory_bytes
         moved = layout.update_only_bytes * updated / rates.link_bytes + 2 * weights * layout.stores_gradient
         disk_update -= 2 * disk_pass * (not layout.stores_gradient)  # backward has the weights anyway
-        hidden = _DISK_OVERLAP * min(backward, disk_update) * (work.reads_ahead and not policy.weights_on_disk)
+        hidden = min(backward, disk_update) * (work.reads_ahead and not policy.weights_on_disk)
         step, arithmetic, update = forward + backward + kernels + moved + disk_update - hidden, arithmetic + kernels, 0
     elif settings.update_in_backward:  # the units on disk come first, so backward hides little of their update
         step = forward + max(backward, updated / rates.updates) + disk_update
@@ -161,7 +160,7 @@ def _depth_first_wait(work: Workload, policy: Policy, rates: Rates, layer_second
 
 def relative_seconds(work: Workload, policy: Policy) -> float:
     """Ranks policies. It assumes a slow host and slow links, since that errs at the lower cost."""
-    updates = 3.3e9 if work.shares_update else 2.3e9
+    updates = 4.3e9 if work.shares_update else 2.3e9
     rates = Rates(link_bytes=3e10, updates=updates, peer_bytes=2e10) if work.has_gpu else Rates(1e11, 1e10, 3e8, 2e10)
     times = step_time(work, policy, rates)
     unhidden = 0.1 * (times.update + offloaded_bytes(work, policy) / rates.link_bytes)  # neither hides entirely

@@ -90,7 +90,7 @@ def test_spare_memory_is_spent_on_recomputing_less():
     assert make_plan(decoder("7b").size(), settings, H200).policy.uncheckpointed_layers == 28
 
 
-def test_depth_first_groups_keep_more_layers_but_only_beside_resident_state():
+def test_depth_first_groups_keep_more_layers_but_only_with_weights_on_the_gpu():
     size = decoder("3b").size()
     planned, whole, on_host, by_hand = (
         make_plan(size, replace(REFERENCE, **changes), H100).policy
@@ -103,7 +103,8 @@ def test_depth_first_groups_keep_more_layers_but_only_beside_resident_state():
     )
     assert (planned.uncheckpointed_layers, planned.depth_first_size) == (36, planned.micro_batch_size)
     assert whole.uncheckpointed_layers < 12
-    assert (whole.depth_first_size, on_host.depth_first_size) == (0, 0)
+    assert whole.depth_first_size == 0
+    assert on_host.cached_layers == on_host.uncheckpointed_layers > whole.uncheckpointed_layers
     assert by_hand.depth_first_size == 48
 
 

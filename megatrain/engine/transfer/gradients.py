@@ -95,6 +95,8 @@ class Gradients:
             for view, gradient in zip(views, gradients, strict=True):
                 if isinstance(gradient, Product):
                     gradient.add_to(view)
+                elif gradient is not None and gradient.is_sparse:
+                    view.add_(gradient.float().coalesce())  # a row that came twice would be added in any order
                 elif gradient is not None:
                     self._add_into(view, gradient)
 
