@@ -6,7 +6,15 @@ import numpy as np
 
 from megatrain.engine.state.unit_state import UnitState
 from megatrain.engine.update import int8
-from megatrain.engine.update.cpu_parts import as_bits, as_float, kernel, mixed, prefetch, weight_format
+from megatrain.engine.update.cpu_parts import (
+    as_bits,
+    as_float,
+    kernel,
+    mixed,
+    prefetch,
+    use_widest_vectors,
+    weight_format,
+)
 from megatrain.engine.update.int8 import GROUP, LOWEST_BASE, MEAN_CODES, SHIFT, SIGN, VARIANCE_CODES
 from megatrain.engine.update.rule import Rows
 
@@ -72,7 +80,7 @@ def _in_rows(weight_format: Any, rows: Any, arrays: Any, factors: Any, first: An
             prefetch(variance, start + _AHEAD, _BLOCK)
             for offset in range(min(_BLOCK, end - start)):
                 # An unsigned index needs no test for counting from the end, which would stop the vectoriser.
-                i, noise = np.uint64(start + offset), mixed(np.uint32(first + start + offset))
+                i, noise = np.uint64(start + offset), mixed(first + start, offset)
                 mean[i], variance[i] = weight_format(
                     _adamw, weights, remainder, gradient, i, mean[i], variance[i], factors, noise
                 )
@@ -81,6 +89,7 @@ def _in_rows(weight_format: Any, rows: Any, arrays: Any, factors: Any, first: An
 @kernel
 def _in_groups(weight_format: Any, rows: Any, arrays: Any, factors: Any, first: Any) -> None:
     """For int8 moments. Rows must be whole groups."""
+    use_widest_vectors()
     weights, remainder, gradient, mean_codes, variance_codes, mean_bases, variance_bases = arrays
     means, variances = np.empty(GROUP, np.int32), np.empty(GROUP, np.int32)  # levels, and in the lowest bit a sign
     groups = weights.size // rows.size // GROUP
@@ -96,7 +105,7 @@ def _in_groups(weight_format: Any, rows: Any, arrays: Any, factors: Any, first: 
             mean_top: Any = np.int32(0)
             variance_top: Any = np.int32(0)
             for offset in range(GROUP):
-                i, noise = np.uint64(start + offset), mixed(np.uint32(first + start + offset))
+                i, noise = np.uint64(start + offset), mixed(first + start, offset)
                 code = np.int32(mean_codes[i])
                 mean = as_float(_decoded(np.int32(code & MEAN_CODES), mean_base) | np.int32(code >> 7 << 31))
                 variance = as_float(_decoded(np.int32(variance_codes[i]), variance_base))

@@ -33,6 +33,16 @@ def prefetch(_: Any, array: Any, start: Any, count: Any) -> Any:
     return numba.void(array, numba.int64, count), generate
 
 
+@intrinsic
+def use_widest_vectors(_: Any) -> Any:
+    """For a kernel that arithmetic limits. On Intel's cores, LLVM otherwise fills only half of an AVX-512 register."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        set.add(builder.function.attributes, '"prefer-vector-width"="512"')  # llvmlite's `add` knows too few names
+
+    return numba.void(), generate
+
+
 @kernel
 def as_float(bits: Any) -> Any:
     return np.int32(bits).view(np.float32)
@@ -44,19 +54,20 @@ def as_bits(value: Any) -> Any:
 
 
 @intrinsic
-def mixed(_: Any, counter: Any) -> Any:
-    """32 random bits. Adding some before a number's low bits are cut off rounds up as often as those are large.
+def mixed(_: Any, first: Any, offset: Any) -> Any:
+    """32 random bits, which depend on the sum of the arguments alone.
 
+    Adding some before a number's low bits are cut off rounds up as often as those are large.
     Written as Python, Numba would widen it to 64 bits, which makes the vectors half as long.
     """
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        bits = builder.mul(arguments[0], cgutils.int32_t(MIXERS[0]))
+        bits = builder.mul(builder.add(*arguments), cgutils.int32_t(MIXERS[0]))
         for shift, mixer in zip((15, 13), MIXERS[1:], strict=True):
             bits = builder.mul(builder.xor(bits, builder.lshr(bits, cgutils.int32_t(shift))), cgutils.int32_t(mixer))
         return bits
 
-    return numba.uint32(numba.uint32), generate
+    return numba.uint32(numba.uint32, numba.uint32), generate
 
 
 def weight_format(layout: Layout) -> Any:
