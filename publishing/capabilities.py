@@ -3,16 +3,17 @@
 import json
 from collections import Counter
 from collections.abc import Iterable
+from statistics import median
 
 from megatrain.config import Config, dotted, parse_config
 from megatrain.lanes import COMPUTE
-from publishing.records import Record, gpu_of, host_of, records_in
+from publishing.records import Record, gpu_of, host_of, precision_of, records_in, steady_seconds
 from publishing.tables import Rows
 
 _OVERRIDES = (
-    *("data.lengths", "train.seq_len", "train.micro_batch_size", "train.loss", "parallel.ranks"),
+    *("model.fold", "data.lengths", "train.seq_len", "train.micro_batch_size", "train.loss", "parallel.ranks"),
     *("system.moments", "system.weights", "system.update_in_backward", "system.disk_dir", "system.fp8"),
-    *("system.offloaded_layers", "optim.name", "optim.clip", "memory.gpu_gb", "memory.host_gb"),
+    *("system.placement", "system.offloaded_layers", "optim.name", "optim.clip", "memory.gpu_gb", "memory.host_gb"),
 )
 _PASSES = {
     "Forward": ("embed", "forward", "forward_offloading_input", "forward_saving"),
@@ -20,6 +21,21 @@ _PASSES = {
     "Backward with recomputing": ("backward",),
     "Backward without": ("backward_from_saved", "embed_backward"),
 }
+
+
+def full_depth() -> Rows:
+    found = (records_in("throughput") | records_in("small-gpu")).values()
+    plain = [record for record in found if record["status"] == "ok" and not record["config"]["experiment"]]
+    for record in sorted(plain, key=lambda record: (record["parameters"], -record["tokens_per_second"])):
+        row = _run(record)
+        row["`python run.py`"] += " *" * bool(record["config"]["measure"]["warmup_tokens"])
+        yield {
+            **row,
+            **_rate(record),
+            "Steady step, seconds": f"{steady_seconds(record):#.3g}",
+            "Host GB": f"{record['peak_host_gb']:.1f}",
+            "GPU GB": f"{record['peak_gpu_gb']:.1f}",
+        }
 
 
 def fewer_bytes() -> Rows:
@@ -33,10 +49,22 @@ def learning_at_scale() -> Rows:
         if (config := record["config"])["data"]["path"]:
             yield {
                 "Model": config["model"]["name"].upper(),
+                "Setting": precision_of(record),
                 "`optim.lr`": f"{config['optim']['lr']:g}",
                 "`optim.schedule`": config["optim"]["schedule"],
                 "Each step's loss": ", ".join(f"{loss:.2f}" for loss in record["losses"]),
             }
+
+
+def cpu_update() -> Rows:
+    for record in records_in("cpu-update").values():
+        seconds = median(record["update_wait_seconds"][-record["timed_steps"] :])
+        yield {
+            "`system.moments`": record["plan"]["moments"],
+            "Seconds an update": f"{seconds:.2f}",
+            "Billions of parameters a second": f"{record['parameters'] / seconds / 1e9:.1f}",
+            **_memory(record),
+        }
 
 
 def default_speed() -> Rows:
@@ -110,7 +138,8 @@ def _run(record: Record) -> dict[str, str]:
 
 
 def _rate(record: Record) -> dict[str, str]:
-    return {"Timed steps": str(record["timed_steps"]), "Tokens a second": f"{record['tokens_per_second']:,.0f}"}
+    rate = f"{record['tokens_per_second']:,.0f}" + ", folded" * (record["kind"] == "folded")
+    return {"Timed steps": str(record["timed_steps"]), "Tokens a second": rate}
 
 
 def _memory(record: Record) -> dict[str, str]:

@@ -47,28 +47,6 @@ def full_3b() -> Rows:
     return _by_machine(_beside("native", "3b"), "host")
 
 
-def full_depth() -> Rows:
-    names = records_in("throughput").keys() | records_in("small-gpu").keys()
-    found = [
-        run for run in runs().itertuples() if run.file[-11:-5] in names and run.status == "ok" and not run.experiment
-    ]
-    for run in sorted(found, key=lambda run: (run.record["parameters"], -run.tokens_per_second)):
-        config = run.record["config"]
-        overrides = [f"model={run.model}", *["model.fold=2"] * (run.kind == "folded")]
-        overrides += ["system.placement=host"] * (config["system"]["placement"] == "host" and run.kind != "folded")
-        overrides += ["system.weights=bf16"] * (config["system"]["weights"] == "bf16")
-        overrides += [f"memory.gpu_gb={run.gpu_cap_gb:g}"] * bool(config["memory"]["gpu_gb"])
-        overrides += [f"train.batch_size={run.batch:.0f}"] * (run.batch != 96)
-        yield {
-            "`python run.py`": f"`{' '.join(overrides)}`" + " *" * bool(config["measure"]["warmup_tokens"]),
-            "GPU": gpu_of(run.record),
-            "Timed steps": str(run.record["timed_steps"]),
-            "Tokens a second": _rate(run),
-            "Steady step, seconds": f"{steady_seconds(run.record):#.3g}",
-            **_memory(run),
-        }
-
-
 def convergence() -> Rows:
     rows = []
     for record in records_in("convergence").values():
