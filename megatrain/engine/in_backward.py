@@ -1,7 +1,6 @@
 """Updates each unit as soon as its gradient is whole, so that no gradient is stored."""
 
 import math
-from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
@@ -36,7 +35,7 @@ class AppliedGradients(Gradients):
         self._optimizer = optimizer
         self._on_device = on_device
         self._earlier: dict[Unit, Tensor] = {}  # a tied unit's gradient from the head, until the embedding adds its own
-        self._buffers: deque[tuple[Tensor, Unit | None]] = deque()  # each with its last user, the longest ago first
+        self._buffers: list[tuple[Tensor, Unit | None]] = []  # each with its last user, the longest ago first
         size = largest_gradient(states)
         for _ in range(GRADIENT_BUFFERS if size and not on_device else 0):
             buffer = allocate_host(size * self._dtype.itemsize, pinned=streams.device.type == "cuda")
@@ -77,7 +76,12 @@ class AppliedGradients(Gradients):
             self._optimizer.launch([unit], self._download(unit, slot))
 
     def _free_buffer(self, unit: Unit) -> Tensor:
-        buffer, user = self._buffers.popleft()
+        """The one used longest ago, passing over any that waits for the disk, which takes far longer than the CPU."""
+        is_slow = [
+            user is not None and self._states[user].on_disk and not self._optimizer.is_done(user)
+            for _, user in self._buffers
+        ]
+        buffer, user = self._buffers.pop(is_slow.index(min(is_slow)))
         self._buffers.append((buffer, unit))
         if user is not None and user is not unit:
             with self._streams.timeline.waiting(user.name) as wait:

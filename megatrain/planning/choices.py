@@ -71,6 +71,11 @@ def uses_triton(work: Workload, plan: Plan) -> bool:
     return plan.compiled or plan.shares_update or bool(plan.policy.resident_units and not work.layout.whole_tensors)
 
 
+def spreads_disk(work: Workload, policy: Policy) -> bool:
+    """Whether the layers on disk lie evenly among the others, so that their update hides behind all of backward."""
+    return work.settings.update_in_backward and not policy.weights_on_disk
+
+
 def last_resorts(policy: Policy) -> tuple[bool, bool]:
     """What is chosen only to fit, however fast it would be: the disk, which wears, and slices of a row."""
     return bool(policy.optimizer_on_disk), bool(policy.slice_tokens)

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass, replace
 
 from megatrain.model.size import ModelSize
+from megatrain.planning.choices import spreads_disk
 from megatrain.planning.memory import disk_bytes, offloaded_bytes
 from megatrain.planning.plan import Policy
 from megatrain.planning.workload import Workload
@@ -85,14 +86,14 @@ def step_time(work: Workload, policy: Policy, rates: Rates, deferred: float = 0)
     # The first forward and backward pass, with the update.
     disk_update = 2 * disk_bytes(work, policy) / rates.disk_bytes  # it is read, and written again
     update = max((updated - deferred) / rates.updates, disk_update)
+    hidden = min(backward, disk_update) * spreads_disk(work, policy)
     if layout.whole_tensors:
         kernels = _WHOLE_TENSOR_TRAFFIC * size.trained.streamed(0)[0] / rates.memory_bytes
         moved = layout.update_only_bytes * updated / rates.link_bytes + 2 * weights * layout.stores_gradient
         disk_update -= 2 * disk_pass * (not layout.stores_gradient)  # backward has the weights anyway
-        hidden = min(backward, disk_update) * (work.reads_ahead and not policy.weights_on_disk)
         step, arithmetic, update = forward + backward + kernels + moved + disk_update - hidden, arithmetic + kernels, 0
-    elif settings.update_in_backward:  # the units on disk come first, so backward hides little of their update
-        step = forward + max(backward, updated / rates.updates) + disk_update
+    elif settings.update_in_backward:
+        step = forward + max(backward + disk_update - hidden, updated / rates.updates)
     elif settings.overlap_update:
         first = (
             0 if policy.resident_units else max(0, size.trained.embedding - deferred) / work.ranks

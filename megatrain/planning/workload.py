@@ -69,11 +69,6 @@ class Workload:
         return self._is_large if self.settings.share_update is None else self.settings.share_update
 
     @cached_property
-    def reads_ahead(self) -> bool:
-        """Whether the disk's part of the update can hide behind the whole backward pass."""
-        return self.layout.whole_tensors and not self.layout.stores_gradient
-
-    @cached_property
     def folded_away(self) -> int:
         """Elements that share another layer's host state."""
         fold = self.settings.fold

@@ -28,6 +28,14 @@ def test_a_refusal_lists_settings_that_really_fit_with_the_exact_ones_first(name
         assert str(each) in str(refusal.value)
 
 
+@pytest.mark.parametrize(("name", "machine", "weights"), [("32b", H100, "fp32"), ("72b", H200, "bf16")])
+def test_adamw_comes_first_where_only_the_disk_lets_it_fit(name, machine, weights):
+    planning = planner(decoder(name).size(), replace(machine, host_bytes=120 * 10**9, disk_bytes=DISK_BYTES))
+    first = replace(REFERENCE, **planning.alternatives(replace(REFERENCE, batch_size=8))[0].changes)
+    assert (first.optimizer, first.weights, first.update_in_backward) == ("adamw", weights, True)
+    assert first.disk_dir
+
+
 @pytest.mark.slow
 def test_the_disk_takes_only_what_fits_nowhere_else_and_moments_before_weights():
     size, settings = decoder("14b").size(), replace(REFERENCE, disk_dir="offload")

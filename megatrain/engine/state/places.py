@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from megatrain.model.decoder import Decoder
 from megatrain.model.units import Unit
+from megatrain.planning.choices import spreads_disk
 from megatrain.planning.layout import STREAMED, UPDATE_ONLY, Role
 from megatrain.planning.plan import Policy
 from megatrain.planning.workload import Workload
@@ -25,7 +26,7 @@ def places(decoder: Decoder, work: Workload, policy: Policy) -> dict[Unit, Place
         )
         for later, unit in enumerate(reversed(units))
     }
-    if work.reads_ahead and not policy.weights_on_disk:
+    if spreads_disk(work, policy):
         alike: dict[tuple[int, int], list[Unit]] = defaultdict(list)  # these can swap places within the plan's memory
         for layer in decoder.layers:
             alike[layer.size, layer.trained_size].append(layer)
