@@ -108,4 +108,6 @@ class _Counting(TorchDispatchMode):
 
 
 def _storages(values: Any) -> set[torch.UntypedStorage]:
-    return {value.untyped_storage() for value in tree_leaves(values) if isinstance(value, torch.Tensor)}
+    tensors = (value for value in tree_leaves(values) if isinstance(value, torch.Tensor))
+    parts = ((tensor._indices(), tensor._values()) if tensor.is_sparse else (tensor,) for tensor in tensors)
+    return {part.untyped_storage() for each in parts for part in each}
