@@ -13,7 +13,9 @@ from publishing.tables import Rows
 _OVERRIDES = (
     *("model.fold", "data.lengths", "train.seq_len", "train.micro_batch_size", "train.loss", "parallel.ranks"),
     *("system.moments", "system.weights", "system.update_in_backward", "system.disk_dir", "system.fp8"),
-    *("system.placement", "system.offloaded_layers", "optim.name", "optim.clip", "memory.gpu_gb", "memory.host_gb"),
+    *("system.placement", "system.offloaded_layers", "system.uncheckpointed_layers", "system.depth_first_size"),
+    *("system.selective_checkpointing", "system.gradient_slots", "system.share_update"),
+    *("optim.name", "optim.clip", "memory.gpu_gb", "memory.host_gb"),
 )
 _PASSES = {
     "Forward": ("embed", "forward", "forward_offloading_input", "forward_saving"),
