@@ -12,6 +12,7 @@ from megatrain.planning.workload import Workload
 _WHOLE_TENSOR_TRAFFIC = 24  # bytes of GPU memory that Adafactor moves for a parameter
 _FP8_TIME = 0.61  # of a dense layer's products and casts, against bf16
 _FP8_TRAFFIC = 32  # bytes a weight. Moving them takes as long as each micro-batch's casts of the weights
+_UPDATE_ALONE = 0.8  # of its time beside the transfers, with which it shares the host's memory
 
 
 @dataclass(frozen=True)
@@ -20,10 +21,11 @@ class Rates:
 
     flops: float = 700e12  # in large matrix products
     link_bytes: float = 41e9  # each way at once
-    updates: float = 4.8e9  # parameters of the host's state, beside the transfers
+    updates: float = 4.8e9  # parameters of the host's state with fp32 moments, beside the transfers
     memory_bytes: float = 2.8e12  # on the GPU
     disk_bytes: float = 2.3e9  # read or written
     peer_bytes: float = 200e9  # that a rank receives from the others. This one is assumed
+    int8_speed_up: float = 1.4  # of `updates`, with int8 moments
 
 
 @dataclass(frozen=True)
@@ -54,7 +56,8 @@ def step_time(work: Workload, policy: Policy, rates: Rates, deferred: float = 0)
     size, layout, settings = work.size, work.layout, work.settings
     streamed, updated = (each.streamed(policy.resident_units)[0] / work.ranks for each in work.sizes)
     depth, sharing = len(size.layers), work.ranks_on_host
-    rates = replace(rates, updates=rates.updates / sharing, disk_bytes=rates.disk_bytes / sharing)
+    updates = rates.updates * (rates.int8_speed_up if settings.moments == "int8" else 1)
+    rates = replace(rates, updates=updates / sharing, disk_bytes=rates.disk_bytes / sharing)
     accumulations = math.ceil(work.batch_size / policy.accumulation_size)
     groups = math.ceil(policy.accumulation_size / (policy.depth_first_size or policy.accumulation_size))
     # Forward passes that only count the experts' tokens.
@@ -100,7 +103,7 @@ def step_time(work: Workload, policy: Policy, rates: Rates, deferred: float = 0)
         )  # nothing hides it
         step = max(first / rates.updates + first_forward, forward, update) + backward
     else:
-        step = update + forward + backward
+        step = max(_UPDATE_ALONE * update, disk_update) + forward + backward
 
     # Further accumulation steps also fetch the gradient so far.
     step += counting * (forward + later) + (accumulations - 1) * (forward + max(backward, backward_link + weights))
@@ -163,7 +166,7 @@ def relative_seconds(work: Workload, policy: Policy) -> float:
     """Ranks policies. It assumes a slow host and slow links, since that errs at the lower cost."""
     updates = 4.3e9 if work.shares_update else 2.3e9
     rates = Rates(link_bytes=3e10, updates=updates, peer_bytes=2e10) if work.has_gpu else Rates(1e11, 1e10, 3e8, 2e10)
-    times = step_time(work, policy, rates)
+    times = step_time(work, policy, replace(rates, int8_speed_up=1))  # which a CPU without AVX-512 may not give
     unhidden = 0.1 * (times.update + offloaded_bytes(work, policy) / rates.link_bytes)  # neither hides entirely
     # Depth-first order brings smaller micro-batches and more visits, so a gain within our error does not choose it.
     return (1.02 if policy.depth_first_size else 1) * times.step + unhidden

@@ -46,7 +46,10 @@ def test_a_config_without_weights_is_enough_and_rates_scale_the_time(tmp_path, c
 @pytest.mark.parametrize(
     ("switch", "added_seconds"),
     [
-        ("system.overlap_update=false", 14.77 / 4.8),  # the update of every parameter
+        (
+            "system.overlap_update=false",
+            0.8 * 14.77 / 4.8,
+        ),  # the update of every parameter, with no transfers beside it
         ("system.weight_slots=1", 2 * 2 * 14.77 / 41),  # two uploads of two bytes a parameter
     ],
 )
@@ -59,6 +62,16 @@ def test_what_no_longer_overlaps_is_added_to_the_step(capsys, switch, added_seco
     assert seconds[1] - seconds[0] == pytest.approx(added_seconds, abs=0.2)
 
 
+def test_int8_moments_shorten_a_step_that_the_update_limits(capsys):
+    seconds = []
+    for moments in ("fp32", "int8"):
+        fixed = ("memory.gpu_gb=84", "memory.host_gb=300", "train.batch_size=1", "rates.update_billions=1")
+        print_plan(composed("model=14b", *fixed, f"system.moments={moments}"))
+        rows = rows_of(capsys.readouterr().out)
+        seconds.append(float(next(row[4] for name, row in rows.items() if name.startswith("megatrain host"))))
+    assert 1.25 < seconds[0] / seconds[1] < 1.4
+
+
 def test_a_gpu_that_is_too_small_is_named(capsys):
     print_plan(composed("model=72b", "model.layers=4", "memory.gpu_gb=8", "memory.host_gb=1000"))
     assert {row[0] for row in rows_of(capsys.readouterr().out).values()} == {"no: GPU"}
@@ -66,14 +79,12 @@ def test_a_gpu_that_is_too_small_is_named(capsys):
 
 @pytest.mark.slow
 def test_the_engines_projections_are_close_to_its_measured_runs():
-    allowance_gb, slow = process_bytes(has_gpu=True) / 1e9, []
-    known_misses = records_in("cpu-update")  # docs/results.md says by how much
+    allowance_gb, slow, small = process_bytes(has_gpu=True) / 1e9, [], records_in("cpu-update")
     for name, record in engine_runs().items():
         projected = project_engine(record)
-        if name in known_misses:
-            assert min(projected.gpu, projected.host, projected.step) >= 1, name  # at least on the safe side
-            continue
-        assert 1 <= projected.gpu <= 1.1, name
+        assert projected.gpu >= 1, name
+        if name not in small:  # a known miss: docs/results.md says by how much
+            assert projected.gpu <= 1.1, name
         if projected.has_host_state:
             assert projected.host == pytest.approx(1, abs=0.1), name
         else:  # much of it is the fixed allowance for the process, which has room for a first compilation
