@@ -12,9 +12,7 @@ from publishing.tables import Rows
 
 _OVERRIDES = (
     *("model.fold", "data.lengths", "train.seq_len", "train.micro_batch_size", "train.loss", "parallel.ranks"),
-    *("system.moments", "system.weights", "system.update_in_backward", "system.disk_dir", "system.fp8"),
-    *("system.placement", "system.offloaded_layers", "system.uncheckpointed_layers", "system.depth_first_size"),
-    *("system.selective_checkpointing", "system.gradient_slots", "system.share_update"),
+    *(key for key in dotted(Config()) if key.startswith("system.") and key != "system.lend_state"),  # a removed option
     *("optim.name", "optim.clip", "memory.gpu_gb", "memory.host_gb"),
 )
 _PASSES = {

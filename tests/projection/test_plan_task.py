@@ -46,10 +46,7 @@ def test_a_config_without_weights_is_enough_and_rates_scale_the_time(tmp_path, c
 @pytest.mark.parametrize(
     ("switch", "added_seconds"),
     [
-        (
-            "system.overlap_update=false",
-            0.8 * 14.77 / 4.8,
-        ),  # the update of every parameter, with no transfers beside it
+        ("system.overlap_update=false", 0.8 * 14.77 / 4.8),  # the whole update, with no transfers beside it
         ("system.weight_slots=1", 2 * 2 * 14.77 / 41),  # two uploads of two bytes a parameter
     ],
 )
