@@ -24,7 +24,7 @@ _FRONT_PAGE = {
     "853f98": ("capped at 24 GB, with int8 moments, batch 64", ""),
     "308af6": ("int8 moments and no clipping, batch 16", ""),
     "fca675": ("folded", "about 1,270"),
-    "34a234": ("Adafactor and no clipping, with 61 GB on disk, batch 64", ""),
+    "ef02a6": ("int8 moments, bf16 weights and no clipping, with 58 GB on disk, batch 56", ""),
     "9cb690": ("Adafactor, bf16 weights and no clipping, batch 8", ""),
     "68096e": ("folded", ""),
     "346482": ("Adafactor, bf16 weights and no clipping, with 6 GB on disk, batch 48", ""),
