@@ -20,6 +20,6 @@ def _markdown(name: str) -> str:
     rows = list(next(getattr(module, name) for module in _MAKERS if hasattr(module, name))())
     lines = [
         "|" + "".join(f" {cell} |" if cell else " |" for cell in cells)
-        for cells in (rows[0], *(row.values() for row in rows))
+        for cells in (rows[0], *([row.get(heading) for heading in rows[0]] for row in rows))
     ]
     return "\n".join([lines[0], "|---" * len(rows[0]) + "|", *lines[1:], ""])

@@ -3,14 +3,18 @@
 import re
 from collections.abc import Iterator
 from importlib.resources import files
+from pathlib import Path
 from statistics import median
 from typing import Any
 
 import pandas as pd
 
-from megatrain.report.cells import ratio, speed_ups, system_order
+from megatrain.report.cells import GROUP, cell, ratio, ratio_with_range, speed_ups, system_order
+from megatrain.report.headline import leads_over_offloading
+from megatrain.report.pooling import pooled
+from megatrain.report.runs import find_files, read_runs
 from publishing import projections
-from publishing.records import Record, gpu_of, host_of, precision_of, records_in, runs, steady_seconds
+from publishing.records import PUBLISHED, Record, gpu_of, host_of, precision_of, records_in, runs, steady_seconds
 
 Rows = Iterator[dict[str, str]]
 
@@ -24,18 +28,23 @@ _ABLATIONS = {
 }
 
 
-def against_the_baselines() -> Rows:
-    found = _headline()
-    offloaded = ["megatrain host", "reflow", "zero3_tuned", "zero3", "fsdp"]
-    for system, clip in [*((system, 1) for system in offloaded), *((system, 0) for system in offloaded[:2])]:
-        row = {"System": f"`{system}`" + ", no clipping" * (not clip)}
-        for batch in (16, 96):
-            run = found[system, batch, clip]
+def against_the_baselines(folder: Path = PUBLISHED) -> Rows:
+    """On the reference model, pooled over the machines that ran both the engine and a peer."""
+    found = read_runs(find_files(folder))[0].query("experiment == 'headline' and layers == 12")
+    peers = leads_over_offloading(found)
+    engines = found[found["system"] == "megatrain host"].merge(peers[GROUP].drop_duplicates())
+    both = pooled(pd.concat([engines, peers], ignore_index=True), "hardware").sort_values("batch")
+    both["unclipped"] = ["optim.clip" in settings for settings in both["settings"]]
+    groups = (group for _, group in both.groupby(["unclipped", "hardware", "system"]))
+    for group in sorted(groups, key=lambda group: tuple(group.iloc[-1][["unclipped", "step_seconds"]])):
+        row = {"System": f"`{group['system'].iloc[0]}`" + ", no clipping" * bool(group["unclipped"].any())}
+        for run in group.itertuples():
+            leads = peers["lead"][(peers["system"] == run.system) & (peers["workload"] == run.workload)]
             row |= {
-                f"Seconds a step, batch {batch}": f"{run.step_seconds:.2f}",
-                f"Speed-up at {batch}": _ratio(run.ratio),
+                f"Seconds a step, batch {run.batch:.0f}": cell(run, "step_seconds", with_steps=False),
+                f"Speed-up at {run.batch:.0f}": ratio_with_range(leads) if len(leads) else "",
             }
-        yield row | {f"{heading} at 96": cell for heading, cell in _memory(run).items()}
+        yield row | {f"{heading} at {run.batch:.0f}": text for heading, text in _memory(run).items()}
 
 
 def with_state_on_the_gpu() -> Rows:
@@ -211,13 +220,6 @@ def accuracy() -> Rows:
 def _experiment(name: str) -> pd.DataFrame:
     found = runs()[runs()["experiment"] == name]
     return found.assign(ratio=speed_ups(found, "host"))
-
-
-def _headline() -> dict[tuple[str, float, float], Any]:
-    """On the reference model, by system, batch and clipping, from the machine that ran the most of them."""
-    found = _experiment("headline").query("layers == 12")
-    found = found[found["machine"] == found["machine"].mode()[0]]
-    return {(run.system, run.batch, run.settings.get("optim.clip", 1)): run for run in found.itertuples()}
 
 
 def _beside(system: str, model: str) -> pd.DataFrame:

@@ -60,7 +60,8 @@ def _leads(all_runs: pd.DataFrame, placement: str) -> pd.DataFrame:
     if peers.empty:
         return peers
     # Labels must tell workloads apart across machines too.
-    peers = labelled(peers.assign(machine=peers["hardware"], changed=peers["settings"].map(len)))
+    setting = labelled(peers.assign(machine=peers["hardware"]))["setting"]
+    peers = peers.assign(setting=setting, changed=peers["settings"].map(len))
     return peers.sort_values(["hardware", "model", "layers", "changed", "batch"])
 
 

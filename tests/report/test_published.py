@@ -8,6 +8,8 @@ import pytest
 from megatrain.report.report import write_report
 from publishing.pages import PAGES, with_current_tables
 from publishing.records import PUBLISHED
+from publishing.tables import against_the_baselines
+from tests.report.test_headline import run
 
 
 @pytest.mark.slow
@@ -28,3 +30,19 @@ def test_the_published_report_is_short_and_no_table_of_it_is_mostly_empty():
     for file in (PUBLISHED / "report").glob("*.tex"):
         cells = pd.read_csv(file.with_suffix(".csv"), dtype=str)
         assert cells.isin(["-", "not run"]).to_numpy().mean() < 0.3, file.name
+
+
+def test_the_table_of_baselines_pools_the_machines_that_ran_both_sides(tmp_path):
+    seconds = {
+        "aaaaaaaa": [("megatrain", 2), ("zero3", 5)],
+        "bbbbbbbb": [("megatrain", 4), ("zero3", 6), ("zero3", 8), ("native", 1)],
+        "without a peer": [("megatrain", 50)],
+        "without the engine": [("zero3", 50)],
+    }
+    for machine, pairs in seconds.items():
+        for pair in pairs:
+            run(tmp_path, *pair, "model.layers=12", machine=machine)
+    assert [list(row.values())[:3] for row in against_the_baselines(tmp_path)] == [
+        ["`megatrain host`", "3 (2 to 4; 2 runs)", ""],
+        ["`zero3`", "6 (5 to 8; 3 runs)", "2.00x (1.50 to 2.50; 3 runs)"],
+    ]
