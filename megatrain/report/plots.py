@@ -12,6 +12,7 @@ import matplotlib
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.transforms import Bbox
 
 from megatrain.lanes import LANES
 from megatrain.report.cells import HEADINGS, PAPER, PROJECTED, Plot, number, step_spread
@@ -197,6 +198,10 @@ def _fitted(text: str, most: int) -> str:
 def _drawn(figure: Figure) -> Plot:
     svg, pdf = io.BytesIO(), io.BytesIO()
     with warnings.catch_warnings(action="ignore", category=UserWarning):  # about glyphs that the font lacks
+        figure.draw_without_rendering()
+        figure.set_layout_engine("none")
+        for axes in figure.axes:  # the layout's last digits vary from run to run, and the SVG's ids are hashes of them
+            axes.set_position(Bbox(axes.get_position().get_points().round(6)))
         figure.savefig(svg, format="svg", bbox_inches="tight", metadata={"Date": None, "Creator": None})
         figure.savefig(pdf, format="pdf", bbox_inches="tight", metadata={"CreationDate": None, "Creator": None})
     return Plot(svg.getvalue(), pdf.getvalue())
