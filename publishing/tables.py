@@ -29,17 +29,18 @@ _ABLATIONS = {
 
 
 def against_the_baselines(folder: Path = PUBLISHED) -> Rows:
-    """On the reference model, pooled over the machines that ran both the engine and a peer."""
-    found = read_runs(find_files(folder))[0].query("experiment == 'headline' and layers == 12")
+    """On the reference model, pooled over the H100s that ran both the engine and a peer."""
+    found = read_runs(find_files(folder))[0]
+    found = found.query("experiment == 'headline' and layers == 12 and hardware.str.contains('H100')")
     peers = leads_over_offloading(found)
     engines = found[found["system"] == "megatrain host"].merge(peers[GROUP].drop_duplicates())
-    both = pooled(pd.concat([engines, peers], ignore_index=True), "hardware").sort_values("batch")
+    both = pooled(pd.concat([engines, peers], ignore_index=True), "hardware")
     both["unclipped"] = ["optim.clip" in settings for settings in both["settings"]]
-    groups = (group for _, group in both.groupby(["unclipped", "hardware", "system"]))
-    for group in sorted(groups, key=lambda group: tuple(group.iloc[-1][["unclipped", "step_seconds"]])):
-        row = {"System": f"`{group['system'].iloc[0]}`" + ", no clipping" * bool(group["unclipped"].any())}
-        for run in group.itertuples():
-            leads = peers["lead"][(peers["system"] == run.system) & (peers["workload"] == run.workload)]
+    fastest_first = both.sort_values(["unclipped", "batch", "step_seconds"], ascending=[True, False, True])
+    for (system, unclipped), group in fastest_first.groupby(["system", "unclipped"], sort=False):
+        row = {"System": f"`{system}`" + ", no clipping" * bool(unclipped)}
+        for run in group.sort_values("batch").itertuples():
+            leads = peers["lead"][(peers["system"] == system) & (peers["workload"] == run.workload)]
             row |= {
                 f"Seconds a step, batch {run.batch:.0f}": cell(run, "step_seconds", with_steps=False),
                 f"Speed-up at {run.batch:.0f}": ratio_with_range(leads) if len(leads) else "",
