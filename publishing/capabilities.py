@@ -97,9 +97,7 @@ def newer_families_in_24_gb() -> Rows:
 
 
 def one_rank() -> Rows:
-    (joined,) = records_in("ranks").values()
-    alone = next(run for run in _speed_runs() if _overrides(joined).replace(" parallel.ranks=1", "") == _overrides(run))
-    return _with_rates([alone, joined])
+    return _with_rates(records_in("ranks").values())
 
 
 def fine_tuning_at_7b() -> Rows:
@@ -116,7 +114,8 @@ def _speed_runs() -> list[Record]:
         config = record["config"]
         return config["data"]["lengths"] == "chat", config["system"]["fp8"], config["train"]["batch_size"]
 
-    return sorted(_by_size("speed"), key=order)
+    beside_peers = [run for run in _by_size("headline", "chat") if run["config"]["model"]["name"] == "7b"]
+    return sorted([*_by_size("speed"), *(run for run in beside_peers if run["timeline"])], key=order)
 
 
 def _with_rates(records: Iterable[Record]) -> Rows:

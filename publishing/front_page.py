@@ -3,7 +3,7 @@
 import pandas as pd
 
 from megatrain.report.cells import ratio_with_range
-from megatrain.report.headline import fastest_peer, leads_over_offloading
+from megatrain.report.headline import fastest_peer, leads, leads_over_offloading
 from megatrain.report.runs import find_files, read_runs
 from publishing.records import PUBLISHED, gpu_of, precision_of, records_in, runs
 from publishing.tables import Rows
@@ -11,9 +11,9 @@ from publishing.tables import Rows
 # The README's choice of runs, each with its setting and what the paper's figures work out to.
 _FRONT_PAGE = {
     "0c6f12": ("all state on the host, batch 160", "about 6,000"),
-    "209c0f": ("part of the state on the GPU", ""),
-    "51545a": ("all state on the host, batch 512", "about 6,000"),
-    "cc67bf": ("part of the state on the GPU, in fp8, which is not exact", ""),
+    "bde854": ("part of the state on the GPU", ""),
+    "bc3ce4": ("all state on the host, batch 512", "about 6,000"),
+    "c4cb6f": ("part of the state on the GPU, in fp8, which is not exact", ""),
     "124b35": ("capped at 24 GB", ""),
     "fbed38": ("capped at 24 GB and 60 GB of RAM, with int8 moments", ""),
     "bb3c9f": ("one row of 524,288 tokens", "about 600"),
@@ -33,17 +33,13 @@ _FRONT_PAGE = {
 
 
 def three_results() -> Rows:
-    peers = leads_over_offloading(read_runs(find_files(PUBLISHED))[0]).query("batch == 96")
-    peers = peers[["optim.clip" not in settings for settings in peers["settings"]]]
-    cells = []
-    for _, group in peers.groupby("workload", sort=False):
-        best = fastest_peer(group)
-        run = best.iloc[0]
-        model = run["model"].upper() + (f" cut to {run['layers']:.0f} layers" if run["model"] == "14b" else "")
-        cells.append(f"{ratio_with_range(best['lead'])} `{run['system']}` on {model}")
+    found = read_runs(find_files(PUBLISHED))[0]
+    whole = leads(found, "auto").query("model == '7b'")
+    offloaded = leads_over_offloading(found).query("model == '14b'")
+    offloaded = offloaded[["optim.clip" not in settings for settings in offloaded["settings"]]]
     yield {
-        "Result": "Speed against the fastest offloading peer",
-        "Measured": f"{', and '.join(cells)}, on an H100 at batch 96",
+        "Result": "Speed against the fastest peer, on an H100",
+        "Measured": f"On 7B, {_leads(whole)}. On 14B cut to 12 layers with all state on the host, {_leads(offloaded)}",
     }
 
     real = runs().query("status == 'ok' and kind != 'folded' and system.str.startswith('megatrain')")
@@ -53,6 +49,16 @@ def three_results() -> Rows:
         "Measured": f"{_greatest(real, by_size)}. The largest exact run is {_greatest(real.query('exact'), by_size)}",
     }
     yield {"Result": "Longest context", "Measured": _greatest(real.query("exact"), by_length)}
+
+
+def _leads(peers: pd.DataFrame) -> str:
+    cells = []
+    for _, group in peers.groupby("workload", sort=False):
+        best = fastest_peer(group)
+        run = best.iloc[0]
+        rows = f"on {run['batch']:.0f} chat rows" if run["experiment"] == "chat" else f"at batch {run['batch']:.0f}"
+        cells.append(f"{ratio_with_range(best['lead'])} `{run['system']}` {rows}")
+    return ", and ".join(cells)
 
 
 def _greatest(found: pd.DataFrame, order: list[str]) -> str:

@@ -9,13 +9,12 @@ import torch
 from megatrain.bench.rates import rates
 from megatrain.config import parse_config
 from megatrain.engine.formats import layout_for
-from megatrain.machine import Resources
 from megatrain.model.decoder import Decoder
 from megatrain.planning.memory import device_bytes, host_bytes, process_bytes
 from megatrain.planning.plan import Plan
 from megatrain.planning.timing import Rates, deferred_parameters, step_time
 from megatrain.planning.workload import Workload
-from megatrain.projection.estimates import baseline_estimates
+from megatrain.projection.peers import PEERS
 from megatrain.training.job import open_model
 from publishing.records import Record, host_of, records_in, steady_seconds
 
@@ -79,10 +78,11 @@ def project_baseline(record: Record) -> float:
     """The projected step over the measured one."""
     config = parse_config(record["config"])
     decoder = Decoder(open_model(config)[0], torch.bfloat16, config.train.seq_len)
-    resources = Resources(int(130e9), int(84e9))
-    estimates = baseline_estimates(decoder, config.settings(), resources, HOST_RATES[host_of(record)], offload_ratio=1)
-    [seconds] = [estimate.step_seconds or 0 for estimate in estimates if estimate.system == config.system.name]
-    return seconds / _mean_seconds(record)
+    uncheckpointed = record["plan"].get("uncheckpointed_layers", 0)
+    parts = PEERS[config.system.name].step_seconds(
+        decoder, config.settings(), HOST_RATES[host_of(record)], uncheckpointed
+    )
+    return sum(parts) / _mean_seconds(record)
 
 
 def _mean_seconds(record: Record) -> float:

@@ -48,6 +48,19 @@ def against_the_baselines(folder: Path = PUBLISHED) -> Rows:
         yield row | {f"{heading} at {run.batch:.0f}": text for heading, text in _memory(run).items()}
 
 
+def whole_7b() -> Rows:
+    found = runs().query("model == '7b' and experiment in ('headline', 'chat')")
+    for run in found.assign(ratio=speed_ups(found, "auto")).sort_values(["seq_len", "system"]).itertuples():
+        lengths = "chat lengths" if run.experiment == "chat" else f"{run.seq_len:,.0f} tokens"
+        yield {
+            "Rows": f"{run.batch:.0f} of {lengths}",
+            "System": f"`{run.system}`",
+            "Tokens a second": _rate(run),
+            "Speed-up": _ratio(run.ratio),
+            **_memory(run),
+        }
+
+
 def with_state_on_the_gpu() -> Rows:
     found = _beside("zero3_tuned, offload_ratio", "14b")
     return _by_machine(found[found["system"].str.contains("megatrain|offload_ratio")], "auto")
@@ -160,6 +173,7 @@ def contexts_beside_zero3() -> Rows:
         both = dict(zip(("`megatrain`", "`zero3_tuned`"), pair.itertuples(), strict=True))
         yield {
             "Context": f"{length / 1024:.0f}K",
+            "GPU": gpu_of(pair["record"].iloc[0]),
             **{f"{name}, tokens a second": _rate(run) for name, run in both.items()},
             "Speed-up": _ratio(both["`zero3_tuned`"].ratio),
             **{f"{name}, GPU GB": f"{run.gpu_gb:.1f}" * (run.status == "ok") for name, run in both.items()},

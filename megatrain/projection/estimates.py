@@ -17,7 +17,7 @@ from megatrain.model.size import ModelSize
 from megatrain.planning.memory import process_bytes
 from megatrain.planning.planner import Planner
 from megatrain.planning.search import KERNEL_BYTES, Search
-from megatrain.planning.timing import Rates, deferred_parameters, forward_flops, step_time
+from megatrain.planning.timing import Rates, deferred_parameters, step_time
 from megatrain.projection.peers import PEERS
 from megatrain.settings import Settings
 
@@ -74,10 +74,6 @@ def baseline_estimates(
     assert resources.gpu_bytes is not None
     gpu_budget = max(1, resources.gpu_bytes - KERNEL_BYTES)
     setup = Setup(decoder.config, None, settings, torch.device("cuda"), decoder.dtype, Path(), None, gpu_budget)
-    size, usual = decoder.size(), Rates()
-    token_flops = 4 * forward_flops(size, settings.seq_len) + 6 * size.hidden * size.vocabulary
-    flops = settings.full_rows * settings.seq_len * token_flops
-    slowdown = (usual.updates / rates.updates) ** 0.5  # fitted: two hosts differ less for the peers than for the engine
     for name, peer in PEERS.items():
         system = SystemConfig(name, liger=name in TUNED_BASELINES)
         system.offload_ratio = offload_ratio if name == "zero3_tuned" else 1.0
@@ -88,9 +84,9 @@ def baseline_estimates(
         short = {"host": host_bytes > resources.host_bytes, "GPU": sized.gpu_bytes > gpu_budget}
         lacking = tuple(kind for kind in short if short[kind])
         seconds = limit = None
-        if peer.seconds and peer.flops and not short["GPU"]:
-            offloading = peer.seconds * system.offload_ratio * decoder.parameters * slowdown
-            arithmetic = flops / peer.flops * usual.flops / rates.flops
+        if peer.seconds and not short["GPU"]:
+            arithmetic, offloading = peer.step_seconds(decoder, settings, rates, sized.uncheckpointed_layers)
+            offloading *= system.offload_ratio
             seconds = offloading + arithmetic
             limit = "GPU arithmetic" if arithmetic > offloading else "CPU update and transfers"
         if name == "infinity":

@@ -5,7 +5,10 @@ The baselines' figures are fitted to the reference workload at batches 16 and 96
 
 from typing import NamedTuple
 
+from megatrain.model.decoder import Decoder
 from megatrain.planning.memory import process_bytes
+from megatrain.planning.timing import Rates, forward_flops
+from megatrain.settings import Settings
 
 
 class Peer(NamedTuple):
@@ -13,11 +16,23 @@ class Peer(NamedTuple):
     seconds: float | None = None  # for a parameter in each step, whatever the batch; None if never measured
     flops: float | None = None  # a second, with recomputing counted
 
+    def step_seconds(
+        self, decoder: Decoder, settings: Settings, rates: Rates, uncheckpointed_layers: int
+    ) -> tuple[float, float]:
+        """Of arithmetic, and of offloading all state."""
+        assert self.seconds and self.flops
+        size, usual = decoder.size(), Rates()
+        passes = 4 - uncheckpointed_layers / len(size.layers)  # backward counts as two
+        token_flops = passes * forward_flops(size, settings.seq_len) + 6 * size.hidden * size.vocabulary
+        arithmetic = settings.full_rows * settings.seq_len * token_flops / self.flops * usual.flops / rates.flops
+        slowdown = (usual.updates / rates.updates) ** 0.5  # fitted: hosts differ less for the peers than for the engine
+        return arithmetic, self.seconds * decoder.parameters * slowdown
+
 
 PEERS = {
     "zero3": Peer(21.7, 0.50e-9, 492e12),
     "zero3_tuned": Peer(21.7, 0.53e-9, 690e12),
-    "reflow": Peer(15.7, 0.38e-9, 679e12),
+    "reflow": Peer(15.7, 0.30e-9, 679e12),
     "fsdp": Peer(20.8, 0.48e-9, 345e12),
     "fsdp_tuned": Peer(20.8),
     "infinity": Peer(2),  # its weights, without its buffers

@@ -32,14 +32,14 @@ def headline_table(all_runs: pd.DataFrame) -> Table:
 
 
 def auto_table(all_runs: pd.DataFrame) -> Table:
-    cells = pd.DataFrame(_rows(_leads(all_runs, "auto")))
+    cells = pd.DataFrame(_rows(leads(all_runs, "auto")))
     return Table(
         AUTO_NAME, "With state in spare GPU memory", _AUTO_NOTE, cells.drop(columns="zero3", errors="ignore"), 3
     )
 
 
 def leads_over_offloading(all_runs: pd.DataFrame) -> pd.DataFrame:
-    runs = _leads(all_runs, "host")
+    runs = leads(all_runs, "host")
     return runs[~runs["system"].str.contains("native|offload_ratio")]
 
 
@@ -48,7 +48,7 @@ def fastest_peer(group: pd.DataFrame) -> pd.DataFrame:
     return group[group["system"] == group.groupby("system")["lead"].median().idxmin()]
 
 
-def _leads(all_runs: pd.DataFrame, placement: str) -> pd.DataFrame:
+def leads(all_runs: pd.DataFrame, placement: str) -> pd.DataFrame:
     """Each finished run of a peer, with the `lead` that the engine's median on the same machine has over it."""
     runs = current(all_runs[all_runs["experiment"].isin(_EXPERIMENTS) & all_runs["step_seconds"].notna()])
     engines = pooled(runs[runs["system"] == f"megatrain {placement}"]).set_index(GROUP)["tokens_per_second"]

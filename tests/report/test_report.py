@@ -287,7 +287,7 @@ def test_the_first_records_of_format_1_still_give_their_report(tmp_path):
     assert [row["Tokens/s"] for row in table(tmp_path, "comparison")] == ["9,039", "4,758"]
 
 
-def test_the_longest_context_of_each_system_stands_beside_their_speeds(tmp_path):
+def test_each_context_shows_the_speeds_of_one_machine_and_who_ran_out_of_memory(tmp_path):
     def run(system, length, **fields):
         store(tmp_path, "experiment=context_reach", f"system={system}", f"train.seq_len={length}", **fields)
 
@@ -298,7 +298,10 @@ def test_the_longest_context_of_each_system_stands_beside_their_speeds(tmp_path)
     run("zero3_tuned", 131072)
     run("zero3_tuned", 524288, status="out_of_memory")
     write_report(tmp_path)
-    assert [list(row.values())[1:] for row in table(tmp_path, "context_reach")] == [
-        ["14b, 4 layers, GPU capped at 80 GB", "megatrain host", "524,288 or more", "1,000", "not run", "500"],
-        ["14b, 4 layers, GPU capped at 80 GB", "zero3_tuned", "131,072", "250 (4.00x)", "500", "out of memory"],
+    rows = table(tmp_path, "context_reach")
+    assert {row["Model"] for row in rows} == {"14b, 4 layers, GPU capped at 80 GB"}
+    assert [[row[heading] for heading in ("Context", "megatrain host", "zero3_tuned")] for row in rows] == [
+        ["32,768", "1,000", "250 (4.00x)"],
+        ["131,072", "not run", "500"],
+        ["524,288", "500", "out of memory"],
     ]
