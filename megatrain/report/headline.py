@@ -27,15 +27,14 @@ def headline_table(all_runs: pd.DataFrame) -> Table:
         (f"{group['setting'].iloc[0]}\n{group['hardware'].iloc[0]}", _bars(group))
         for _, group in runs.groupby(["hardware", "workload"], sort=False)
     ]
-    note = _NOTE + _OLDER * bool((runs["recomputed_all"] & (runs["system"] != "zero3")).any())
+    note = _NOTE + _caveat(runs)
     return Table(NAME, "The engine against its peers", note, pd.DataFrame(_rows(runs)), 3, headline_plot(panels))
 
 
 def auto_table(all_runs: pd.DataFrame) -> Table:
-    cells = pd.DataFrame(_rows(leads(all_runs, "auto")))
-    return Table(
-        AUTO_NAME, "With state in spare GPU memory", _AUTO_NOTE, cells.drop(columns="zero3", errors="ignore"), 3
-    )
+    runs = leads(all_runs, "auto")
+    cells = pd.DataFrame(_rows(runs)).drop(columns="zero3", errors="ignore")
+    return Table(AUTO_NAME, "With state in spare GPU memory", _AUTO_NOTE + _caveat(runs), cells, 3)
 
 
 def leads_over_offloading(all_runs: pd.DataFrame) -> pd.DataFrame:
@@ -63,6 +62,10 @@ def leads(all_runs: pd.DataFrame, placement: str) -> pd.DataFrame:
     setting = labelled(peers.assign(machine=peers["hardware"]))["setting"]
     peers = peers.assign(setting=setting, changed=peers["settings"].map(len))
     return peers.sort_values(["hardware", "model", "layers", "changed", "batch"])
+
+
+def _caveat(runs: pd.DataFrame) -> str:
+    return _OLDER * bool((runs["recomputed_all"] & (runs["system"] != "zero3")).any())
 
 
 def _rows(runs: pd.DataFrame) -> Iterator[dict[str, str]]:
