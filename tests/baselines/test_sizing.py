@@ -29,11 +29,11 @@ def sized(config, gpu_bytes=H100_BYTES):
     [file for name in TUNED_BASELINES for file in sorted(ROOT.glob(f"results/published/*/*-{name}-*.json"))],
     ids=lambda file: file.stem[-6:],
 )
-def test_with_liger_what_ran_is_estimated_to_fit_and_what_ran_out_gets_remedies(file):
+def test_with_liger_what_ran_is_estimated_to_fit_and_only_what_needed_remedies_gets_them(file):
     record = json.loads(file.read_text())
     sizing = sized(parse_config(record["config"]), record["environment"]["gpu_memory_gb"] * 1e9)
     assert sizing.most_rows >= record["plan"]["micro_batch_size"]
-    assert sizing.offloads_inputs == (record["status"] != "ok")
+    assert sizing.offloads_inputs == (record["status"] != "ok" or record["plan"].get("offloads_inputs", False))
 
 
 @pytest.mark.parametrize(
