@@ -114,8 +114,12 @@ def _speed_runs() -> list[Record]:
         config = record["config"]
         return config["data"]["lengths"] == "chat", config["system"]["fp8"], config["train"]["batch_size"]
 
-    beside_peers = [run for run in _by_size("headline", "chat") if run["config"]["model"]["name"] == "7b"]
-    return sorted([*_by_size("speed"), *(run for run in beside_peers if run["timeline"])], key=order)
+    beside_peers = (
+        record
+        for record in _by_size("headline", "chat")
+        if (record["config"]["system"]["name"], record["config"]["model"]["name"]) == ("megatrain", "7b")
+    )
+    return sorted([*_by_size("speed"), *beside_peers], key=order)
 
 
 def _with_rates(records: Iterable[Record]) -> Rows:

@@ -39,7 +39,7 @@ def three_results() -> Rows:
     offloaded = offloaded[["optim.clip" not in settings for settings in offloaded["settings"]]]
     yield {
         "Result": "Speed against the fastest peer, on an H100",
-        "Measured": f"On 7B, {_leads(whole)}. On 14B cut to 12 layers with all state on the host, {_leads(offloaded)}",
+        "Measured": f"On 7B, {_worded(whole)}. On 14B cut to 12 layers with all state on the host, {_worded(offloaded)}",
     }
 
     real = runs().query("status == 'ok' and kind != 'folded' and system.str.startswith('megatrain')")
@@ -51,7 +51,7 @@ def three_results() -> Rows:
     yield {"Result": "Longest context", "Measured": _greatest(real.query("exact"), by_length)}
 
 
-def _leads(peers: pd.DataFrame) -> str:
+def _worded(peers: pd.DataFrame) -> str:
     cells = []
     for _, group in peers.groupby("workload", sort=False):
         best = fastest_peer(group)
