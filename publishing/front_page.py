@@ -35,11 +35,11 @@ _FRONT_PAGE = {
 def three_results() -> Rows:
     found = read_runs(find_files(PUBLISHED))[0]
     whole = leads(found, "auto").query("model == '7b'")
-    offloaded = leads_over_offloading(found).query("model == '14b'")
-    offloaded = offloaded[["optim.clip" not in settings for settings in offloaded["settings"]]]
+    on_host = leads_over_offloading(found).query("model == '14b'")
+    on_host = on_host[["optim.clip" not in settings for settings in on_host["settings"]]]
     yield {
-        "Result": "Speed against the fastest peer, on an H100",
-        "Measured": f"On 7B, {_worded(whole)}. On 14B cut to 12 layers with all state on the host, {_worded(offloaded)}",
+        "Result": "Speed against the fastest fully offloaded peer, on an H100",
+        "Measured": f"On 7B, {_worded(whole)}. On 14B cut to 12 layers with all state on the host, {_worded(on_host)}",
     }
 
     real = runs().query("status == 'ok' and kind != 'folded' and system.str.startswith('megatrain')")
