@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import pandas as pd
 
-from megatrain.report.cells import EMPTY, GROUP, Table, labelled, ratio_with_range
+from megatrain.report.cells import EMPTY, GROUP, Table, labelled, number, ratio_with_range
 from megatrain.report.plots import headline_plot
 from megatrain.report.pooling import current, drifted, pooled
 
@@ -17,7 +17,8 @@ _NOTE = (
     "How many times as fast the exact engine is, with all state on the host, as stock zero3 and as the fastest peer "
     "that also offloads all its optimizer state."
 )
-_OLDER = " Some peers' records are from a release in which they recomputed every layer, so the lead may now be smaller."
+_RECOMPUTED = " A smaller train.micro_batch_size would let a peer recompute fewer layers, which may narrow the lead."
+_OLDER = " Some peers' records are from a release in which they always recomputed every layer."
 _AUTO_NOTE = "The same with placement=auto, against the fastest of all peers, some of which keep state on the GPU too."
 
 
@@ -65,7 +66,15 @@ def leads(all_runs: pd.DataFrame, placement: str) -> pd.DataFrame:
 
 
 def _caveat(runs: pd.DataFrame) -> str:
-    return _OLDER * bool((runs["recomputed_all"] & (runs["system"] != "zero3")).any())
+    tunable = runs[runs["system"] != "zero3"]  # which stays as the paper ran it
+    best = [fastest_peer(group) for _, group in tunable.groupby(["hardware", "workload"])]
+    return _RECOMPUTED * any(_recomputed(peer).max() > 0 for peer in best) + _OLDER * bool(
+        tunable["recomputed_all"].any()
+    )
+
+
+def _recomputed(runs: pd.DataFrame) -> pd.Series:
+    return runs["layers"] - runs["uncheckpointed_layers"]
 
 
 def _rows(runs: pd.DataFrame) -> Iterator[dict[str, str]]:
@@ -75,6 +84,7 @@ def _rows(runs: pd.DataFrame) -> Iterator[dict[str, str]]:
             "GPU": group["hardware"].iloc[0],
             "Workload": group["setting"].iloc[0],
             "Fastest peer": best["system"].iloc[0],
+            "Layers it recomputed": f"{number(_recomputed(best).max())} of {number(best['layers'].iloc[0])}",
             "Lead over it": _lead(best),
             "zero3": _lead(group[group["system"] == "zero3"]),
         }

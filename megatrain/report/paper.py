@@ -143,7 +143,7 @@ SHAPES = (
         "Context",
         lambda run: f"{run.seq_len:.0f}",
         ("step_seconds", "tokens_per_second", "gpu_gb"),
-        "On 7B. The paper's 128K step is not possible on its GPU.",
+        "On 7B. The paper's 128K step implies far more TFLOPS than its other rows.",
         model="7b",
         numeric=True,
     ),

@@ -102,6 +102,7 @@ def _row(record: dict[str, Any]) -> dict[str, Any]:
         options |= {key: None for key in ("lend_state", "selective_checkpointing") if options.get(key)}
     if "optim.name" in settings:  # so that no table shows such a run as AdamW's
         options["optim.name"] = settings["optim.name"]
+    plan = record.get("plan") or {}
     figures = {column: _number(record[name]) for column, name in _FIGURES.items()}
     timed = _timed(record, record["step_seconds"])
     scores, match = config.get("task") == "score", record.get("exact_match") or {}
@@ -127,7 +128,7 @@ def _row(record: dict[str, Any]) -> dict[str, Any]:
         "options": options,
         "exact": "optim.name" not in options
         and all(options.get(name, value) == value for name, value in EXACT.items()),
-        "on_disk_gb": _number((record.get("plan") or {}).get("planned_disk_gb", 0)),
+        "on_disk_gb": _number(plan.get("planned_disk_gb", 0)),
         "parameters": _number(record.get("parameters")),
         "workload": json.dumps(settings, sort_keys=True),
         "settings": settings,
@@ -137,9 +138,10 @@ def _row(record: dict[str, Any]) -> dict[str, Any]:
         "batch": _number(train["batch_size"]),
         "seq_len": _number(train["seq_len"]),
         "gpu_cap_gb": _number(settings.get("memory.gpu_gb")),
-        "micro_batch": _number((record.get("plan") or {}).get("micro_batch_size")),
+        "micro_batch": _number(plan.get("micro_batch_size")),
+        "uncheckpointed_layers": _number(plan.get("uncheckpointed_layers", plan.get("kept_layers", 0))),
         "step_seconds": statistics.fmean(timed) if finished else math.nan,
-        "recomputed_all": not (record.get("plan") or {}).keys() & {"uncheckpointed_layers", "kept_layers"},
+        "recomputed_all": not plan.keys() & {"uncheckpointed_layers", "kept_layers"},
         "last_update": _number(record.get("last_update_seconds")),
         "fastest_step": min(timed) if finished else math.nan,
         "slowest_step": max(timed) if finished else math.nan,
