@@ -67,14 +67,13 @@ def leads(all_runs: pd.DataFrame, placement: str) -> pd.DataFrame:
 
 def _caveat(runs: pd.DataFrame) -> str:
     tunable = runs[runs["system"] != "zero3"]  # which stays as the paper ran it
-    best = [fastest_peer(group) for _, group in tunable.groupby(["hardware", "workload"])]
-    return _RECOMPUTED * any(_recomputed(peer).max() > 0 for peer in best) + _OLDER * bool(
-        tunable["recomputed_all"].any()
-    )
+    workloads = tunable.groupby(["hardware", "workload"])
+    recomputes = any(_most_recomputed(fastest_peer(group)) > 0 for _, group in workloads)
+    return _RECOMPUTED * recomputes + _OLDER * any(tunable["recomputed_all"])
 
 
-def _recomputed(runs: pd.DataFrame) -> pd.Series:
-    return runs["layers"] - runs["uncheckpointed_layers"]
+def _most_recomputed(runs: pd.DataFrame) -> float:
+    return (runs["layers"] - runs["uncheckpointed_layers"]).max()
 
 
 def _rows(runs: pd.DataFrame) -> Iterator[dict[str, str]]:
@@ -84,7 +83,7 @@ def _rows(runs: pd.DataFrame) -> Iterator[dict[str, str]]:
             "GPU": group["hardware"].iloc[0],
             "Workload": group["setting"].iloc[0],
             "Fastest peer": best["system"].iloc[0],
-            "Layers it recomputed": f"{number(_recomputed(best).max())} of {number(best['layers'].iloc[0])}",
+            "Layers it recomputed": f"{number(_most_recomputed(best))} of {number(best['layers'].iloc[0])}",
             "Lead over it": _lead(best),
             "zero3": _lead(group[group["system"] == "zero3"]),
         }

@@ -102,7 +102,7 @@ def _row(record: dict[str, Any]) -> dict[str, Any]:
         options |= {key: None for key in ("lend_state", "selective_checkpointing") if options.get(key)}
     if "optim.name" in settings:  # so that no table shows such a run as AdamW's
         options["optim.name"] = settings["optim.name"]
-    plan = record.get("plan") or {}
+    plan = with_current_names(record.get("plan") or {})
     figures = {column: _number(record[name]) for column, name in _FIGURES.items()}
     timed = _timed(record, record["step_seconds"])
     scores, match = config.get("task") == "score", record.get("exact_match") or {}
@@ -139,9 +139,9 @@ def _row(record: dict[str, Any]) -> dict[str, Any]:
         "seq_len": _number(train["seq_len"]),
         "gpu_cap_gb": _number(settings.get("memory.gpu_gb")),
         "micro_batch": _number(plan.get("micro_batch_size")),
-        "uncheckpointed_layers": _number(plan.get("uncheckpointed_layers", plan.get("kept_layers", 0))),
+        "uncheckpointed_layers": _number(plan.get("uncheckpointed_layers", 0)),
         "step_seconds": statistics.fmean(timed) if finished else math.nan,
-        "recomputed_all": not plan.keys() & {"uncheckpointed_layers", "kept_layers"},
+        "recomputed_all": "uncheckpointed_layers" not in plan,
         "last_update": _number(record.get("last_update_seconds")),
         "fastest_step": min(timed) if finished else math.nan,
         "slowest_step": max(timed) if finished else math.nan,
