@@ -1,5 +1,6 @@
 """Estimates a baseline's micro-batch and how little it need recompute. If memory runs out, the run starts again."""
 
+import math
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -16,15 +17,20 @@ ZERO_STATE_BYTES = 16  # a master weight, a gradient and two moments, which `off
 
 _CPU_TOKENS = 4096  # more at once is no faster on a CPU
 _WORKSPACE_BYTES = 2e9
-_FEWEST_TOKENS = 4096  # below this, casting weights and adding gradients cost more than recomputing
+# Each further micro-batch takes as long as recomputing every layer for this many tokens.
+_NATIVE_SPLIT_TOKENS = 4096  # it casts the weights and adds the gradients
+_REFLOW_SPLIT_TOKENS = 12288  # it sends the gradients to the host
 _BACKWARD_SHARE = 0.64  # of what a layer saved, that its backward pass takes on top
 _INPUTS_IN_FLIGHT = 3  # of those that DeepSpeed offloads
 _TILE_TOKENS = 32768
 
 
 def free_gpu_bytes(setup: Setup) -> float:
-    free_bytes = setup.gpu_bytes or free_resources(setup.device).gpu_bytes or 0
-    return min(free_bytes, (setup.settings.gpu_gb or float("inf")) * 1e9) - _WORKSPACE_BYTES
+    return min(_uncapped_gpu_bytes(setup), (setup.settings.gpu_gb or float("inf")) * 1e9) - _WORKSPACE_BYTES
+
+
+def _uncapped_gpu_bytes(setup: Setup) -> float:
+    return setup.gpu_bytes or free_resources(setup.device).gpu_bytes or 0
 
 
 class _Token(NamedTuple):
@@ -79,10 +85,13 @@ def size_zero(setup: Setup, decoder: Decoder, system: SystemConfig) -> Sizing:
     fixed_bytes: float = element * (BUCKET + 2 * widest)
     fixed_bytes += ZERO_STATE_BYTES * (1 - system.offload_ratio) * decoder.parameters / setup.ranks.count
     token = _Token.of(setup, decoder, system, element)
-    with_weights = _sized(setup, fixed_bytes + element * decoder.parameters, token)
+    weight_bytes = element * decoder.parameters
+    if system.name == "reflow":
+        return _fastest(setup, fixed_bytes + weight_bytes, token, _REFLOW_SPLIT_TOKENS)._replace(weights_on_gpu=True)
+    with_weights = _sized(setup, fixed_bytes + weight_bytes, token)
     # From masters on the GPU to weights on the host, DeepSpeed copies so slowly that keeping state would be a loss.
     has_room = not setup.has_gpu or with_weights.most_rows > 0
-    if system.name == "reflow" or (system.offload_ratio < 1 and has_room):
+    if system.offload_ratio < 1 and has_room:
         return with_weights._replace(weights_on_gpu=True)
     # Only offloaded weights are fetched as copies. One rank uses those on the GPU in place.
     fixed_bytes += element * (PREFETCH + widest)
@@ -120,14 +129,25 @@ def size_fsdp(setup: Setup, decoder: Decoder, system: SystemConfig) -> Sizing:
 
 
 def size_native(setup: Setup, decoder: Decoder, system: SystemConfig) -> Sizing:
-    """It moves no weights, so it would rather have small micro-batches than recompute."""
     fixed_bytes = 18 * decoder.parameters  # weights, gradients and two moments in fp32, and autocast's weights
     token = _Token.of(setup, decoder, system, residual_bytes=4)
     if not setup.has_gpu:
         return _sized(setup, fixed_bytes, token)._replace(uncheckpointed_layers=token.depth)
-    fitting = (free_gpu_bytes(setup) - fixed_bytes) / token.peak(token.depth)
-    rows = max(1, int(max(fitting, _FEWEST_TOKENS) // setup.settings.seq_len))
-    return _sized(replace(setup, micro_batch_limit=min(rows, setup.micro_batch_limit or rows)), fixed_bytes, token)
+    return _fastest(setup, fixed_bytes, token, _NATIVE_SPLIT_TOKENS)
+
+
+def _fastest(setup: Setup, fixed_bytes: float, token: _Token, split_tokens: int) -> Sizing:
+    """For a system that moves no weights, smaller micro-batches can cost less than the recomputing that they save."""
+    setup = replace(setup, gpu_bytes=_uncapped_gpu_bytes(setup))  # or each option would ask the GPU again
+    rows, seq_len = setup.settings.full_rows, setup.settings.seq_len
+
+    def extra_tokens(sizing: Sizing) -> float:
+        recomputed = 1 - sizing.uncheckpointed_layers / token.depth
+        return math.ceil(rows / sizing.rows) * split_tokens + recomputed * rows * seq_len
+
+    limits = range(_sized(setup, fixed_bytes, token).rows, 0, -1)
+    options = (_sized(replace(setup, micro_batch_limit=limit), fixed_bytes, token) for limit in limits)
+    return min(options, key=extra_tokens)
 
 
 def _sized(setup: Setup, fixed_bytes: float, token: _Token, recomputes_all: bool = False) -> Sizing:

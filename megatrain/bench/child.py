@@ -145,9 +145,9 @@ def _train(
 
 
 def _smaller(plan: dict[str, Any], config: Config) -> Limits | None:
-    """A baseline first recomputes more, since each further micro-batch moves all its weights again."""
+    """A baseline that offloads its weights first recomputes more, since each micro-batch moves them all again."""
     rows, layers = plan["micro_batch_size"], plan["uncheckpointed_layers"]
-    if layers and not config.system.name.startswith("native"):
+    if layers and not config.system.name.startswith(("native", "reflow")):
         return Limits(rows=rows, layers=layers * 2 // 3)
     if rows > 1 and config.train.micro_batch_size is None:
         return Limits(rows=rows * 3 // 4, layers=layers)

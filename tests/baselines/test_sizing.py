@@ -45,14 +45,32 @@ def test_partial_offloading_keeps_the_weights_on_the_gpu_if_they_fit(model, rati
     assert sizing.most_rows >= (96 if model == "reference" else 1)
 
 
-@pytest.mark.parametrize("system", ["zero3_tuned", "reflow"])
-def test_only_stock_zero3_recomputes_more_than_it_must(system):
+def test_only_stock_zero3_recomputes_more_than_it_must():
     def uncheckpointed(system, batch):
         sizing = sized(composed(f"system={system}", "model=reference", f"train.batch_size={batch}"))
         assert sizing.gpu_bytes <= H100_BYTES
         return sizing.uncheckpointed_layers
 
-    assert uncheckpointed("zero3", 16) == 0 < uncheckpointed(system, 96) < uncheckpointed(system, 16) == 12
+    assert (
+        uncheckpointed("zero3", 16) == 0 < uncheckpointed("zero3_tuned", 96) < uncheckpointed("zero3_tuned", 16) == 12
+    )
+
+
+@pytest.mark.parametrize(
+    ("overrides", "gpu_bytes", "rows", "uncheckpointed"),
+    [
+        (["model=reference", "train.batch_size=16"], H100_BYTES, 16, 12),
+        (["model=reference"], H100_BYTES, 32, 12),
+        (["model=reference", "train.micro_batch_size=96"], H100_BYTES, 96, 3),
+        (["model=7b"], 40e9, 48, 0),  # recomputing nothing would take 24 micro-batches
+    ],
+)
+def test_reflow_gets_smaller_micro_batches_only_where_they_save_enough_recomputing(
+    overrides, gpu_bytes, rows, uncheckpointed
+):
+    sizing = sized(composed("system=reflow", *overrides), gpu_bytes)
+    assert (sizing.rows, sizing.uncheckpointed_layers) == (rows, uncheckpointed)
+    assert sizing.gpu_bytes <= gpu_bytes
 
 
 def test_a_limit_on_locked_memory_is_named_with_its_remedy(monkeypatch):
