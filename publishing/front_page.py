@@ -10,7 +10,7 @@ from publishing.tables import Rows
 
 # The README's choice of runs, each with its setting and what the paper's figures work out to.
 _FRONT_PAGE = {
-    "0c6f12": ("all state on the host, batch 160", "about 6,000"),
+    "639b3e": ("all state on the host, batch 160", "about 6,000"),
     "bde854": ("part of the state on the GPU", ""),
     "bc3ce4": ("all state on the host, batch 512", "about 6,000"),
     "c4cb6f": ("part of the state on the GPU, in fp8, which is not exact", ""),
@@ -23,7 +23,7 @@ _FRONT_PAGE = {
     "10b594": ("exact, with 14 GB on disk, batch 192", ""),
     "853f98": ("capped at 24 GB, with int8 moments, batch 64", ""),
     "308af6": ("int8 moments and no clipping, batch 16", ""),
-    "fca675": ("folded", "about 1,270"),
+    "f750de": ("folded", "about 1,270"),
     "ef02a6": ("int8 moments, bf16 weights and no clipping, with 58 GB on disk, batch 56", ""),
     "9cb690": ("Adafactor, bf16 weights and no clipping, batch 8", ""),
     "68096e": ("folded", ""),
@@ -34,12 +34,13 @@ _FRONT_PAGE = {
 
 def three_results() -> Rows:
     found = read_runs(find_files(PUBLISHED))[0]
-    whole = leads(found, "auto").query("model == '7b'")
-    on_host = leads_over_offloading(found).query("model == '14b'")
+    whole = leads(found, "auto").query("model == '7b' and hardware.str.startswith('H100')")
+    on_host = leads_over_offloading(found).query("model == '14b' and hardware == 'H200'")
     on_host = on_host[["optim.clip" not in settings for settings in on_host["settings"]]]
     yield {
-        "Result": "Speed against the fastest fully offloaded peer, on an H100",
-        "Measured": f"On 7B, {_worded(whole)}. On 14B cut to 12 layers with all state on the host, {_worded(on_host)}",
+        "Result": "Speed against the fastest fully offloaded peer",
+        "Measured": f"14B cut to 12 layers, on an H200 with all state on the host: {_worded(on_host)}. "
+        f"7B on an H100: {_worded(whole)}",
     }
 
     real = runs().query("status == 'ok' and kind != 'folded' and system.str.startswith('megatrain')")

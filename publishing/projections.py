@@ -1,5 +1,6 @@
 """What the plan would have said of the published runs."""
 
+import math
 from dataclasses import replace
 from statistics import fmean
 from typing import NamedTuple
@@ -79,8 +80,9 @@ def project_baseline(record: Record) -> float:
     config = parse_config(record["config"])
     decoder = Decoder(open_model(config)[0], torch.bfloat16, config.train.seq_len)
     uncheckpointed = record["plan"].get("uncheckpointed_layers", 0)
+    micro_batches = math.ceil(config.train.batch_size / record["plan"]["micro_batch_size"])
     parts = PEERS[config.system.name].step_seconds(
-        decoder, config.settings(), HOST_RATES[host_of(record)], uncheckpointed
+        decoder, config.settings(), HOST_RATES[host_of(record)], uncheckpointed, micro_batches
     )
     return sum(parts) / _mean_seconds(record)
 

@@ -29,18 +29,20 @@ _ABLATIONS = {
 
 
 def against_the_baselines(folder: Path = PUBLISHED) -> Rows:
-    """On the reference model, pooled over the H100s that ran both the engine and a peer."""
+    """On the reference model, pooled over the machines of each GPU that ran both the engine and a peer."""
     found = read_runs(find_files(folder))[0]
-    found = found.query("experiment == 'headline' and layers == 12 and hardware.str.contains('H100')")
+    found = found.query("experiment == 'headline' and layers == 12")
     peers = leads_over_offloading(found)
     engines = found[found["system"] == "megatrain host"].merge(peers[GROUP].drop_duplicates())
     both = pooled(pd.concat([engines, peers], ignore_index=True), "hardware")
     both["unclipped"] = ["optim.clip" in settings for settings in both["settings"]]
-    fastest_first = both.sort_values(["unclipped", "batch", "step_seconds"], ascending=[True, False, True])
-    for (system, unclipped), group in fastest_first.groupby(["system", "unclipped"], sort=False):
-        row = {"System": f"`{system}`" + ", no clipping" * bool(unclipped)}
+    order = ["hardware", "unclipped", "batch", "step_seconds"]
+    fastest_first = both.sort_values(order, ascending=[False, True, False, True])
+    for (hardware, system, unclipped), group in fastest_first.groupby(["hardware", "system", "unclipped"], sort=False):
+        row = {"GPU": str(hardware).split()[0], "System": f"`{system}`" + ", no clipping" * bool(unclipped)}
+        own = peers[(peers["hardware"] == hardware) & (peers["system"] == system)]
         for run in group.sort_values("batch").itertuples():
-            leads = peers["lead"][(peers["system"] == system) & (peers["workload"] == run.workload)]
+            leads = own["lead"][own["workload"] == run.workload]
             row |= {
                 f"Seconds a step, batch {run.batch:.0f}": cell(run, "step_seconds", with_steps=False),
                 f"Speed-up at {run.batch:.0f}": ratio_with_range(leads) if len(leads) else "",

@@ -1,6 +1,7 @@
 """Each system's memory, largest batch and step time, for one model and two budgets."""
 
 import bisect
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -85,7 +86,10 @@ def baseline_estimates(
         lacking = tuple(kind for kind in short if short[kind])
         seconds = limit = None
         if peer.seconds and not short["GPU"]:
-            arithmetic, offloading = peer.step_seconds(decoder, settings, rates, sized.uncheckpointed_layers)
+            micro_batches = math.ceil(settings.full_rows / sized.rows)
+            arithmetic, offloading = peer.step_seconds(
+                decoder, settings, rates, sized.uncheckpointed_layers, micro_batches
+            )
             offloading *= system.offload_ratio
             seconds = offloading + arithmetic
             limit = "GPU arithmetic" if arithmetic > offloading else "CPU update and transfers"

@@ -16,9 +16,10 @@ class Peer(NamedTuple):
     host_bytes: float  # for a parameter
     seconds: float | None = None  # for a parameter in each step, whatever the batch; None if never measured
     flops: float | None = None  # a second, with recomputing counted
+    split_seconds: float = 0  # for a parameter in each further micro-batch, where `flops` does not include that
 
     def step_seconds(
-        self, decoder: Decoder, settings: Settings, rates: Rates, uncheckpointed_layers: int
+        self, decoder: Decoder, settings: Settings, rates: Rates, uncheckpointed_layers: int, micro_batches: int = 1
     ) -> tuple[float, float]:
         """Of arithmetic, and of offloading all state."""
         assert self.seconds and self.flops
@@ -27,13 +28,14 @@ class Peer(NamedTuple):
         token_flops = passes * forward_flops(size, settings.seq_len) + 6 * size.hidden * size.vocabulary
         arithmetic = settings.full_rows * settings.seq_len * token_flops / self.flops * usual.flops / rates.flops
         slowdown = (usual.updates / rates.updates) ** 0.5  # fitted: hosts differ less for the peers than for the engine
-        return arithmetic, self.seconds * decoder.parameters * slowdown
+        each = self.seconds + (micro_batches - 1) * self.split_seconds
+        return arithmetic, each * decoder.parameters * slowdown
 
 
 PEERS = {
-    "zero3": Peer(21.7, 0.50e-9, 492e12),
+    "zero3": Peer(21.7, 0.47e-9, 492e12),
     "zero3_tuned": Peer(21.7, 0.53e-9, 690e12),
-    "reflow": Peer(15.7, 0.30e-9, 679e12),
+    "reflow": Peer(15.7, 0.32e-9, 679e12, 0.037e-9),
     "fsdp": Peer(20.8, 0.48e-9, 345e12),
     "fsdp_tuned": Peer(20.8),
     "infinity": Peer(2),  # its weights, without its buffers

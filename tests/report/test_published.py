@@ -32,7 +32,7 @@ def test_the_published_report_is_short_and_no_table_of_it_is_mostly_empty():
         assert cells.isin(["-", "not run"]).to_numpy().mean() < 0.3, file.name
 
 
-def test_the_table_of_baselines_pools_the_machines_that_ran_both_sides(tmp_path):
+def test_the_table_of_baselines_pools_each_gpus_machines_that_ran_both_sides(tmp_path):
     seconds = {
         "aaaaaaaa": [("megatrain", 2), ("zero3", 5)],
         "bbbbbbbb": [("megatrain", 4), ("zero3", 6), ("zero3", 8), ("native", 1)],
@@ -42,7 +42,11 @@ def test_the_table_of_baselines_pools_the_machines_that_ran_both_sides(tmp_path)
     for machine, pairs in seconds.items():
         for pair in pairs:
             run(tmp_path, *pair, "model.layers=12", machine=machine)
-    assert [list(row.values())[:3] for row in against_the_baselines(tmp_path)] == [
-        ["`megatrain host`", "3 (2 to 4; 2 runs)", ""],
-        ["`zero3`", "6 (5 to 8; 3 runs)", "2.00x (1.50 to 2.50; 3 runs)"],
+    for pair in [("megatrain", 1), ("zero3", 4)]:
+        run(tmp_path, *pair, "model.layers=12", machine="cccccccc", environment={"gpu": "NVIDIA H200"})
+    assert [list(row.values())[:4] for row in against_the_baselines(tmp_path)] == [
+        ["H200", "`megatrain host`", "1", ""],
+        ["H200", "`zero3`", "4", "4.00x"],
+        ["H100", "`megatrain host`", "3 (2 to 4; 2 runs)", ""],
+        ["H100", "`zero3`", "6 (5 to 8; 3 runs)", "2.00x (1.50 to 2.50; 3 runs)"],
     ]
