@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import pandas as pd
 
 from megatrain.config import SYSTEMS
+from megatrain.report.pooling import current, pooled
 from megatrain.report.runs import plain_text
 
 MISSING = "not run"
@@ -102,19 +103,26 @@ def system_order(system: str) -> tuple[int, bool, str]:
 
 
 def speed_ups(runs: pd.DataFrame, placement: str) -> pd.Series:
-    """For each run, how many times as fast the engine was on the same machine and workload."""
+    """For each run, how many times as fast the engine's median was on the same machine and workload."""
     finished = runs[runs["status"] == "ok"]
     engines = finished[finished["system"].str.startswith(f"megatrain {placement}")]
-    engines = engines[engines["exact"]]  # as the baselines are
+    engines = pooled(engines[engines["exact"]])  # as the baselines are
     # Among several, the one with the least set by hand stands for the engine.
     plainest = engines.sort_values("system", key=lambda labels: labels.str.len(), kind="stable").drop_duplicates(GROUP)
-    engine_speed = {(run.machine, run.workload): (run.Index, run.tokens_per_second) for run in plainest.itertuples()}
+    engine_speed = {(run.machine, run.workload): (run.system, run.tokens_per_second) for run in plainest.itertuples()}
     ratios = pd.Series(math.nan, index=runs.index)
     for run in finished.itertuples():
-        index, engine = engine_speed.get((run.machine, run.workload), (run.Index, math.nan))
-        if index != run.Index:
+        system, engine = engine_speed.get((run.machine, run.workload), (run.system, math.nan))
+        if system != run.system:
             ratios[run.Index] = engine / run.tokens_per_second
     return ratios
+
+
+def median_speed_ups(runs: pd.DataFrame) -> pd.Series:
+    """For each current run, host placement's median speed-up over the equal runs on its kind of GPU."""
+    runs = current(runs)
+    equal = runs.assign(speed_up=speed_ups(runs, "host")).groupby(["hardware", "workload", "system"])
+    return equal["speed_up"].transform("median")
 
 
 def ratio(value: float) -> str:

@@ -3,7 +3,7 @@
 import pandas as pd
 
 from megatrain.report.accuracy import is_accuracy, is_stand_in
-from megatrain.report.cells import Table, number, ratio, speed_ups, system_order
+from megatrain.report.cells import Table, median_speed_ups, number, ratio, system_order
 from megatrain.report.paper import OTHER_WORKLOADS
 from megatrain.report.pooling import pooled
 from megatrain.report.runs import UNTUNED
@@ -31,7 +31,7 @@ Finding = tuple[str, str]  # the verdict, and why
 
 
 def claims_table(all_runs: pd.DataFrame) -> Table:
-    runs = pooled(all_runs)
+    runs = pooled(all_runs.assign(speed_up=median_speed_ups(all_runs)))
     runs = runs.assign(
         whole=[run.layers == run.settings.get("model.shape.num_hidden_layers") for run in runs.itertuples()],
         engine=runs["system"].str.startswith("megatrain host") & (runs["on_disk_gb"] == 0),
@@ -66,24 +66,27 @@ def _verdict(holds: bool) -> str:
 
 def _speed_up(shapes: pd.DataFrame) -> Finding:
     runs = shapes[(shapes["model"] == "14b") & (shapes["seq_len"] == 1024)]
-    runs = runs.assign(speed_up=speed_ups(runs, "host"))
     runs = runs.assign(clipping=[" without clipping" * (values.get("optim.clip") == 0) for values in runs["settings"]])
     compared = runs[runs["system"].isin(["zero3", "zero3_tuned", "reflow"]) & runs["speed_up"].notna()]
-    medians = compared.groupby(["workload", "system"])["speed_up"].transform("median")
-    compared = compared.assign(speed_up=medians).drop_duplicates(["workload", "system"])
+    compared = compared.drop_duplicates(["hardware", "workload", "system"])
     compared = compared.sort_values("system", key=lambda systems: systems.map(system_order))
     evidence = " ".join(
         f"With {number(layers)} layers at batch {number(batch)}{clipping}, the engine is "
-        + ", ".join(f"{ratio(run.speed_up)} {run.system}" for run in group.itertuples())
+        + " and ".join(_leads(on_gpu) for _, on_gpu in group.groupby("hardware"))
         + "."
         for (clipping, layers, batch), group in compared.groupby(["clipping", "layers", "batch"])
     )
-    stock = runs[(runs["system"] == "zero3") & runs["whole"]]
-    if stock["speed_up"].notna().any():
-        return _verdict(stock["speed_up"].median() >= 1.84), evidence
-    if (stock["status"] == "out_of_memory").any():
+    stock = "system == 'zero3' and whole"
+    if not (judged := compared.query(stock)).empty:
+        return _verdict(judged["speed_up"].median() >= 1.84), evidence
+    if (runs.query(stock)["status"] == "out_of_memory").any():
         return _UNTESTABLE, f"ZeRO-3 runs out of memory at full 14B. {evidence}".strip()
     return (_NOT_RUN[0], evidence) if evidence else _NOT_RUN
+
+
+def _leads(on_gpu: pd.DataFrame) -> str:
+    ratios = ", ".join(f"{ratio(run.speed_up)} {run.system}" for run in on_gpu.itertuples())
+    return f"{ratios} ({on_gpu['hardware'].iloc[0]})"
 
 
 def _largest(shapes: pd.DataFrame, on_any_data: pd.DataFrame) -> Finding:

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 
 import pandas as pd
 
-from megatrain.report.cells import EMPTY, GROUP, Table, labelled, number, ratio_with_range
+from megatrain.report.cells import EMPTY, Table, labelled, number, ratio_with_range, speed_ups
 from megatrain.report.plots import headline_plot
-from megatrain.report.pooling import current, drifted, pooled
+from megatrain.report.pooling import current, drifted
 
 NAME = "headline"
 AUTO_NAME = "headline_auto"
@@ -51,12 +51,9 @@ def fastest_peer(group: pd.DataFrame) -> pd.DataFrame:
 def leads(all_runs: pd.DataFrame, placement: str) -> pd.DataFrame:
     """Each finished run of a peer, with the `lead` that the engine's median on the same machine has over it."""
     runs = current(all_runs[all_runs["experiment"].isin(_EXPERIMENTS) & all_runs["step_seconds"].notna()])
-    engines = pooled(runs[runs["system"] == f"megatrain {placement}"]).set_index(GROUP)["tokens_per_second"]
-    peers = runs[~runs["system"].str.startswith("megatrain")].join(engines.rename("engine"), on=GROUP, how="inner")
-    peers = peers.reset_index(drop=True)
-    peers = peers.assign(
-        lead=peers["engine"] / peers["tokens_per_second"], drifted=peers["machine"].isin(drifted(all_runs))
-    )
+    runs = runs[(runs["system"] == f"megatrain {placement}") | ~runs["system"].str.startswith("megatrain")]
+    peers = runs.assign(lead=speed_ups(runs, placement), drifted=runs["machine"].isin(drifted(all_runs)))
+    peers = peers[peers["lead"].notna()].reset_index(drop=True)
     if peers.empty:
         return peers
     # Labels must tell workloads apart across machines too.

@@ -7,7 +7,7 @@ from typing import Any
 import pandas as pd
 
 from megatrain.report import plots
-from megatrain.report.cells import EMPTY, HEADINGS, Table, cell, labelled, number, ratio, speed_ups, system_order
+from megatrain.report.cells import EMPTY, HEADINGS, Table, cell, labelled, median_speed_ups, number, ratio, system_order
 from megatrain.report.paper import Shape, paper_values, projected_host_memory
 from megatrain.report.pooling import pooled
 from megatrain.report.runs import plain_text
@@ -36,13 +36,8 @@ def paper_table(shape: Shape, all_runs: pd.DataFrame) -> Table:
 
 
 def _ours(shape: Shape, selected: pd.DataFrame) -> pd.DataFrame:
-    by_machine = pooled(selected)
-    leads = (
-        speed_ups(by_machine, "host").groupby([by_machine[key] for key in ("hardware", "workload", "system")]).median()
-    )
-    ours = pooled(selected, "hardware")
+    ours = pooled(selected.assign(lead=median_speed_ups(selected)), "hardware")
     ours = labelled(ours.assign(machine=ours["hardware"])).assign(source=ours["hardware"])
-    ours["lead"] = [leads[run.hardware, run.workload, run.system] for run in ours.itertuples()]
     ours["case"] = [shape.case(run) for run in ours.itertuples()]
     counts_idle = [
         shape.metrics[0] == "tflops_paper" and "model.shape.num_local_experts" in keys for keys in ours["settings"]

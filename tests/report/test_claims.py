@@ -1,8 +1,11 @@
+import re
+
 import pytest
 
 from megatrain.report.claims import claims_table
+from megatrain.report.report import write_report
 from megatrain.report.runs import find_files, read_runs
-from tests.report.test_report import store
+from tests.report.test_report import TFLOPS, store, table
 
 HOST = "system.placement=host"
 
@@ -50,9 +53,27 @@ def test_evidence_names_each_peer_once_and_says_when_clipping_is_off(tmp_path):
     store(tmp_path, HOST, "optim.clip=0")
     store(tmp_path, "system=reflow", "optim.clip=0", seconds=(2.5,))
     assert verdicts(tmp_path)["1.84x ZeRO-3 at 14B"][1].startswith(
-        "With 48 layers at batch 96, the engine is 3.00x reflow. "
-        "With 48 layers at batch 96 without clipping, the engine is 1.25x reflow. With about 330 GB of RAM"
+        "With 48 layers at batch 96, the engine is 3.00x reflow (H100). "
+        "With 48 layers at batch 96 without clipping, the engine is 1.25x reflow (H100). With about 330 GB of RAM"
     )
+
+
+@pytest.mark.parametrize("experiment", ["headline", "throughput"])
+def test_the_claim_and_the_tables_give_one_lead_for_each_gpu(tmp_path, experiment):
+    def store_both(machine, gpu, *peer_seconds):
+        place = {"machine": machine, "environment": {"gpu": f"NVIDIA {gpu}"}}
+        store(tmp_path, f"experiment={experiment}", HOST, **place)
+        for seconds in peer_seconds:
+            store(tmp_path, f"experiment={experiment}", "system=zero3", seconds=(seconds, seconds), **place)
+
+    store_both("aaaaaaaa", "H100", 4)
+    store_both("bbbbbbbb", "H100", 3, 3.2)  # the median of the two machines would be 1.78
+    store_both("cccccccc", "H200", 5)
+    write_report(tmp_path)
+    assert "the engine is 1.60x zero3 (H100) and 2.50x zero3 (H200)." in table(tmp_path, "claims")[0]["Why"]
+    column = "zero3" if experiment == "headline" else TFLOPS
+    cells = " ".join(row[column] for row in table(tmp_path, experiment))
+    assert re.findall(r"[\d.]+x", cells) == ["1.60x", "2.50x"]
 
 
 @pytest.mark.parametrize(
