@@ -20,6 +20,7 @@ _WORKSPACE_BYTES = 2e9
 # Each further micro-batch takes as long as recomputing every layer for this many tokens.
 _NATIVE_SPLIT_TOKENS = 4096  # it casts the weights and adds the gradients
 _REFLOW_SPLIT_TOKENS = 12288  # it sends the gradients to the host
+_REFLOW_SLACK_BYTES = 5.5e9  # that its allocator reserves beyond the estimate, in a step of several micro-batches
 _BACKWARD_SHARE = 0.64  # of what a layer saved, that its backward pass takes on top
 _INPUTS_IN_FLIGHT = 3  # of those that DeepSpeed offloads
 _TILE_TOKENS = 32768
@@ -87,7 +88,8 @@ def size_zero(setup: Setup, decoder: Decoder, system: SystemConfig) -> Sizing:
     token = _Token.of(setup, decoder, system, element)
     weight_bytes = element * decoder.parameters
     if system.name == "reflow":
-        return _fastest(setup, fixed_bytes + weight_bytes, token, _REFLOW_SPLIT_TOKENS)._replace(weights_on_gpu=True)
+        sizing = _fastest(setup, fixed_bytes + weight_bytes, token, _REFLOW_SPLIT_TOKENS, _REFLOW_SLACK_BYTES)
+        return sizing._replace(weights_on_gpu=True)
     with_weights = _sized(setup, fixed_bytes + weight_bytes, token)
     # From masters on the GPU to weights on the host, DeepSpeed copies so slowly that keeping state would be a loss.
     has_room = not setup.has_gpu or with_weights.most_rows > 0
@@ -136,7 +138,7 @@ def size_native(setup: Setup, decoder: Decoder, system: SystemConfig) -> Sizing:
     return _fastest(setup, fixed_bytes, token, _NATIVE_SPLIT_TOKENS)
 
 
-def _fastest(setup: Setup, fixed_bytes: float, token: _Token, split_tokens: int) -> Sizing:
+def _fastest(setup: Setup, fixed_bytes: float, token: _Token, split_tokens: int, slack_bytes: float = 0) -> Sizing:
     """For a system that moves no weights, smaller micro-batches can cost less than the recomputing that they save."""
     setup = replace(setup, gpu_bytes=_uncapped_gpu_bytes(setup))  # or each option would ask the GPU again
     rows, seq_len = setup.settings.full_rows, setup.settings.seq_len
@@ -146,15 +148,18 @@ def _fastest(setup: Setup, fixed_bytes: float, token: _Token, split_tokens: int)
         return math.ceil(rows / sizing.rows) * split_tokens + recomputed * rows * seq_len
 
     limits = range(_sized(setup, fixed_bytes, token).rows, 0, -1)
-    options = (_sized(replace(setup, micro_batch_limit=limit), fixed_bytes, token) for limit in limits)
-    return min(options, key=extra_tokens)
+    setups = (replace(setup, micro_batch_limit=limit) for limit in limits)
+    return min((_sized(each, fixed_bytes, token, slack_bytes=slack_bytes) for each in setups), key=extra_tokens)
 
 
-def _sized(setup: Setup, fixed_bytes: float, token: _Token, recomputes_all: bool = False) -> Sizing:
+def _sized(
+    setup: Setup, fixed_bytes: float, token: _Token, recomputes_all: bool = False, slack_bytes: float = 0
+) -> Sizing:
     """The largest micro-batch first. What memory it leaves goes to layers that are not recomputed."""
     spare_bytes, seq_len = free_gpu_bytes(setup) - fixed_bytes, setup.settings.seq_len
     rows = micro_batch_size(setup, spare_bytes, token.peak())
     most = token.depth if setup.uncheckpointed_limit is None else setup.uncheckpointed_limit
-    layers = largest(0 if recomputes_all else most, lambda count: rows * seq_len * token.peak(count) <= spare_bytes)
+    room_bytes = spare_bytes - slack_bytes * (rows < setup.settings.full_rows)
+    layers = largest(0 if recomputes_all else most, lambda count: rows * seq_len * token.peak(count) <= room_bytes)
     gpu_bytes = _WORKSPACE_BYTES + fixed_bytes + rows * seq_len * token.peak(layers)
     return Sizing(rows, int(spare_bytes // (seq_len * token.peak())), gpu_bytes, layers)

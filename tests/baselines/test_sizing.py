@@ -62,6 +62,7 @@ def test_only_stock_zero3_recomputes_more_than_it_must():
         (["model=reference", "train.batch_size=16"], H100_BYTES, 16, 12),
         (["model=reference"], H100_BYTES, 32, 12),
         (["model=reference", "train.micro_batch_size=96"], H100_BYTES, 96, 3),
+        (["model=7b"], H100_BYTES, 16, 21),  # 23 fit, but then fill the card
         (["model=7b"], 40e9, 48, 0),  # recomputing nothing would take 24 micro-batches
     ],
 )
