@@ -128,6 +128,7 @@ def _train(
                 report(
                     step={**asdict(event.result), **counts, **timing},
                     last_update_seconds=event.update_seconds,
+                    allocator_retries=_allocator_retries(),
                     **(_profile(system, event, job.config, origin) if isinstance(system, Profiled) else {}),
                     **_peaks(),
                 )
@@ -231,6 +232,11 @@ def _peaks() -> dict[str, float | None]:
     host_bytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
     gpu_gb = torch.cuda.max_memory_reserved() / 1e9 if torch.cuda.is_initialized() else None
     return {"peak_host_gb": host_bytes / 1e9, "peak_gpu_gb": gpu_gb}
+
+
+def _allocator_retries() -> list[int]:
+    """The count so far, or nothing without a GPU."""
+    return [torch.cuda.memory_stats()["num_alloc_retries"]] if torch.cuda.is_initialized() else []
 
 
 def _end_with_parent() -> None:

@@ -65,6 +65,7 @@ class Record:
     compute_seconds: list[float] = field(default_factory=list)
     update_wait_seconds: list[float] = field(default_factory=list)
     transfer_wait_seconds: list[float] = field(default_factory=list)
+    allocator_retries: list[int] = field(default_factory=list)
     timeline: list[dict[str, Any]] = field(default_factory=list)
 
     def update(self, fields: dict[str, Any]) -> None:
@@ -80,8 +81,8 @@ class Record:
             elif name == "split":
                 for part, seconds in value.items():
                     getattr(self, f"{part}_seconds").append(seconds)
-            elif name == "timeline":
-                self.timeline += value
+            elif name in ("timeline", "allocator_retries"):
+                getattr(self, name).extend(value)
             elif name == "environment":
                 self.environment.update(value)
             elif name not in _ONLY_SHOWN:

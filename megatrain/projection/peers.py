@@ -33,7 +33,7 @@ class Peer(NamedTuple):
 
 
 PEERS = {
-    "zero3": Peer(21.7, 0.47e-9, 492e12),
+    "zero3": Peer(21.7, 0.37e-9, 492e12),
     "zero3_tuned": Peer(21.7, 0.53e-9, 690e12),
     "reflow": Peer(15.7, 0.32e-9, 679e12, 0.037e-9),
     "fsdp": Peer(20.8, 0.48e-9, 345e12),

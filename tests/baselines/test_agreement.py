@@ -145,4 +145,6 @@ def test_a_baseline_that_cannot_run_says_why_and_does_not_fall_back(tmp_path):
 @pytest.mark.skipif(not importlib.util.find_spec("liger_kernel"), reason="needs the liger extra")
 @pytest.mark.parametrize("system", ["zero3", "zero3_tuned", "reflow", "fsdp", "fsdp_tuned", "native", "native_tuned"])
 def test_bf16_tracks_the_engine_on_a_gpu(tmp_path, system):
-    assert_agree(*sweep(tmp_path, system, family="qwen2"), loss=3e-3, norm=3e-2)
+    engine, (baseline,) = sweep(tmp_path, system, family="qwen2")
+    assert_agree(engine, [baseline], loss=3e-3, norm=3e-2)
+    assert baseline["allocator_retries"] == [0] * len(baseline["losses"])

@@ -3,6 +3,7 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from megatrain import Batch
+from megatrain.bench import child
 from megatrain.bench.flops import FlopCounter
 from megatrain.bench.record import Record
 from megatrain.model.decoder import Decoder
@@ -22,6 +23,15 @@ def test_a_sliding_window_earns_fewer_flops():
     sliding, full = (FlopCounter(Decoder(small_config("mistral", sliding_window=w), torch.float32)) for w in (4, None))
     batch = Batch([range(10)])
     assert full.count(batch) - sliding.count(batch) == 5 * 12 * 32 * (55 - 34)
+
+
+def test_the_allocators_retries_are_kept_for_each_step(monkeypatch):
+    record, counts = Record(config={}, environment={}, machine_id=""), iter([0, 2])
+    monkeypatch.setattr(torch.cuda, "memory_stats", lambda: {"num_alloc_retries": next(counts)})
+    for has_gpu in (False, True, True):
+        monkeypatch.setattr(torch.cuda, "is_initialized", lambda has_gpu=has_gpu: has_gpu)
+        record.update({"allocator_retries": child._allocator_retries()})
+    assert record.allocator_retries == [0, 2]
 
 
 def test_neither_padding_nor_warm_up_counts_as_throughput():
