@@ -19,7 +19,7 @@ from megatrain.projection.peers import PEERS
 from megatrain.training.job import open_model
 from publishing.records import Record, host_of, records_in, steady_seconds
 
-HOST_RATES = {"faster": Rates(), "slower": Rates(link_bytes=28e9, updates=3e9)}  # as in docs/scaling.md
+HOST_RATES = {"faster": Rates(), "slower": Rates(link_bytes=28e9, updates=3.3e9)}  # as in docs/scaling.md
 
 
 class Projected(NamedTuple):

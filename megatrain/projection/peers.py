@@ -1,7 +1,7 @@
 """What each system takes for a parameter, and what the baselines take for a step.
 
 The baselines' figures are fitted to the reference workload at batches 16 and 96, on a host with the default `Rates`.
-Reflow's offloading is fitted to 7B too.
+Reflow's offloading is fitted to 7B too. Those of `zero3_tuned` and `fsdp` come from runs that recomputed every layer.
 """
 
 from typing import NamedTuple
