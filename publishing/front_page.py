@@ -3,9 +3,9 @@
 import pandas as pd
 
 from megatrain.report.cells import ratio_with_range
-from megatrain.report.headline import fastest_peer, leads, leads_over_offloading
+from megatrain.report.headline import fastest_peer, leads
 from megatrain.report.runs import find_files, read_runs
-from publishing.records import PUBLISHED, gpu_of, precision_of, records_in, runs
+from publishing.records import PUBLISHED, gpu_of, precision_of, records_in, reference_leads, runs
 from publishing.tables import Rows
 
 # The README's choice of runs, each with its setting and what the paper's figures work out to.
@@ -34,13 +34,11 @@ _FRONT_PAGE = {
 
 def three_results() -> Rows:
     found = read_runs(find_files(PUBLISHED))[0]
-    whole = leads(found, "auto").query("model == '7b' and hardware.str.startswith('H100')")
-    on_host = leads_over_offloading(found).query("model == '14b' and hardware == 'H200'")
-    on_host = on_host[["optim.clip" not in settings for settings in on_host["settings"]]]
+    whole = leads(found, "auto").query("model == '7b'")
     yield {
         "Result": "Speed against the fastest fully offloaded peer",
-        "Measured": f"14B cut to 12 layers, on an H200 with all state on the host: {_worded(on_host)}. "
-        f"7B on an H100: {_worded(whole)}",
+        "Measured": f"14B cut to 12 layers, with all state on the host: {_worded(reference_leads())}. "
+        f"Whole 7B: {_worded(whole)}",
     }
 
     real = runs().query("status == 'ok' and kind != 'folded' and system.str.startswith('megatrain')")

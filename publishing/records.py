@@ -8,6 +8,7 @@ from typing import Any
 import pandas as pd
 
 from megatrain.config import parse_config
+from megatrain.report.headline import leads_over_offloading
 from megatrain.report.pooling import pooled
 from megatrain.report.runs import find_files, read_runs
 
@@ -51,6 +52,12 @@ def runs() -> pd.DataFrame:
     """As the report sees them, each with its whole `record`."""
     found, records = pooled(read_runs(find_files(PUBLISHED) + find_files(SUPPORTING))[0]), records_in("*")
     return found.assign(record=[records[name[-11:-5]] for name in found["file"]])
+
+
+def reference_leads(folder: Path = PUBLISHED) -> pd.DataFrame:
+    """Each run of a fully offloaded peer on the reference model with clipping, with the engine's `lead` over it."""
+    found = leads_over_offloading(read_runs(find_files(folder))[0].query("experiment == 'headline' and layers == 12"))
+    return found[["optim.clip" not in settings for settings in found["settings"]]]
 
 
 def steady_seconds(record: Record) -> float:

@@ -10,11 +10,21 @@ from typing import Any
 import pandas as pd
 
 from megatrain.report.cells import GROUP, cell, ratio, ratio_with_range, speed_ups, system_order
-from megatrain.report.headline import leads_over_offloading
+from megatrain.report.headline import leads, leads_over_offloading
 from megatrain.report.pooling import pooled
 from megatrain.report.runs import find_files, read_runs
 from publishing import projections
-from publishing.records import PUBLISHED, Record, gpu_of, host_of, precision_of, records_in, runs, steady_seconds
+from publishing.records import (
+    PUBLISHED,
+    Record,
+    gpu_of,
+    host_of,
+    precision_of,
+    records_in,
+    reference_leads,
+    runs,
+    steady_seconds,
+)
 
 Rows = Iterator[dict[str, str]]
 
@@ -28,48 +38,59 @@ _ABLATIONS = {
 }
 
 
+def median_leads(folder: Path = PUBLISHED) -> Rows:
+    """On the reference model with clipping, over all machines and GPUs."""
+    for (system, batch), own in reference_leads(folder).groupby(["system", "batch"]):
+        yield {
+            "Over": f"`{system}`",
+            "Batch": f"{batch:.0f}",
+            "Speed-up": ratio_with_range(own["lead"]),
+            "Machines": str(own["machine"].nunique()),
+        }
+
+
 def against_the_baselines(folder: Path = PUBLISHED) -> Rows:
-    """On the reference model, pooled over the machines of each GPU that ran both the engine and a peer."""
-    found = read_runs(find_files(folder))[0]
-    found = found.query("experiment == 'headline' and layers == 12")
-    peers = leads_over_offloading(found)
-    engines = found[found["system"] == "megatrain host"].merge(peers[GROUP].drop_duplicates())
-    both = pooled(pd.concat([engines, peers], ignore_index=True), "hardware")
+    """On the reference model."""
+    found = read_runs(find_files(folder))[0].query("experiment == 'headline' and layers == 12")
+    both = _with_the_engine(found, leads_over_offloading(found), "host")
     both["unclipped"] = ["optim.clip" in settings for settings in both["settings"]]
     order = ["hardware", "unclipped", "batch", "step_seconds"]
     fastest_first = both.sort_values(order, ascending=[False, True, False, True])
     for (hardware, system, unclipped), group in fastest_first.groupby(["hardware", "system", "unclipped"], sort=False):
         row = {"GPU": str(hardware).split()[0], "System": f"`{system}`" + ", no clipping" * bool(unclipped)}
-        own = peers[(peers["hardware"] == hardware) & (peers["system"] == system)]
         for run in group.sort_values("batch").itertuples():
-            leads = own["lead"][own["workload"] == run.workload]
             row |= {
                 f"Seconds a step, batch {run.batch:.0f}": cell(run, "step_seconds", with_steps=False),
-                f"Speed-up at {run.batch:.0f}": ratio_with_range(leads) if len(leads) else "",
+                f"Speed-up at {run.batch:.0f}": run.speed_up,
             }
         yield row | {f"{heading} at {run.batch:.0f}": text for heading, text in _memory(run).items()}
 
 
-def whole_7b() -> Rows:
-    found = runs().query("model == '7b' and experiment in ('headline', 'chat')")
-    for run in found.assign(ratio=speed_ups(found, "auto")).sort_values(["seq_len", "system"]).itertuples():
-        lengths = "chat lengths" if run.experiment == "chat" else f"{run.seq_len:,.0f} tokens"
+def steps_at_96() -> Rows:
+    both = _with_the_engine(read_runs(find_files(PUBLISHED))[0], reference_leads().query("batch == 96"), "host")
+    for run in both.sort_values(["hardware", "step_seconds"], ascending=[False, True]).itertuples():
         yield {
-            "Rows": f"{run.batch:.0f} of {lengths}",
+            "GPU": run.hardware.split()[0],
             "System": f"`{run.system}`",
-            "Tokens a second": _rate(run),
-            "Speed-up": _ratio(run.ratio),
-            **_memory(run),
+            "Layers recomputed": f"{run.layers - run.uncheckpointed_layers:.0f}",
+            "Compute and transfers": f"{run.step_seconds - run.update_wait:.2f}",
+            "Waiting for the update": f"{run.update_wait:.2f}",
         }
 
 
-def with_state_on_the_gpu() -> Rows:
-    found = _beside("zero3_tuned, offload_ratio", "14b")
-    return _by_machine(found[found["system"].str.contains("megatrain|offload_ratio")], "auto")
-
-
-def full_3b() -> Rows:
-    return _by_machine(_beside("native", "3b"), "host")
+def whole_7b() -> Rows:
+    found = read_runs(find_files(PUBLISHED))[0].query("model == '7b'")
+    both = _with_the_engine(found, leads(found, "auto"), "auto")
+    for run in both.sort_values(["hardware", "seq_len", "step_seconds"]).itertuples():
+        lengths = "chat lengths" if run.experiment == "chat" else f"{run.seq_len:,.0f} tokens"
+        yield {
+            "GPU": run.hardware.split()[0],
+            "Rows": f"{run.batch:.0f} of {lengths}",
+            "System": f"`{run.system}`",
+            "Tokens a second": cell(run, "tokens_per_second", with_steps=False),
+            "Speed-up": run.speed_up,
+            **_memory(run),
+        }
 
 
 def convergence() -> Rows:
@@ -239,24 +260,12 @@ def _experiment(name: str) -> pd.DataFrame:
     return found.assign(ratio=speed_ups(found, "host"))
 
 
-def _beside(system: str, model: str) -> pd.DataFrame:
-    """The headline runs of a model, with clipping, on the machines that ran this system."""
-    found = _experiment("headline").query("status == 'ok'")
-    found = found[[run.model == model and "optim.clip" not in run.settings for run in found.itertuples()]]
-    found = found.assign(host=found["ratio"], auto=speed_ups(found, "auto"))
-    return found[found["machine"].isin(found[found["system"].str.startswith(system)]["machine"])]
-
-
-def _by_machine(found: pd.DataFrame, placement: str) -> Rows:
-    for run in found.sort_values(["batch", "machine", "step_seconds"]).itertuples():
-        yield {
-            "Run": f"`{run.system}`",
-            "Machine": run.machine[:6],
-            "Batch": f"{run.batch:.0f}",
-            "Seconds a step": f"{run.step_seconds:.2f}",
-            "Speed-up": _ratio(getattr(run, placement)),
-            **_memory(run),
-        }
+def _with_the_engine(found: pd.DataFrame, peers: pd.DataFrame, placement: str) -> pd.DataFrame:
+    """Pooled over the machines of each GPU that ran both sides. A peer has its `speed_up` as text."""
+    engines = found[found["system"] == f"megatrain {placement}"].merge(peers[GROUP].drop_duplicates())
+    both, keys = pooled(pd.concat([engines, peers], ignore_index=True), "hardware"), ["hardware", "workload", "system"]
+    texts = peers.groupby(keys)["lead"].agg(ratio_with_range).rename("speed_up")
+    return both.join(texts, on=keys).fillna({"speed_up": ""})
 
 
 def _folded_cells(run: Any) -> dict[str, str]:

@@ -8,7 +8,7 @@ import pytest
 from megatrain.report.report import write_report
 from publishing.pages import PAGES, with_current_tables
 from publishing.records import PUBLISHED
-from publishing.tables import against_the_baselines
+from publishing.tables import against_the_baselines, median_leads
 from tests.report.test_headline import run
 
 
@@ -50,3 +50,7 @@ def test_the_table_of_baselines_pools_each_gpus_machines_that_ran_both_sides(tmp
         ["H100", "`megatrain host`", "3 (2 to 4; 2 runs)", ""],
         ["H100", "`zero3`", "6 (5 to 8; 3 runs)", "2.00x (1.50 to 2.50; 3 runs)"],
     ]
+    for pair in [("megatrain", 1), ("zero3", 9)]:
+        run(tmp_path, *pair, "model.layers=12", "optim.clip=0")
+    (over_all_gpus,) = median_leads(tmp_path)
+    assert list(over_all_gpus.values()) == ["`zero3`", "96", "2.25x (1.50 to 4.00; 4 runs)", "3"]
