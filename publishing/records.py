@@ -54,10 +54,15 @@ def runs() -> pd.DataFrame:
     return found.assign(record=[records[name[-11:-5]] for name in found["file"]])
 
 
-def reference_leads(folder: Path = PUBLISHED) -> pd.DataFrame:
-    """Each run of a fully offloaded peer on the reference model with clipping, with the engine's `lead` over it."""
-    found = leads_over_offloading(read_runs(find_files(folder))[0].query("experiment == 'headline' and layers == 12"))
-    return found[["optim.clip" not in settings for settings in found["settings"]]]
+def reference_runs(folder: Path = PUBLISHED) -> pd.DataFrame:
+    """The headline runs of `model=reference`, each marked if it is `unclipped`."""
+    found = read_runs(find_files(folder))[0].query("experiment == 'headline' and layers == 12")
+    return found.assign(unclipped=["optim.clip" in settings for settings in found["settings"]])
+
+
+def clipped_leads(found: pd.DataFrame) -> pd.DataFrame:
+    """Among `reference_runs`, each of a fully offloaded peer with clipping, with the engine's `lead` over it."""
+    return leads_over_offloading(found).query("not unclipped")
 
 
 def steady_seconds(record: Record) -> float:

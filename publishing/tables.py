@@ -17,11 +17,12 @@ from publishing import projections
 from publishing.records import (
     PUBLISHED,
     Record,
+    clipped_leads,
     gpu_of,
     host_of,
     precision_of,
     records_in,
-    reference_leads,
+    reference_runs,
     runs,
     steady_seconds,
 )
@@ -40,7 +41,7 @@ _ABLATIONS = {
 
 def median_leads(folder: Path = PUBLISHED) -> Rows:
     """On the reference model with clipping, over all machines and GPUs."""
-    for (system, batch), own in reference_leads(folder).groupby(["system", "batch"]):
+    for (system, batch), own in clipped_leads(reference_runs(folder)).groupby(["system", "batch"]):
         yield {
             "Over": f"`{system}`",
             "Batch": f"{batch:.0f}",
@@ -51,9 +52,8 @@ def median_leads(folder: Path = PUBLISHED) -> Rows:
 
 def against_the_baselines(folder: Path = PUBLISHED) -> Rows:
     """On the reference model."""
-    found = read_runs(find_files(folder))[0].query("experiment == 'headline' and layers == 12")
+    found = reference_runs(folder)
     both = _with_the_engine(found, leads_over_offloading(found), "host")
-    both["unclipped"] = ["optim.clip" in settings for settings in both["settings"]]
     order = ["hardware", "unclipped", "batch", "step_seconds"]
     fastest_first = both.sort_values(order, ascending=[False, True, False, True])
     for (hardware, system, unclipped), group in fastest_first.groupby(["hardware", "system", "unclipped"], sort=False):
@@ -67,7 +67,8 @@ def against_the_baselines(folder: Path = PUBLISHED) -> Rows:
 
 
 def steps_at_96() -> Rows:
-    both = _with_the_engine(read_runs(find_files(PUBLISHED))[0], reference_leads().query("batch == 96"), "host")
+    found = reference_runs().query("batch == 96")
+    both = _with_the_engine(found, clipped_leads(found), "host")
     for run in both.sort_values(["hardware", "step_seconds"], ascending=[False, True]).itertuples():
         yield {
             "GPU": run.hardware.split()[0],
