@@ -21,6 +21,7 @@ _WORKSPACE_BYTES = 2e9
 _NATIVE_SPLIT_TOKENS = 4096  # it casts the weights and adds the gradients
 _REFLOW_SPLIT_TOKENS = 12288  # it sends the gradients to the host
 _REFLOW_SLACK_BYTES = 5.5e9  # that its allocator reserves beyond the estimate, in a step of several micro-batches
+_USUAL_SHARE = 0.85  # of the largest step's tokens, in a usual step of uneven rows
 _BACKWARD_SHARE = 0.64  # of what a layer saved, that its backward pass takes on top
 _INPUTS_IN_FLIGHT = 3  # of those that DeepSpeed offloads
 _TILE_TOKENS = 32768
@@ -141,11 +142,14 @@ def size_native(setup: Setup, decoder: Decoder, system: SystemConfig) -> Sizing:
 def _fastest(setup: Setup, fixed_bytes: float, token: _Token, split_tokens: int, slack_bytes: float = 0) -> Sizing:
     """For a system that moves no weights, smaller micro-batches can cost less than the recomputing that they save."""
     setup = replace(setup, gpu_bytes=_uncapped_gpu_bytes(setup))  # or each option would ask the GPU again
-    rows, seq_len = setup.settings.full_rows, setup.settings.seq_len
+    settings = setup.settings
+    rows = settings.full_rows
+    is_uneven = rows < replace(settings, batch_tokens=None).full_rows
+    tokens = rows * settings.seq_len * (_USUAL_SHARE if is_uneven else 1)
 
     def extra_tokens(sizing: Sizing) -> float:
         recomputed = 1 - sizing.uncheckpointed_layers / token.depth
-        return math.ceil(rows / sizing.rows) * split_tokens + recomputed * rows * seq_len
+        return math.ceil(rows / sizing.rows) * split_tokens + recomputed * tokens
 
     limits = range(_sized(setup, fixed_bytes, token).rows, 0, -1)
     setups = (replace(setup, micro_batch_limit=limit) for limit in limits)
