@@ -19,6 +19,7 @@ _CPU_TOKENS = 4096  # more at once is no faster on a CPU
 _WORKSPACE_BYTES = 2e9
 # Each further micro-batch takes as long as recomputing every layer for this many tokens.
 _NATIVE_SPLIT_TOKENS = 4096  # it casts the weights and adds the gradients
+_NATIVE_LIGER_SPLIT_TOKENS = 12288  # and Liger's loss adds to the head's fp32 gradient for each of dozens of chunks
 _REFLOW_SPLIT_TOKENS = 12288  # it sends the gradients to the host
 _REFLOW_SLACK_BYTES = 5.5e9  # that its allocator reserves beyond the estimate, in a step of several micro-batches
 _USUAL_SHARE = 0.85  # of the largest step's tokens, in a usual step of uneven rows
@@ -136,7 +137,7 @@ def size_native(setup: Setup, decoder: Decoder, system: SystemConfig) -> Sizing:
     token = _Token.of(setup, decoder, system, residual_bytes=4)
     if not setup.has_gpu:
         return _sized(setup, fixed_bytes, token)._replace(uncheckpointed_layers=token.depth)
-    return _fastest(setup, fixed_bytes, token, _NATIVE_SPLIT_TOKENS)
+    return _fastest(setup, fixed_bytes, token, _NATIVE_LIGER_SPLIT_TOKENS if system.liger else _NATIVE_SPLIT_TOKENS)
 
 
 def _fastest(setup: Setup, fixed_bytes: float, token: _Token, split_tokens: int, slack_bytes: float = 0) -> Sizing:

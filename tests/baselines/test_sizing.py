@@ -1,6 +1,7 @@
 """The estimates of what DeepSpeed fits, against its published runs."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -9,7 +10,7 @@ import torch
 from megatrain import Unsupported
 from megatrain.baselines import locked_memory
 from megatrain.baselines.plain import Setup
-from megatrain.baselines.sizing import size_zero
+from megatrain.baselines.sizing import size_native, size_zero
 from megatrain.config import TUNED_BASELINES, parse_config
 from megatrain.model.decoder import Decoder
 from megatrain.training.job import open_model
@@ -18,10 +19,10 @@ from tests.command import ROOT, composed
 H100_BYTES = 84.3e9
 
 
-def sized(config, gpu_bytes=H100_BYTES):
-    model, settings = open_model(config)[0], config.settings()
+def sized(config, gpu_bytes=H100_BYTES, size=size_zero, **settings):
+    model, settings = open_model(config)[0], replace(config.settings(), **settings)
     setup = Setup(model, None, settings, torch.device("cuda"), torch.bfloat16, Path(), None, gpu_bytes)
-    return size_zero(setup, Decoder(model, torch.bfloat16, settings.seq_len), config.system)
+    return size(setup, Decoder(model, torch.bfloat16, settings.seq_len), config.system)
 
 
 @pytest.mark.parametrize(
@@ -72,6 +73,19 @@ def test_reflow_gets_smaller_micro_batches_only_where_they_save_enough_recomputi
     sizing = sized(composed("system=reflow", *overrides), gpu_bytes)
     assert (sizing.rows, sizing.uncheckpointed_layers) == (rows, uncheckpointed)
     assert sizing.gpu_bytes <= gpu_bytes
+
+
+def test_reflow_takes_a_step_of_chat_rows_at_once_where_it_would_split_as_many_full_rows():
+    chat = composed("system=reflow", "model=7b", "train.batch_size=64", "train.seq_len=4096")
+    assert sized(chat, pack=True, batch_tokens=15 * 4096).rows == 15
+    assert sized(chat, batch_size=15).rows < 15
+
+
+def test_ligers_loss_gives_native_larger_micro_batches():
+    def rows(liger):
+        return sized(composed("system=native_tuned", "model=3b", f"system.liger={liger}"), size=size_native).rows
+
+    assert rows(liger=True) == 48 > rows(liger=False)
 
 
 def test_a_limit_on_locked_memory_is_named_with_its_remedy(monkeypatch):
