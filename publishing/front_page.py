@@ -15,7 +15,7 @@ _FRONT_PAGE = {
     "bc3ce4": ("all state on the host, batch 512", "about 6,000"),
     "c4cb6f": ("part of the state on the GPU, in fp8, which is not exact", ""),
     "124b35": ("capped at 24 GB", ""),
-    "fbed38": ("capped at 24 GB and 60 GB of RAM, with int8 moments", ""),
+    "4c4954": ("capped at 24 GB and 60 GB of RAM, with int8 moments", ""),
     "bb3c9f": ("one row of 524,288 tokens", "about 600"),
     "3b4deb": ("part of the state on the GPU", "about 2,980"),
     "69f98a": ("the same, in fp8, which is not exact", ""),

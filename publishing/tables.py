@@ -3,26 +3,19 @@
 import re
 from collections.abc import Iterator
 from importlib.resources import files
-from pathlib import Path
 from statistics import median
 from typing import Any
 
 import pandas as pd
 
-from megatrain.report.cells import GROUP, cell, ratio, ratio_with_range, speed_ups, system_order
-from megatrain.report.headline import leads, leads_over_offloading
-from megatrain.report.pooling import pooled
-from megatrain.report.runs import find_files, read_runs
+from megatrain.report.cells import ratio, speed_ups, system_order
 from publishing import projections
 from publishing.records import (
-    PUBLISHED,
     Record,
-    clipped_leads,
     gpu_of,
     host_of,
     precision_of,
     records_in,
-    reference_runs,
     runs,
     steady_seconds,
 )
@@ -37,61 +30,6 @@ _ABLATIONS = {
     "no_overlap": ("overlap_update=False", ""),
     "no_compile": ("compile=False", ""),
 }
-
-
-def median_leads(folder: Path = PUBLISHED) -> Rows:
-    """On the reference model with clipping, over all machines and GPUs."""
-    for (system, batch), own in clipped_leads(reference_runs(folder)).groupby(["system", "batch"]):
-        yield {
-            "Over": f"`{system}`",
-            "Batch": f"{batch:.0f}",
-            "Speed-up": ratio_with_range(own["lead"]),
-            "Machines": str(own["machine"].nunique()),
-        }
-
-
-def against_the_baselines(folder: Path = PUBLISHED) -> Rows:
-    """On the reference model."""
-    found = reference_runs(folder)
-    both = _with_the_engine(found, leads_over_offloading(found), "host")
-    order = ["hardware", "unclipped", "batch", "step_seconds"]
-    fastest_first = both.sort_values(order, ascending=[False, True, False, True])
-    for (hardware, system, unclipped), group in fastest_first.groupby(["hardware", "system", "unclipped"], sort=False):
-        row = {"GPU": str(hardware).split()[0], "System": f"`{system}`" + ", no clipping" * bool(unclipped)}
-        for run in group.sort_values("batch").itertuples():
-            row |= {
-                f"Seconds a step, batch {run.batch:.0f}": cell(run, "step_seconds", with_steps=False),
-                f"Speed-up at {run.batch:.0f}": run.speed_up,
-            }
-        yield row | {f"{heading} at {run.batch:.0f}": text for heading, text in _memory(run).items()}
-
-
-def steps_at_96() -> Rows:
-    found = reference_runs().query("batch == 96")
-    both = _with_the_engine(found, clipped_leads(found), "host")
-    for run in both.sort_values(["hardware", "step_seconds"], ascending=[False, True]).itertuples():
-        yield {
-            "GPU": run.hardware.split()[0],
-            "System": f"`{run.system}`",
-            "Layers recomputed": f"{run.layers - run.uncheckpointed_layers:.0f}",
-            "Compute and transfers": f"{run.step_seconds - run.update_wait:.2f}",
-            "Waiting for the update": f"{run.update_wait:.2f}",
-        }
-
-
-def whole_7b() -> Rows:
-    found = read_runs(find_files(PUBLISHED))[0].query("model == '7b'")
-    both = _with_the_engine(found, leads(found, "auto"), "auto")
-    for run in both.sort_values(["hardware", "seq_len", "step_seconds"]).itertuples():
-        lengths = "chat lengths" if run.experiment == "chat" else f"{run.seq_len:,.0f} tokens"
-        yield {
-            "GPU": run.hardware.split()[0],
-            "Rows": f"{run.batch:.0f} of {lengths}",
-            "System": f"`{run.system}`",
-            "Tokens a second": cell(run, "tokens_per_second", with_steps=False),
-            "Speed-up": run.speed_up,
-            **_memory(run),
-        }
 
 
 def convergence() -> Rows:
@@ -135,7 +73,7 @@ def width_beside_the_baselines() -> Rows:
             "Tokens a second": _rate(run),
             "TFLOPS": f"{run.tflops_paper:.0f}",
             "Speed-up": _ratio(run.ratio),
-            **_memory(run),
+            **memory_cells(run),
             **_paper("width", f"{run.width:g}", run.system),
         }
 
@@ -174,7 +112,7 @@ def small_cards() -> Rows:
             "Host": host_of(run.record),
             "Rows": f"{run.batch:.0f}",
             "Tokens a second": _rate(run),
-            **_memory(run),
+            **memory_cells(run),
             "The paper's tokens a second": _paper_value("small_gpu", run.model, run.system, "tokens_per_second", card),
         }
 
@@ -188,7 +126,7 @@ def long_contexts() -> Rows:
             "The paper's": _paper_value("long_context", f"{run.seq_len:.0f}", run.system, "step_seconds"),
             "Tokens a second": _rate(run),
             "TFLOPS": f"{run.tflops:.0f}",
-            **_memory(run),
+            **memory_cells(run),
         }
 
 
@@ -261,14 +199,6 @@ def _experiment(name: str) -> pd.DataFrame:
     return found.assign(ratio=speed_ups(found, "host"))
 
 
-def _with_the_engine(found: pd.DataFrame, peers: pd.DataFrame, placement: str) -> pd.DataFrame:
-    """Pooled over the machines of each GPU that ran both sides. A peer has its `speed_up` as text."""
-    engines = found[found["system"] == f"megatrain {placement}"].merge(peers[GROUP].drop_duplicates())
-    both, keys = pooled(pd.concat([engines, peers], ignore_index=True), "hardware"), ["hardware", "workload", "system"]
-    texts = peers.groupby(keys)["lead"].agg(ratio_with_range).rename("speed_up")
-    return both.join(texts, on=keys).fillna({"speed_up": ""})
-
-
 def _folded_cells(run: Any) -> dict[str, str]:
     return {
         "Tokens a second": f"{run.tokens_per_second:,.0f}",
@@ -289,7 +219,7 @@ def _ratio(value: float) -> str:
     return ratio(value).strip("-")
 
 
-def _memory(run: Any) -> dict[str, str]:
+def memory_cells(run: Any) -> dict[str, str]:
     return {"Host GB": f"{run.host_gb:.1f}", "GPU GB": f"{run.gpu_gb:.1f}"}
 
 

@@ -6,9 +6,9 @@ import pandas as pd
 import pytest
 
 from megatrain.report.report import write_report
+from publishing.comparisons import against_the_baselines, median_leads
 from publishing.pages import PAGES, with_current_tables
 from publishing.records import PUBLISHED
-from publishing.tables import against_the_baselines, median_leads
 from tests.report.test_headline import run
 
 
