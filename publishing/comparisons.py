@@ -8,13 +8,7 @@ import pandas as pd
 from megatrain.report.cells import GROUP, cell, ratio, ratio_with_range
 from megatrain.report.headline import leads
 from megatrain.report.pooling import pooled
-from megatrain.report.runs import find_files, read_runs
-from publishing.records import (
-    PUBLISHED,
-    SUPPORTING,
-    clipped_leads,
-    reference_runs,
-)
+from publishing.records import PUBLISHED, SUPPORTING, clipped_leads, reference_runs, runs_under
 from publishing.tables import Rows, memory_cells
 
 
@@ -64,7 +58,7 @@ def without_clipping() -> Rows:
 
 
 def whole_7b() -> Rows:
-    found = read_runs(find_files(PUBLISHED))[0].query("model == '7b'")
+    found = runs_under(PUBLISHED).query("model == '7b'")
     both = _with_the_engine(found, leads(found, "auto"), "auto")
     for run in both.sort_values(["hardware", "seq_len", "step_seconds"]).itertuples():
         yield {
@@ -79,7 +73,7 @@ def whole_7b() -> Rows:
 
 def reflow_sizes() -> Rows:
     """On 7B, pooled over the runs with the same plan. The hosts differ in the update, which is left out."""
-    found = read_runs(find_files(PUBLISHED) + find_files(SUPPORTING))[0].query("model == '7b' and system == 'reflow'")
+    found = runs_under(PUBLISHED, SUPPORTING).query("model == '7b' and system == 'reflow'")
     sizes = found.assign(recomputed=found["layers"] - found["uncheckpointed_layers"])
     for (_, rows, recomputed), own in sizes.groupby(["seq_len", "micro_batch", "recomputed"]):
         yield {

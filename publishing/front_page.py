@@ -4,8 +4,16 @@ import pandas as pd
 
 from megatrain.report.cells import ratio_with_range
 from megatrain.report.headline import fastest_peer, leads
-from megatrain.report.runs import find_files, read_runs
-from publishing.records import PUBLISHED, clipped_leads, gpu_of, precision_of, records_in, reference_runs, runs
+from publishing.records import (
+    PUBLISHED,
+    clipped_leads,
+    gpu_of,
+    precision_of,
+    records_in,
+    reference_runs,
+    runs,
+    runs_under,
+)
 from publishing.tables import Rows
 
 # The README's choice of runs, each with its setting and what the paper's figures work out to.
@@ -33,8 +41,7 @@ _FRONT_PAGE = {
 
 
 def three_results() -> Rows:
-    found = read_runs(find_files(PUBLISHED))[0]
-    whole = leads(found, "auto").query("model == '7b'")
+    whole = leads(runs_under(PUBLISHED), "auto").query("model == '7b'")
     yield {
         "Result": "Speed against the fastest fully offloaded peer",
         "Measured": f"14B cut to 12 layers, with all state on the host: {_worded(clipped_leads(reference_runs()))}. "

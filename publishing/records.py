@@ -47,16 +47,21 @@ def records_in(folder: str) -> dict[str, Record]:
     return {file.stem[-6:]: json.loads(file.read_text()) for file in files}
 
 
+def runs_under(*folders: Path) -> pd.DataFrame:
+    """One row for each record, not pooled."""
+    return read_runs(file for folder in folders for file in find_files(folder))[0]
+
+
 @cache
 def runs() -> pd.DataFrame:
     """As the report sees them, each with its whole `record`."""
-    found, records = pooled(read_runs(find_files(PUBLISHED) + find_files(SUPPORTING))[0]), records_in("*")
+    found, records = pooled(runs_under(PUBLISHED, SUPPORTING)), records_in("*")
     return found.assign(record=[records[name[-11:-5]] for name in found["file"]])
 
 
 def reference_runs(folder: Path = PUBLISHED) -> pd.DataFrame:
     """The headline runs of `model=reference`, each marked if it is `unclipped`."""
-    found = read_runs(find_files(folder))[0].query("experiment == 'headline' and layers == 12")
+    found = runs_under(folder).query("experiment == 'headline' and layers == 12")
     return found.assign(unclipped=["optim.clip" in settings for settings in found["settings"]])
 
 

@@ -10,15 +10,7 @@ import pandas as pd
 
 from megatrain.report.cells import ratio, speed_ups, system_order
 from publishing import projections
-from publishing.records import (
-    Record,
-    gpu_of,
-    host_of,
-    precision_of,
-    records_in,
-    runs,
-    steady_seconds,
-)
+from publishing.records import Record, gpu_of, host_of, precision_of, records_in, runs, steady_seconds
 
 Rows = Iterator[dict[str, str]]
 
