@@ -3,12 +3,12 @@
 import re
 from pathlib import Path
 
-from publishing import capabilities, comparisons, front_page, models, scaling, tables
+from publishing import capabilities, comparisons, front_page, models, reruns, scaling, tables
 from publishing.records import ROOT
 
 PAGES = [ROOT / "README.md", *(ROOT / f"docs/{name}.md" for name in ("results", "baselines", "models", "several-gpus"))]
 
-_MAKERS = (tables, comparisons, capabilities, front_page, scaling, models)
+_MAKERS = (tables, comparisons, capabilities, front_page, scaling, models, reruns)
 _TABLE = re.compile(r"(<!-- table: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
 
 

@@ -54,8 +54,9 @@ def runs_under(*folders: Path) -> pd.DataFrame:
 
 @cache
 def runs() -> pd.DataFrame:
-    """As the report sees them, each with its whole `record`."""
-    found, records = pooled(runs_under(PUBLISHED, SUPPORTING)), records_in("*")
+    """As the report sees them, each with its whole `record`. A rerun that only checks an older record is left out."""
+    folders = [folder for folder in sorted(SUPPORTING.iterdir()) if folder.name != "reruns"]
+    found, records = pooled(runs_under(PUBLISHED, *folders)), records_in("*")
     return found.assign(record=[records[name[-11:-5]] for name in found["file"]])
 
 
