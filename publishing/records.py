@@ -54,7 +54,7 @@ def runs_under(*folders: Path) -> pd.DataFrame:
 
 @cache
 def runs() -> pd.DataFrame:
-    """As the report sees them, each with its whole `record`. A rerun that only checks an older record is left out."""
+    """As the report sees them, each with its whole `record`. A run that only checks an older commit is left out."""
     folders = [folder for folder in sorted(SUPPORTING.iterdir()) if folder.name != "reruns"]
     found, records = pooled(runs_under(PUBLISHED, *folders)), records_in("*")
     return found.assign(record=[records[name[-11:-5]] for name in found["file"]])
