@@ -33,9 +33,9 @@ class Projected(NamedTuple):
 
 
 def engine_runs() -> dict[str, Record]:
-    """Those of one process on full random rows, with nothing frozen. The newer families have a table of their own."""
-    newer = records_in("families*")
-    return {name: record for name, record in records_in("*").items() if name not in newer and _is_plain(record)}
+    """Those of one process on full random rows, with nothing frozen. Newer families and reruns are shown elsewhere."""
+    others = records_in("families*") | records_in("reruns")
+    return {name: record for name, record in records_in("*").items() if name not in others and _is_plain(record)}
 
 
 def _is_plain(record: Record) -> bool:

@@ -10,7 +10,7 @@ import pandas as pd
 
 from megatrain.report.cells import ratio, speed_ups, system_order
 from publishing import projections
-from publishing.records import Record, gpu_of, host_of, precision_of, records_in, runs, steady_seconds
+from publishing.records import Record, gpu_of, precision_of, records_in, runs, steady_seconds
 
 Rows = Iterator[dict[str, str]]
 
@@ -101,7 +101,6 @@ def small_cards() -> Rows:
         yield {
             "System and model": f"`{run.system.split()[0]}`, {run.model.upper()}",
             "Cap, GB": f"{run.gpu_cap_gb:.0f}",
-            "Host": host_of(run.record),
             "Rows": f"{run.batch:.0f}",
             "Tokens a second": _rate(run),
             **memory_cells(run),
