@@ -15,6 +15,7 @@ _OF_RATES = {
     "7B, all state on the host": ("1349e6", "23863e"),
     "`zero3_tuned` at 32K": ("3f3bd0", "e28d69"),
     "Width 1, all state on the GPU": ("e6c0e1", "a971df"),
+    "Width 1.5, all state on the host": ("072728", "36053a"),
     "7B, micro-batches of 16 rows": ("209c0f", "0c3100"),
     "72B with Adafactor and a disk": ("34a234", "9209fa"),
     "7B in fp8": ("cc67bf", "c4cb6f"),
