@@ -113,6 +113,7 @@ class DataConfig:
     pack: bool | None = None
     template: str | None = None
     lengths: str = "full"
+    lines: bool = False
 
 
 @dataclass
