@@ -26,6 +26,7 @@ class Resources:
     gpu_bytes: int | None
     disk_bytes: int = 0
     ranks: int = 1  # that share the host's memory, cores and disk. Each has `gpu_bytes` to itself
+    is_unified: bool = False  # the GPU has no memory of its own, so both come out of host_bytes
 
 
 def free_host_bytes(root: Path = Path("/")) -> int:

@@ -7,6 +7,7 @@ import re
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -99,7 +100,13 @@ class Ranks:
         shares = (free.host_bytes // on_host, (free.gpu_bytes or 0) // on_gpu, free.disk_bytes // on_host)
         host_bytes, gpu_bytes, disk_bytes = map(min, zip(*self.gather(shares), strict=True))
         sharing = self.most(on_host)
-        return Resources(sharing * host_bytes, free.gpu_bytes and gpu_bytes, sharing * disk_bytes, sharing)
+        return replace(
+            free,
+            host_bytes=sharing * host_bytes,
+            gpu_bytes=free.gpu_bytes and gpu_bytes,
+            disk_bytes=sharing * disk_bytes,
+            ranks=sharing,
+        )
 
     def _reduce(self, tensor: Tensor, operation: Any) -> Tensor:
         if self.is_joined:
