@@ -1,12 +1,24 @@
 """Errors whose message tells the user what to change, so they are shown without a traceback."""
 
+import functools
 import math
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 
 class MegaTrainError(Exception):
     """Base of every error that MegaTrain raises on purpose."""
+
+    quoted: tuple[str, ...] = ()  # the parts of the message that come from the user's data
+
+    def quoting(self, *parts: str) -> Self:
+        self.quoted = tuple(filter(None, parts))
+        return self
+
+    @property
+    def shareable(self) -> str:
+        """The message without the user's text, for a record."""
+        return functools.reduce(lambda message, part: message.replace(part, "..."), self.quoted, str(self))
 
 
 class InputError(MegaTrainError, ValueError):
@@ -63,11 +75,15 @@ def _as_overrides(changes: Mapping[str, object]) -> str:
     return " ".join(f"{key}={value}" for key, value in changes.items())
 
 
-class SettingWarning(UserWarning):
+class Notice(UserWarning):
+    """Something that MegaTrain did or left undone, which the user should know."""
+
+
+class SettingWarning(Notice):
     """A setting that was given by hand does not take effect."""
 
 
-class SpeedWarning(UserWarning):
+class SpeedWarning(Notice):
     """Training goes on, but more slowly than it could."""
 
 

@@ -33,6 +33,10 @@ class Summary:
     fingerprint: str = ""
     sides: int = 1  # 2 for preference pairs. The counts are then of pairs, and each is stored as two rows
 
+    def counts(self) -> dict[str, int]:
+        """For a record."""
+        return {name: getattr(self, name) for name in ("kept", "cut", "dropped")}
+
     def add(self, other: "Summary") -> None:
         for count in ("read", "kept", "cut", "dropped", "split"):
             setattr(self, count, getattr(self, count) + getattr(other, count))

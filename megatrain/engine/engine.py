@@ -177,9 +177,12 @@ class Engine:
         return self._pipeline.streams.timeline.spans()
 
     def named_weights(
-        self, dtype: torch.dtype = torch.float32, device: torch.device | str = "cpu"
+        self, dtype: torch.dtype | None = torch.float32, device: torch.device | str = "cpu"
     ) -> Iterator[tuple[str, Tensor]]:
-        """Copies of the weights, made one at a time. A tied weight comes once."""
+        """Copies of the weights, made one at a time. A tied weight comes once.
+
+        With `dtype=None`, each has the type that the model computes it in.
+        """
         self.flush()
         yield from parts.named_masters(self._states, dtype, device, self._ranks)
 

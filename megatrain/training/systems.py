@@ -1,5 +1,7 @@
 """Starts the system that a run asks for."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
@@ -19,7 +21,8 @@ from megatrain.training.job import Job
 def start_system(job: Job, scratch: Path, limits: Limits | None, ranks: Ranks = ALONE) -> System:
     settings, system = job.settings, job.config.system
     if system.name == "megatrain":
-        return _start_engine(job)
+        with _naming_keys(job):
+            return Engine(job.model, settings, weights=job.config.model.path)
 
     # Each library is imported only by the run that uses it.
     setup = Setup(job.model, job.config.model.path, settings, job.device, job.decoder.dtype, scratch, None)
@@ -40,9 +43,21 @@ def start_system(job: Job, scratch: Path, limits: Limits | None, ranks: Ranks = 
     return Zero(setup, system)
 
 
-def _start_engine(job: Job) -> Engine:
+def check_fits(job: Job, ranks: Ranks = ALONE) -> None:
+    """Refuse a model that cannot fit from its shapes alone, before any of its weights is downloaded."""
+    if job.config.system.name == "megatrain" and job.config.model.path:
+        with _naming_keys(job):
+            free = ranks.least(free_resources(job.device, job.settings.disk_dir), job.device)
+            planner = Planner(job.decoder.size(), free, layout_for)
+            if not planner.fits(job.settings):
+                planner.plan(job.settings)
+
+
+@contextmanager
+def _naming_keys(job: Job) -> Iterator[None]:
+    """Give a refusal's remedies as the keys that a user types."""
     try:
-        return Engine(job.model, job.settings, weights=job.config.model.path)
+        yield
     except DoesNotFit as error:
         overrides = [as_overrides(remedy) for remedy in error.other_remedies]
         alternatives = [found._replace(changes=as_overrides(found.changes)) for found in error.alternatives]
