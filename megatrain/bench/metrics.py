@@ -10,7 +10,7 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
-from megatrain.bench.record import portable
+from megatrain.bench.privacy import portable
 from megatrain.bench.trackers import Tracker
 from megatrain.config import Config
 from megatrain.errors import InputError

@@ -59,11 +59,15 @@ def _ending(endings: dict[Child, Fields], children: list[Child], config: Config)
         return fields
     silent = [str(other.rank) for other in children if other not in endings]
     if silent and "timeout" in fields["error"]:
-        return {**fields, "error": f"Rank {', '.join(silent)} hung. {fields['error']}"}
+        return _prefixed(fields, f"Rank {', '.join(silent)} hung. ")
     is_common = (
         len(children) > 1 and all(other.get("error") == fields["error"] for other in endings.values()) and not silent
     )
-    return fields if is_common else {**fields, "error": f"Rank {child.rank}: {fields['error']}"}
+    return fields if is_common else _prefixed(fields, f"Rank {child.rank}: ")
+
+
+def _prefixed(fields: Fields, words: str) -> Fields:
+    return {**fields, **{key: words + fields[key] for key in ("error", "recorded_error") if fields.get(key)}}
 
 
 class _Watch:

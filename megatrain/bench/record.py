@@ -1,8 +1,6 @@
 """The record of one run. docs/records.md describes the format."""
 
 import json
-import math
-import os
 import re
 import secrets
 from dataclasses import asdict, dataclass, field
@@ -10,6 +8,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
+from megatrain.bench.privacy import portable
 from megatrain.bench.rates import rates
 
 SCHEMA_VERSION = 1
@@ -19,7 +18,6 @@ STATUSES = (*RESULTS, "unsupported", "interrupted", "killed", "failed")
 # Records are shared, so they hold none of the user's text.
 _ONLY_SHOWN = ("said", "progress", "warning", "place", "traceback")
 _PREFERENCE_LISTS = {"reward_margin": "reward_margins", "reward_accuracy": "reward_accuracies"}
-_ABSOLUTE_PATH = re.compile(r"(?<![\w.:/~])/(?:[^\s/'\"]+/)+")
 
 
 @dataclass(kw_only=True)
@@ -68,8 +66,13 @@ class Record:
     allocator_retries: list[int] = field(default_factory=list)
     timeline: list[dict[str, Any]] = field(default_factory=list)
 
+    def __post_init__(self) -> None:
+        self._shown_error = self._recorded_error = ""
+
     def update(self, fields: dict[str, Any]) -> None:
-        """Take in one of the child's reports."""
+        """Take in one of the child's reports. Its `recorded_error` is its `error` without the user's text."""
+        if "error" in fields:
+            self._shown_error, self._recorded_error = fields["error"], fields.get("recorded_error") or ""
         for name, value in fields.items():
             if name == "step":
                 self._add_step(value)
@@ -85,7 +88,7 @@ class Record:
                 getattr(self, name).extend(value)
             elif name == "environment":
                 self.environment.update(value)
-            elif name not in _ONLY_SHOWN:
+            elif name not in (*_ONLY_SHOWN, "recorded_error"):
                 setattr(self, name, value)
 
     def _add_step(self, step: dict[str, Any]) -> None:
@@ -115,19 +118,14 @@ class Record:
             f"{re.sub('[-:]', '', self.started[:19])}-{self.config['system']['name']}-{self.config['model']['name']}"
         )
         path = folder / f"{re.sub(r'[^A-Za-z0-9.-]', '_', words)[:100]}-{secrets.token_hex(3)}.json"
-        values = portable(asdict(self))
-        values["error"] = self.error and _ABSOLUTE_PATH.sub("", self.error)
+        values = portable({**asdict(self), "error": self._shareable_error()})
         unfinished = path.with_suffix(".tmp")
         unfinished.write_text(json.dumps(values, indent=1, allow_nan=False) + "\n", encoding="utf-8")
         return unfinished.replace(path)
 
-
-def portable(value: Any) -> Any:
-    """Records are shared, so an absolute path keeps only its last part. JSON has no NaN, so that becomes null."""
-    if isinstance(value, dict):
-        return {key: portable(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [portable(item) for item in value]
-    if isinstance(value, float) and not math.isfinite(value):
-        return None
-    return Path(value).name if isinstance(value, str) and value.startswith(os.sep) else value
+    def _shareable_error(self) -> str | None:
+        """Words that the supervisor has put before the child's message stay."""
+        if not (self.error and self._recorded_error):
+            return self.error
+        before, found, _ = self.error.partition(self._shown_error)
+        return before + self._recorded_error if found else self._recorded_error
