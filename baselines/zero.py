@@ -57,6 +57,7 @@ class Zero:
         deepspeed.init_distributed(backend, verbose=False)
         partitioned: Any = None
         for _, parameters in model.load():  # partitioned as they come, so the model never has to fit the GPU
+            setup.ranks.wait_for_all()  # one of them may still be downloading
             if partitioned is None:
                 deepspeed.zero.Init(module=nn.ParameterList(parameters), config_dict_or_path=self._config)
                 partitioned = parameters[0]

@@ -6,9 +6,11 @@ import os
 import platform
 import re
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from fractions import Fraction
 from pathlib import Path
+from typing import Any
 
 import psutil
 
@@ -63,13 +65,37 @@ def out_of_memory_kills(root: Path = Path("/")) -> int:
     return 0
 
 
+def allowed_cores() -> set[int]:
+    """The numbers of the cores that this process may run on."""
+    return os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set(range(os.cpu_count() or 1))
+
+
 def usable_cores(root: Path = Path("/")) -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    for group in _control_groups(root, "cpu"):
-        share = _words(group / "cpu.max") or _words(group / "cpu.cfs_quota_us") + _words(group / "cpu.cfs_period_us")
-        if share and share[0].isdigit():
-            cores = min(cores, math.ceil(int(share[0]) / int(share[1])))
-    return cores
+    return share_of_cores([], root)
+
+
+def share_of_cores(others: Sequence[set[int]], root: Path = Path("/")) -> int:
+    """This process's cores, beside processes with the `others` as their allowed cores. They share any quota."""
+    bound = sum(Fraction(1, 1 + sum(core in other for other in others)) for core in allowed_cores())
+    quotas = (math.ceil(cores) // (1 + len(others)) for _, cores in _cpu_quotas(root))
+    return max(1, min([int(bound), *quotas]))
+
+
+def core_pools(root: Path = Path("/")) -> list[tuple[float, float]]:
+    """The allowed cores, and each quota on them: its size in cores, and the CPU seconds that anyone has drawn on it."""
+    times = _core_times()
+    pools = [(float(len(times)), sum(each.user + each.nice + each.system for each in times))]
+    for group, cores in _cpu_quotas(root):
+        if "usage_usec" in (words := _words(group / "cpu.stat")):
+            pools.append((cores, int(words[words.index("usage_usec") + 1]) / 1e6))
+        elif words := _words(group / "cpuacct.usage"):
+            pools.append((cores, int(words[0]) / 1e9))
+    return pools
+
+
+def stolen_seconds() -> float:
+    """For how long the allowed cores have had work while the hypervisor ran another machine."""
+    return sum(getattr(each, "steal", 0) for each in _core_times())
 
 
 def machine_id() -> str:
@@ -83,6 +109,18 @@ def processor(key: str) -> str | None:
     info = Path("/proc/cpuinfo")
     found = re.search(rf"^{key}\s*: (.*)$", info.read_text(), re.MULTILINE) if info.exists() else None
     return found[1] if found else None
+
+
+def _core_times() -> list[Any]:
+    allowed = allowed_cores()
+    return [times for core, times in enumerate(psutil.cpu_times(percpu=True)) if core in allowed]
+
+
+def _cpu_quotas(root: Path) -> Iterator[tuple[Path, float]]:
+    for group in _control_groups(root, "cpu"):
+        share = _words(group / "cpu.max") or _words(group / "cpu.cfs_quota_us") + _words(group / "cpu.cfs_period_us")
+        if share and share[0].isdigit():
+            yield group, int(share[0]) / int(share[1])
 
 
 def _margin_bytes(total_bytes: int) -> int:

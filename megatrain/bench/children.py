@@ -13,9 +13,8 @@ from typing import Any
 import psutil
 
 from megatrain.bench.environment import PACKAGE_PARENT
-from megatrain.bench.launchers import RANK_VARIABLES, launched_rank
+from megatrain.bench.launchers import RANK_VARIABLES, cores_for_a_rank, launched_rank
 from megatrain.config import TUNED_BASELINES, Config
-from megatrain.machine import usable_cores
 from megatrain.system import Limits
 
 
@@ -80,7 +79,7 @@ def _environment(config: Config, own_rank: int | None) -> dict[str, str]:
     environment["PATH"] = os.pathsep.join([os.environ.get("PATH", os.defpath), str(Path(sys.executable).parent)])
     ranks = config.parallel.ranks
     if ranks or config.system.name != "megatrain":  # the engine's update takes every core, whatever this says
-        environment["OMP_NUM_THREADS"] = str(max(1, usable_cores() // (ranks or 1)))
+        environment["OMP_NUM_THREADS"] = str(cores_for_a_rank(ranks or 1))
     if ranks:
         if own_rank is not None:
             environment |= zip(RANK_VARIABLES, map(str, (own_rank, own_rank, ranks, ranks)), strict=True)

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from megatrain.config import Config
 from megatrain.errors import InputError
+from megatrain.machine import usable_cores
 
 RANK_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE")
 
@@ -22,6 +23,13 @@ def launched_rank() -> int | None:
     """None unless a launcher started this process as one of several."""
     is_launched = all(name in os.environ for name in RANK_VARIABLES) and int(os.environ["WORLD_SIZE"]) > 1
     return int(os.environ["RANK"]) if is_launched else None
+
+
+def cores_for_a_rank(ranks: int) -> int:
+    """Where Slurm started each rank as a task, the cores that it gave the task are not divided again."""
+    is_task = launched_rank() is not None and os.environ.get("SLURM_NTASKS") == os.environ["WORLD_SIZE"]
+    given = int(os.environ.get("SLURM_CPUS_PER_TASK", "1")) if is_task else 1
+    return max(usable_cores() // ranks, min(usable_cores(), given))
 
 
 def with_launched_world(config: Config) -> Config:
