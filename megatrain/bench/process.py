@@ -12,6 +12,7 @@ from typing import Any
 import psutil
 
 from megatrain.bench.children import Child
+from megatrain.bench.contention import Contention
 from megatrain.bench.launchers import launched_rank
 from megatrain.config import Config
 from megatrain.machine import free_host_bytes, out_of_memory_kills
@@ -33,6 +34,7 @@ def reports(config: Config, scratch: str, limits: Limits | None, stop: Stop) -> 
             children.append(Child(config, scratch, limits, rank))
             stack.callback(children[-1].kill)
         watch = _Watch([child.process for child in children], config, stop)
+        contention = Contention() if launched_rank() is None else None  # it would take a launcher's ranks for strangers
         endings: dict[Child, Fields] = {}  # a death comes first, since the others then fail for the lack of that rank
         deadline = math.inf
         while (running := [child for child in children if child not in endings]) and time.monotonic() < deadline:
@@ -43,7 +45,7 @@ def reports(config: Config, scratch: str, limits: Limits | None, stop: Stop) -> 
                     if "status" in fields:
                         endings[child] = {**fields, "status": "interrupted"} if stop.asked else fields
                     elif child is children[0] or fields.keys() & _FROM_ANY_RANK:
-                        yield fields
+                        yield fields | (contention.after(fields) if contention else {})
             if any(fields["status"] != "ok" for fields in endings.values()):
                 deadline = min(deadline, time.monotonic() + _GRACE_SECONDS)
             if not endings and (reason := watch.reason_to_stop()):

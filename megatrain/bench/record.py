@@ -34,6 +34,7 @@ class Record:
     plan: dict[str, Any] | None = None
     micro_batches_too_large: list[int] = field(default_factory=list)
     threads: int | None = None
+    cores_lacked: float | None = None
     rows: dict[str, int] | None = None
     parameters: int | None = None
     paper_flops_per_token: int | None = None

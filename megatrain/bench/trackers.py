@@ -15,6 +15,18 @@ from megatrain.errors import InputError, first_line
 
 CLOSING_SECONDS = 60  # that the end of a run waits for a tracker
 _PROJECT = "megatrain"
+# By default, W&B sends all of these beside the figures.
+_WANDB_PRIVACY = {
+    "console": "off",  # what a run prints, which includes a row of the user's data
+    "x_disable_meta": True,  # the program's path, its arguments, the working directory and the user's name
+    "x_disable_stats": True,  # the machine's load, with the names of its disks
+    "x_save_requirements": False,  # the installed packages
+    "disable_git": True,  # the remote, the commit and the uncommitted changes
+    "disable_code": True,
+    "save_code": False,
+    "host": _PROJECT,  # in place of the machine's name
+    "program": _PROJECT,  # in place of its path
+}
 
 
 class _Client(Protocol):
@@ -37,7 +49,7 @@ class _Wandb:
             dir=folder,
             config=config,
             allow_val_change=True,
-            settings=wandb.Settings(console="off"),  # what a run prints includes a row of the user's data
+            settings=wandb.Settings(**_WANDB_PRIVACY),
         )
         # Its own step may never go back, as that of a resumed run does to the last checkpoint.
         self._run.define_metric("*", step_metric="step")

@@ -14,6 +14,7 @@ MISSING = "not run"
 EMPTY = "-"
 PAPER = "paper, second-hand"
 PROJECTED = "projected"
+LACKED_CORES = "lacked cores"
 GROUP = ["machine", "workload"]  # ratios are formed only among runs that agree on these
 
 HEADINGS = {
@@ -70,6 +71,8 @@ def cell(run: Any, metric: str, with_steps: bool = True) -> str:
     if (spread := step_spread(run, metric)) and (count or (with_steps and spread[0] != spread[1])):
         text += f" ({number(spread[0])} to {number(spread[1])}{count})"
     caveat = getattr(run, "caveat", None)
+    if getattr(run, "lacked_cores", None) is True and not metric.endswith("_gb"):
+        caveat = f"{caveat}; {LACKED_CORES}" if isinstance(caveat, str) else LACKED_CORES
     return f"{text} ({caveat})" if isinstance(caveat, str) and not math.isnan(value) else text
 
 
@@ -103,8 +106,11 @@ def system_order(system: str) -> tuple[int, bool, str]:
 
 
 def speed_ups(runs: pd.DataFrame, placement: str) -> pd.Series:
-    """For each run, how many times as fast the engine's median was on the same machine and workload."""
-    finished = runs[runs["status"] == "ok"]
+    """For each run, how many times as fast the engine's median was on the same machine and workload.
+
+    A run that lacked its cores is on neither side of any ratio.
+    """
+    finished = runs[(runs["status"] == "ok") & ~runs["lacked_cores"]]
     engines = finished[finished["system"].str.startswith(f"megatrain {placement}")]
     engines = pooled(engines[engines["exact"]])  # as the baselines are
     # Among several, the one with the least set by hand stands for the engine.

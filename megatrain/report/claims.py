@@ -125,7 +125,7 @@ def _runs_at_all(shapes: pd.DataFrame, what: str) -> Finding:
 
 def _depth(shapes: pd.DataFrame) -> Finding:
     """The paper keeps 227 of its 284 TFLOPS from 28 layers to 180."""
-    runs = shapes[shapes["engine"] & (shapes["status"] == "ok") & (shapes["model"] == "7b")]
+    runs = shapes[shapes["engine"] & (shapes["status"] == "ok") & (shapes["model"] == "7b") & ~shapes["lacked_cores"]]
     alike = (
         group.sort_values("layers") for _, group in runs.groupby(["machine", "system", "kind", "batch", "seq_len"])
     )

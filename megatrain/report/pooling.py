@@ -12,8 +12,8 @@ _LEAST_UPDATE_SECONDS = 0.5  # a shorter one says little of the host
 
 def pooled(runs: pd.DataFrame, place: str = "machine") -> pd.DataFrame:
     """One row for each workload and system on each machine, or with `place="hardware"` on each kind of GPU."""
-    runs = current(runs)
     keys = [place, "workload", "system"]
+    runs = _undisturbed(current(runs), keys)
     ranked = runs.sort_values("status", key=lambda statuses: statuses == "ok", kind="stable")
     result = ranked.drop_duplicates(keys, keep="last").sort_index().assign(runs=1)
     for _, equal in runs[runs["step_seconds"].notna()].groupby(keys):
@@ -27,11 +27,18 @@ def pooled(runs: pd.DataFrame, place: str = "machine") -> pd.DataFrame:
 
 
 def current(runs: pd.DataFrame) -> pd.DataFrame:
-    """On each machine, the last result of a workload and system, with the earlier ones of the same code and status."""
+    """On each machine, the last result of a workload and system, with the earlier ones of the same code and status.
+
+    Among those, a run that lacked its cores counts only if all did.
+    """
     keys = ["machine", "workload", "system"]
     ranked = runs.sort_values("status", key=lambda statuses: statuses.isin(RESULTS), kind="stable")
     last = ranked.groupby(keys)[["commit", "status"]].transform("last")
-    return ranked[(ranked[["commit", "status"]] == last).all(axis=1)].sort_index()
+    return _undisturbed(ranked[(ranked[["commit", "status"]] == last).all(axis=1)].sort_index(), keys)
+
+
+def _undisturbed(runs: pd.DataFrame, keys: list[str]) -> pd.DataFrame:
+    return runs[~runs["lacked_cores"] | runs.groupby(keys)["lacked_cores"].transform("all")]
 
 
 def drifted(runs: pd.DataFrame) -> list[str]:

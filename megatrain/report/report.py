@@ -13,7 +13,7 @@ from megatrain.report.cells import Table
 from megatrain.report.comparison import comparison_table, groups, problems_table
 from megatrain.report.paper import CITATION, SHAPES
 from megatrain.report.plots import comparison_plot
-from megatrain.report.pooling import drifted
+from megatrain.report.pooling import current, drifted
 from megatrain.report.reproduction import paper_table
 from megatrain.report.runs import find_files, plain_text, read_runs
 
@@ -21,6 +21,10 @@ _TITLE = "MegaTrain report"
 _NOT_EXACT = (
     "A run marked fp8=True, moments=int8, weights=bf16 or optim.name=adafactor is not the paper's full-precision "
     "AdamW, and no lead over a peer comes from it."
+)
+_BUSY = (
+    "Some runs lacked their cores, which other work had taken, so no ratio is formed from them. "
+    "Repeat them when the machine is quiet."
 )
 _FOLDED = "A folded run does all the work of a step, but its layers share their host state, so it learns nothing."
 _MOST_ROWS = 16  # of a comparison that report.md shows
@@ -50,6 +54,7 @@ def write_report(results_dir: Path) -> Path:
         ),
         *[_FOLDED] * (runs["kind"] == "folded").any().item(),
         *[_NOT_EXACT] * (not runs["exact"].all()),
+        *([_BUSY] if current(runs)["lacked_cores"].any() else []),
         CITATION,
         *notes,
     ]
@@ -127,6 +132,8 @@ def _print(runs: pd.DataFrame) -> None:
         compared = comparison_table(timed).cells
         for (machine, workload), cells in compared.groupby(["Machine", "Workload"], sort=False):
             print(f"\n{workload} ({machine})\n{cells.iloc[:, 2:].to_string(index=False)}")
+        if current(timed)["lacked_cores"].any():
+            print(f"\n{_BUSY}")
     if convergence.has_final_loss(runs).any():
         print(f"\n{convergence.convergence_table(runs).cells.to_string(index=False)}")
     if accuracy.is_accuracy(runs).any():

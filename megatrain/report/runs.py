@@ -19,6 +19,10 @@ from megatrain.settings import EXACT
 MOST_RECORD_BYTES = 10**9  # a record takes about 100 bytes a step
 UNTUNED = "no fine-tuning"  # stands for the system in a run of task=score
 
+_SAVED_RUNS = "runs"  # under `results_dir`: the models and checkpoints that `save` keeps
+# A run has lacked its cores if it lacked more than both of these.
+_MOST_CORES_LACKED, _MOST_SHARE_LACKED = 0.25, 0.05
+
 _SPLIT = ("compute", "update_wait", "transfer_wait")
 
 # What must be equal before two runs are compared: all of these groups, but for the micro-batch, which is tuning.
@@ -37,13 +41,14 @@ class _NotUsable(Exception):
 
 
 def find_files(results_dir: Path) -> list[Path]:
-    """Every file under `results_dir`, but for reports, traces, logs, written rows and hidden working files."""
+    """Every file under `results_dir`, but for reports, traces, logs, written rows, saved models and hidden files."""
     return [
         path
         for path in sorted(results_dir.rglob("*"))
         if path.is_file()
         and path.parent.name not in (trace.FOLDER, crashes.FOLDER)
         and path != results_dir / DEFAULT_ROWS_FILE
+        and not path.is_relative_to(results_dir / _SAVED_RUNS)
         and not any(part.startswith(".") or part == "report" for part in path.relative_to(results_dir).parts)
     ]
 
@@ -115,6 +120,11 @@ def _row(record: dict[str, Any]) -> dict[str, Any]:
     if len(timed) > 2 or overlapped:
         # Where updates overlap the next step, the first timed step waits for none and the last for two.
         timed[0] = timed[-1] = (timed[0] + timed[-1]) / 2
+    on_disk_gb = _number(plan.get("planned_disk_gb", 0))
+    # Without a plan, only the setting can tell.
+    uses_disk = on_disk_gb > 0 if "planned_disk_gb" in plan else bool(options.get("disk_dir"))
+    most_lacked = max(_MOST_CORES_LACKED, _MOST_SHARE_LACKED * _number(environment.get("cores", 0)))
+    label = _system_label(plain_text(system["name"]), options, micro_batch_size, uses_disk)
     return {
         "started": plain_text(record.get("started", "")),
         "status": record["status"],
@@ -124,11 +134,12 @@ def _row(record: dict[str, Any]) -> dict[str, Any]:
         "hardware": plain_text(environment["gpu"] or "CPU").removeprefix("NVIDIA "),
         "commit": plain_text(environment.get("commit") or ""),
         "kind": settings["kind"],
-        "system": UNTUNED if scores else _system_label(plain_text(system["name"]), options, micro_batch_size),
+        "system": UNTUNED if scores else label,
         "options": options,
         "exact": "optim.name" not in options
         and all(options.get(name, value) == value for name, value in EXACT.items()),
-        "on_disk_gb": _number(plan.get("planned_disk_gb", 0)),
+        "on_disk_gb": on_disk_gb,
+        "lacked_cores": _number(record.get("cores_lacked")) > most_lacked,
         "parameters": _number(record.get("parameters")),
         "workload": json.dumps(settings, sort_keys=True),
         "settings": settings,
@@ -181,7 +192,7 @@ def _changed(config: dict[str, Any]) -> Iterator[tuple[str, Any]]:
                 yield f"{group}.{key}", value
 
 
-def _system_label(name: str, options: dict[str, Any], micro_batch_size: Any) -> str:
+def _system_label(name: str, options: dict[str, Any], micro_batch_size: Any, uses_disk: bool) -> str:
     """The system, and whatever was set for it by hand."""
     defaults = {**vars(SystemConfig()), "liger": True}
     by_hand = {
@@ -190,7 +201,7 @@ def _system_label(name: str, options: dict[str, Any], micro_batch_size: Any) -> 
         if key not in ("name", "placement", "disk_dir") and value != defaults.get(key)
     }
     title = f"{name} {options.get('placement', 'auto')}" if name == "megatrain" else name
-    disk = ["disk"] if name == "megatrain" and options.get("disk_dir") else []
+    disk = ["disk"] if name == "megatrain" and uses_disk else []
     return plain_text(", ".join([title, *(f"{key}={value}" for key, value in by_hand.items()), *disk]))
 
 

@@ -1,11 +1,14 @@
 """Weights & Biases and MLflow, with their real clients and no network."""
 
 import json
+import socket
+import subprocess
+import sys
 
 import pytest
 
 from megatrain.bench import trackers
-from tests.command import QUICK, command_in_process, read_records
+from tests.command import QUICK, ROOT, command_in_process, read_records, write_rows
 
 RUN = (*QUICK, "metrics_dir=metrics", "checkpoint.dir=saves")
 
@@ -50,6 +53,31 @@ def test_a_resumed_run_continues_the_same_curve(tmp_path, capsys):
     files = sorted(tmp_path.glob("metrics/wandb/offline-run-*/*.wandb"))
     assert len({file.name for file in files}) == 1
     assert [(row["step"], row["loss"]) for file in files for row in wandb_history(file)] == expected
+
+
+@pytest.mark.slow
+def test_trackers_get_no_path_argument_host_or_git_remote(tmp_path, monkeypatch):
+    mlflow, wandb = pytest.importorskip("mlflow"), pytest.importorskip("wandb")
+    monkeypatch.setattr(socket, "gethostname", lambda: "secret-host")
+    git = ["git", "-c", "user.name=a", "-c", "user.email=a@example.org"]
+    for words in ("init", "remote add origin secret-remote", "commit --allow-empty -m first"):
+        subprocess.run([*git, *words.split()], cwd=tmp_path, check=True, capture_output=True)
+    (folder := tmp_path / "secret folder").mkdir()
+    rows = write_rows(folder / "rows.jsonl", [{"text": f"The secret is {number}."} for number in range(12)])
+    command_in_process(tmp_path, *RUN, "trackers=[wandb,mlflow]", f"data.path=['{rows}']")
+    wandb.teardown()
+
+    (offline_run,) = tmp_path.glob("metrics/wandb/offline-run-*")
+    sent = [*offline_run.glob("*.wandb"), *offline_run.glob("files/**/*.*")]  # its logs stay on the machine
+    client = mlflow.MlflowClient()
+    (run,) = client.search_runs([client.get_experiment_by_name("megatrain").experiment_id])
+    for held in (
+        b"".join(file.read_bytes() for file in sent).decode(errors="ignore"),
+        repr([run.data.to_dictionary(), run.info.user_id]),
+        json.dumps(read_records(tmp_path)),
+    ):
+        assert "rows.jsonl" in held
+        assert not [private for private in ("secret", str(tmp_path), sys.prefix, str(ROOT)) if private in held]
 
 
 def test_a_failing_tracker_does_not_end_the_run(tmp_path, monkeypatch, capsys):
