@@ -12,7 +12,7 @@ from megatrain.baselines.native import TorchOptimizer
 from megatrain.baselines.phases import Phases
 from megatrain.baselines.plain import PlainModel, Setup
 from megatrain.baselines.process_group import join_alone
-from megatrain.baselines.sizing import size_fsdp
+from megatrain.baselines.sizing import size_baseline
 from megatrain.baselines.tuning import tune
 from megatrain.batch import Batch
 from megatrain.config import SystemConfig
@@ -27,7 +27,7 @@ class Fsdp:
         self._model = model = PlainModel(setup, torch.float32)
         decoder = model.decoder
         tune(model, setup, system)
-        sizing = size_fsdp(setup, decoder, system)
+        sizing = size_baseline(setup, decoder, system)
         self._uncheckpointed = sizing.uncheckpointed_layers
         self._rows, self._sums_on_gpu = sizing.rows, sizing.sums_on_gpu
 

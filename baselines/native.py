@@ -10,7 +10,7 @@ from torch.distributed.tensor import DTensor
 
 from megatrain.baselines.phases import Phases
 from megatrain.baselines.plain import PlainModel, Setup, set_learning_rate
-from megatrain.baselines.sizing import size_native
+from megatrain.baselines.sizing import size_baseline
 from megatrain.baselines.tuning import tune
 from megatrain.batch import Batch
 from megatrain.config import SystemConfig
@@ -52,7 +52,7 @@ class Native:
         self._phases = Phases(setup.device)
         self._model = model = PlainModel(setup, torch.float32)
         tune(model, setup, system)
-        sizing = size_native(setup, model.decoder, system)
+        sizing = size_baseline(setup, model.decoder, system)
         self._rows, self._uncheckpointed = sizing.rows, sizing.uncheckpointed_layers
         model.recompute_layers(self._uncheckpointed)
         for _ in model.load():

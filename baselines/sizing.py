@@ -9,11 +9,15 @@ from megatrain.baselines.tuning import compiles
 from megatrain.baselines.zero_config import BUCKET, PREFETCH
 from megatrain.config import SystemConfig
 from megatrain.devices import free_resources
+from megatrain.machine import Resources
 from megatrain.model.decoder import Decoder
+from megatrain.planning.memory import process_bytes
 from megatrain.planning.search import even_share, largest
 
 INFINITY_DISK_BYTES = 16  # for a parameter
 ZERO_STATE_BYTES = 16  # a master weight, a gradient and two moments, which `offload_ratio` moves together
+# Of host memory for a parameter, with all state offloaded. For `infinity`, its weights without its buffers.
+HOST_BYTES = {"zero3": 21.7, "reflow": 15.7, "fsdp": 20.8, "infinity": 2, "native": 0}
 
 _CPU_TOKENS = 4096  # more at once is no faster on a CPU
 _WORKSPACE_BYTES = 2e9
@@ -26,6 +30,24 @@ _USUAL_SHARE = 0.85  # of the largest step's tokens, in a usual step of uneven r
 _BACKWARD_SHARE = 0.64  # of what a layer saved, that its backward pass takes on top
 _INPUTS_IN_FLIGHT = 3  # of those that DeepSpeed offloads
 _TILE_TOKENS = 32768
+
+
+def size_baseline(setup: Setup, decoder: Decoder, system: SystemConfig, free: Resources | None = None) -> "Sizing":
+    """`free` describes the machine, if it is not this one."""
+    free = free or free_resources(setup.device)
+    if free.is_unified:  # the GPU gets what the host's state leaves of their one memory
+        sharing = max(free.ranks, len(setup.ranks.neighbours))
+        whole_bytes = min(free.host_bytes, (setup.settings.host_gb or math.inf) * 1e9)
+        left_bytes = (whole_bytes - host_bytes(decoder, system)) / sharing
+        setup = replace(setup, gpu_bytes=max(1, int(min(setup.gpu_bytes or math.inf, left_bytes))))
+    size = {"native": size_native, "fsdp": size_fsdp}.get(system.name.removesuffix("_tuned"), size_zero)
+    return size(setup, decoder, system)
+
+
+def host_bytes(decoder: Decoder, system: SystemConfig, weights_on_gpu: bool = False) -> float:
+    moved = ZERO_STATE_BYTES * (1 - system.offload_ratio)
+    moved += decoder.dtype.itemsize if moved and weights_on_gpu else 0
+    return process_bytes(has_gpu=True) + (HOST_BYTES[system.name.removesuffix("_tuned")] - moved) * decoder.parameters
 
 
 def free_gpu_bytes(setup: Setup) -> float:

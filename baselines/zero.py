@@ -15,7 +15,7 @@ from megatrain.baselines.locked_memory import allow_locking
 from megatrain.baselines.phases import Phases
 from megatrain.baselines.plain import PlainModel, Setup, set_learning_rate
 from megatrain.baselines.process_group import join_alone
-from megatrain.baselines.sizing import INFINITY_DISK_BYTES, size_zero
+from megatrain.baselines.sizing import INFINITY_DISK_BYTES, size_baseline
 from megatrain.baselines.tuning import tune
 from megatrain.baselines.zero_config import zero_config
 from megatrain.baselines.zero_long_rows import offloading_inputs, tile_mlps
@@ -38,7 +38,7 @@ class Zero:
         decoder = model.decoder
         self._check(decoder.parameters)
         tune(model, setup, system)
-        self._sizing = sizing = size_zero(setup, decoder, system)
+        self._sizing = sizing = size_baseline(setup, decoder, system)
         model.recompute_layers(sizing.uncheckpointed_layers)
         if sizing.tile_tokens:
             tile_mlps(decoder.templates, sizing.tile_tokens)
@@ -121,8 +121,10 @@ class Zero:
         if system.name == "reflow" and setup.dtype == torch.float32:
             raise Unsupported("Reflow does not train in fp32. Set train.dtype=bf16.")
         needed_bytes, free_bytes = INFINITY_DISK_BYTES * parameters, shutil.disk_usage(setup.scratch).free
+        if setup.settings.disk_gb is not None:
+            free_bytes = min(free_bytes, int(setup.settings.disk_gb * 1e9))
         if system.name == "infinity" and needed_bytes > free_bytes:
             raise Unsupported(
                 f"ZeRO-Infinity needs {needed_bytes / 1e9:,.0f} GB of disk, and there is {free_bytes / 1e9:,.0f} GB. "
-                "Point system.disk_dir at a larger one."
+                "Point system.disk_dir at a larger one, or raise memory.disk_gb."
             )

@@ -15,7 +15,6 @@ from megatrain.engine.formats import layout_for
 from megatrain.machine import Resources
 from megatrain.model.decoder import Decoder
 from megatrain.model.size import ModelSize
-from megatrain.planning.memory import process_bytes
 from megatrain.planning.planner import Planner
 from megatrain.planning.search import KERNEL_BYTES, Search
 from megatrain.planning.timing import Rates, deferred_parameters, step_time
@@ -36,6 +35,7 @@ class Estimate:
     largest_batch: int  # in one pass through the model
     step_seconds: float | None  # given the memory that it needs
     limit: str | None
+    disk_bytes: float = 0
 
 
 def engine_estimates(size: ModelSize, settings: Settings, resources: Resources, rates: Rates) -> Iterator[Estimate]:
@@ -56,7 +56,8 @@ def engine_estimate(
     plan = plan or Search(search.work, replace(resources, host_bytes=_ANY_HOST_BYTES)).best()
     if plan is None:
         gpu_bytes, host_bytes = search.closest()
-        lacking = ("host", "GPU") if host_bytes * resources.ranks > resources.host_bytes else ("GPU",)
+        needed_bytes = host_bytes + gpu_bytes if resources.is_unified else host_bytes
+        lacking = ("host", "GPU") if needed_bytes * resources.ranks > resources.host_bytes else ("GPU",)
         return Estimate(name, host_bytes, gpu_bytes, lacking, 0, None, None)
 
     same_interval = replace(settings, checkpoint_interval=plan.policy.checkpoint_interval)
@@ -74,15 +75,20 @@ def baseline_estimates(
 ) -> Iterator[Estimate]:
     assert resources.gpu_bytes is not None
     gpu_budget = max(1, resources.gpu_bytes - KERNEL_BYTES)
+    disk_budget = min(resources.disk_bytes, math.inf if settings.disk_gb is None else settings.disk_gb * 1e9)
     setup = Setup(decoder.config, None, settings, torch.device("cuda"), decoder.dtype, Path(), None, gpu_budget)
     for name, peer in PEERS.items():
         system = SystemConfig(name, liger=name in TUNED_BASELINES)
         system.offload_ratio = offload_ratio if name == "zero3_tuned" else 1.0
-        sized = _size(setup, decoder, system)
-        moved = sizing.ZERO_STATE_BYTES * (1 - system.offload_ratio)
-        moved += decoder.dtype.itemsize if moved and sized.weights_on_gpu else 0
-        host_bytes = process_bytes(has_gpu=True) + (peer.host_bytes - moved) * decoder.parameters
-        short = {"host": host_bytes > resources.host_bytes, "GPU": sized.gpu_bytes > gpu_budget}
+        sized = sizing.size_baseline(setup, decoder, system, resources)
+        host_bytes = sizing.host_bytes(decoder, system, sized.weights_on_gpu)
+        disk_bytes = sizing.INFINITY_DISK_BYTES * decoder.parameters if name == "infinity" else 0
+        shared_bytes = sized.gpu_bytes * resources.ranks if resources.is_unified else 0
+        short = {
+            "host": host_bytes + shared_bytes > resources.host_bytes,
+            "GPU": sized.gpu_bytes > gpu_budget,
+            "disk": disk_bytes > disk_budget,
+        }
         lacking = tuple(kind for kind in short if short[kind])
         seconds = limit = None
         if peer.seconds and not short["GPU"]:
@@ -93,12 +99,7 @@ def baseline_estimates(
             offloading *= system.offload_ratio
             seconds = offloading + arithmetic
             limit = "GPU arithmetic" if arithmetic > offloading else "CPU update and transfers"
-        if name == "infinity":
-            limit = f"disk, of which it needs {sizing.INFINITY_DISK_BYTES * decoder.parameters / 1e9:,.0f} GB"
+        if disk_bytes:
+            limit = f"disk, of which it needs {disk_bytes / 1e9:,.0f} GB"
         largest = 0 if lacking else min(sized.most_rows, MOST_ROWS)
-        yield Estimate(name, host_bytes, sized.gpu_bytes, lacking, largest, seconds, limit)
-
-
-def _size(setup: Setup, decoder: Decoder, system: SystemConfig) -> sizing.Sizing:
-    size = {"native": sizing.size_native, "fsdp": sizing.size_fsdp}.get(system.name.removesuffix("_tuned"))
-    return (size or sizing.size_zero)(setup, decoder, system)
+        yield Estimate(name, host_bytes, sized.gpu_bytes, lacking, largest, seconds, limit, disk_bytes)

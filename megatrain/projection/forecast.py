@@ -34,15 +34,20 @@ def forecast(config: Config, free: Resources, decoders: dict[str, Decoder]) -> d
         settings = replace(settings, pack=True, batch_tokens=tokens)
     # Without a GPU, the host plays its part too.
     gpu_bytes = free.gpu_bytes or free.host_bytes
-    budgets = Resources(free.host_bytes, gpu_bytes, free_disk_bytes(settings.disk_dir), config.parallel.ranks or 1)
+    disk_bytes = free_disk_bytes(settings.disk_dir or config.results_dir)
+    budgets = replace(free, gpu_bytes=gpu_bytes, disk_bytes=disk_bytes, ranks=config.parallel.ranks or 1)
     if config.system.name == "megatrain":
         estimate = engine_estimate("", decoder.size(), settings, budgets, Rates(), finds_largest=False)
     else:
         budgets = replace(budgets, host_bytes=int(min(free.host_bytes, 1e9 * (settings.host_gb or 1e9))))
         estimates = baseline_estimates(decoder, settings, budgets, Rates(), config.system.offload_ratio)
         estimate = next(each for each in estimates if each.system == config.system.name)
-    needs = {"host": estimate.host_bytes, "GPU": estimate.gpu_bytes}
-    lacking = " and ".join(f"{needs[kind] / 1e9:,.0f} GB of {kind} memory" for kind in estimate.lacking)
+    needs = {
+        "host": (estimate.host_bytes + (estimate.gpu_bytes if free.is_unified else 0), "host memory"),
+        "GPU": (estimate.gpu_bytes, "GPU memory"),
+        "disk": (estimate.disk_bytes, "disk"),
+    }
+    lacking = " and ".join(f"{needs[kind][0] / 1e9:,.0f} GB of {needs[kind][1]}" for kind in estimate.lacking)
     steps, step_seconds = config.train.steps, free.gpu_bytes and config.has_random_tokens and estimate.step_seconds
     seconds = _START_SECONDS + steps * step_seconds if steps and step_seconds else None
     return {"obstacle": f"it needs about {lacking}" if lacking else None, "seconds": seconds}
@@ -51,8 +56,8 @@ def forecast(config: Config, free: Resources, decoders: dict[str, Decoder]) -> d
 def main() -> None:
     configs, decoders = map(parse_config, json.load(sys.stdin)), dict[str, Decoder]()
     # The whole card counts, since a job waits until it has the GPU to itself.
-    gpu_bytes = torch.cuda.get_device_properties().total_memory if torch.cuda.is_available() else None
-    free = Resources(free_host_bytes(), gpu_bytes)
+    gpu = torch.cuda.get_device_properties() if torch.cuda.is_available() else None
+    free = Resources(free_host_bytes(), gpu.total_memory if gpu else None, is_unified=bool(gpu and gpu.is_integrated))
     for config in configs:
         try:
             found = forecast(config, free, decoders)

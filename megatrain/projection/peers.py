@@ -1,4 +1,4 @@
-"""What each system takes for a parameter, and what the baselines take for a step.
+"""What the baselines take for a step, and each system for its host state.
 
 The baselines' figures are fitted to the reference workload at batches 16 and 96, on a host with the default `Rates`.
 Reflow's offloading is fitted to 7B too. Those of `zero3_tuned` and `fsdp` come from runs that recomputed every layer.
@@ -6,6 +6,7 @@ Reflow's offloading is fitted to 7B too. Those of `zero3_tuned` and `fsdp` come 
 
 from typing import NamedTuple
 
+from megatrain.baselines.sizing import HOST_BYTES
 from megatrain.model.decoder import Decoder
 from megatrain.planning.memory import process_bytes
 from megatrain.planning.timing import Rates, forward_flops
@@ -13,7 +14,6 @@ from megatrain.settings import Settings
 
 
 class Peer(NamedTuple):
-    host_bytes: float  # for a parameter
     seconds: float | None = None  # for a parameter in each step, whatever the batch; None if never measured
     flops: float | None = None  # a second, with recomputing counted
     split_seconds: float = 0  # for a parameter in each further micro-batch, where `flops` does not include that
@@ -33,19 +33,19 @@ class Peer(NamedTuple):
 
 
 PEERS = {
-    "zero3": Peer(21.7, 0.37e-9, 492e12),
-    "zero3_tuned": Peer(21.7, 0.53e-9, 690e12),
-    "reflow": Peer(15.7, 0.32e-9, 679e12, 0.037e-9),
-    "fsdp": Peer(20.8, 0.48e-9, 345e12),
-    "fsdp_tuned": Peer(20.8),
-    "infinity": Peer(2),  # its weights, without its buffers
-    "native": Peer(0),
-    "native_tuned": Peer(0),
+    "zero3": Peer(0.37e-9, 492e12),
+    "zero3_tuned": Peer(0.53e-9, 690e12),
+    "reflow": Peer(0.32e-9, 679e12, 0.037e-9),
+    "fsdp": Peer(0.48e-9, 345e12),
+    "fsdp_tuned": Peer(),
+    "infinity": Peer(),
+    "native": Peer(),
+    "native_tuned": Peer(),
 }
 _ENGINE_BYTES = {"megatrain host": 14, "megatrain host, weights=bf16": 12}
 
 
 def host_gb(parameters: int) -> dict[str, float]:
     """By system, with all state offloaded, for those whose host memory has been measured."""
-    each = _ENGINE_BYTES | {name: peer.host_bytes for name, peer in PEERS.items() if peer.seconds and peer.host_bytes}
+    each = _ENGINE_BYTES | {name: HOST_BYTES[name.removesuffix("_tuned")] for name in PEERS if PEERS[name].seconds}
     return {system: (process_bytes(has_gpu=True) + size * parameters) / 1e9 for system, size in each.items()}

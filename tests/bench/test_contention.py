@@ -57,7 +57,7 @@ def test_a_real_process_on_the_runs_core_is_noticed(monkeypatch):
     ("engine", "peer", "speed_up"),
     [
         ([None], [None], "3.00x"),
-        ([0.1], [0.0], "3.00x"),
+        ([0.1], [0], "3.00x"),
         ([0], [1.1], None),
         ([0.9], [0], None),
         ([0], [0, 1], "3.00x"),
