@@ -17,7 +17,7 @@ from megatrain.model.decoder import Decoder
 from megatrain.model.hybrid import suitable_kernels
 from megatrain.model.routers import loss_coefficient
 from megatrain.model.skeleton import move_buffers
-from megatrain.model.units import Unit
+from megatrain.model.units import Entry, Unit
 from megatrain.model.weights import open_weights
 from megatrain.ranks import ALONE, Ranks
 from megatrain.settings import Settings
@@ -48,7 +48,7 @@ class PlainModel:
     """
 
     def __init__(self, setup: Setup, stored: torch.dtype, generates: bool = False) -> None:
-        self._setup = setup
+        self._setup, self._generates = setup, generates
         rows = () if generates else (setup.settings.seq_len, setup.settings.pack)
         self.decoder = Decoder(setup.model, stored, *rows)
         self.module = self.decoder.model
@@ -61,13 +61,18 @@ class PlainModel:
         for unit, donated in zip(self.decoder.units, self._donor.units, strict=True):
             master = torch.zeros(unit.size, dtype=torch.float32, device=self._setup.device)
             self._weights.fill(donated, master)
-            parameters = [nn.Parameter(view.to(self.decoder.dtype, copy=True)) for view in unit.views(master)]
-            del master
+            views = zip(unit.entries, unit.views(master), strict=True)
+            parameters = [nn.Parameter(view.to(self._dtype_of(entry), copy=True)) for entry, view in views]
+            del master, views
             for entry, parameter in zip(unit.entries, parameters, strict=True):
                 entry.assign(parameter)
             yield unit, parameters
         move_buffers(self.module, self._setup.device)
         torch.manual_seed(self._setup.settings.seed + self._setup.ranks.index)  # for dropout
+
+    def _dtype_of(self, entry: Entry) -> torch.dtype:
+        """The libraries that train want one type for all parameters."""
+        return entry.dtype_under(self.decoder.dtype) if self._generates else self.decoder.dtype
 
     def recompute_layers(self, uncheckpointed: int) -> None:
         """All but that many last ones."""

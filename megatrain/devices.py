@@ -1,5 +1,6 @@
 """The compute device, and the memory that is free on it and beside it."""
 
+import re
 from contextlib import AbstractContextManager, nullcontext
 from functools import cache
 from typing import Any
@@ -30,11 +31,27 @@ def check_gpu(device: torch.device, dtype: torch.dtype) -> None:
     if device.type != "cuda":
         return
     gpu = torch.cuda.get_device_properties(device)
-    built_for = [int(name[3:].rstrip("af")) for name in torch.cuda.get_arch_list() if name.startswith("sm_")]
-    if 10 * gpu.major + gpu.minor < min(built_for, default=0):
-        raise Unsupported(f"This build of PyTorch has no kernels for the {gpu.name}. Install one for an older CUDA.")
+    _check_build(gpu.name, 10 * gpu.major + gpu.minor)
     if dtype == torch.bfloat16 and gpu.major < 8:
         raise Unsupported(f"The {gpu.name} has no bf16 arithmetic. It trains with train.dtype=fp32, more slowly.")
+
+
+def _check_build(gpu_name: str, capability: int) -> None:
+    """Machine code (sm_86) runs on later GPUs of its own generation, and PTX (compute_86) on all later ones.
+
+    With the ending "a", either runs on that GPU alone. With "f", PTX too stays within its generation.
+    """
+    matches = (re.fullmatch(r"(sm|compute)_(\d+)([af]?)", name) for name in torch.cuda.get_arch_list())
+    targets = [(match[1], int(match[2]), match[3]) for match in matches if match]
+
+    def runs(kind: str, target: int, ending: str) -> bool:
+        if ending == "a":
+            return target == capability
+        return target <= capability and (target // 10 == capability // 10 or (kind == "compute" and not ending))
+
+    if targets and not any(runs(*target) for target in targets):
+        age = "an older" if capability < min(target for _, target, _ in targets) else "a newer"
+        raise Unsupported(f"This build of PyTorch has no kernels for the {gpu_name}. Install one for {age} CUDA.")
 
 
 def check_triton() -> None:
@@ -63,4 +80,8 @@ def free_resources(device: torch.device, disk_dir: str | None = None) -> Resourc
     if device.type == "cpu":
         return Resources(free_host_bytes(), None, free_disk_bytes(disk_dir))
     torch.cuda.empty_cache()
-    return Resources(free_host_bytes(), torch.cuda.mem_get_info(device)[0], free_disk_bytes(disk_dir))
+    host_bytes = free_host_bytes()
+    # A GPU that shares the host's memory, as a DGX Spark's does, reports the page cache as taken.
+    is_unified = bool(torch.cuda.get_device_properties(device).is_integrated)
+    gpu_bytes = host_bytes if is_unified else torch.cuda.mem_get_info(device)[0]
+    return Resources(host_bytes, gpu_bytes, free_disk_bytes(disk_dir), is_unified=is_unified)

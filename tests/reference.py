@@ -78,7 +78,10 @@ def plain_loss(model, batch):
         output.logits[:, :-1].flatten(0, 1).float(), padded(batch.labels, -100)[:, 1:].flatten()
     )
     balanced = model.training and output.get("aux_loss") is not None
-    return loss + config.router_aux_loss_coef * output.aux_loss if balanced else loss
+    if not balanced:
+        return loss
+    copied = getattr(model, "aux_loss_coef", None) or getattr(model, "router_aux_loss_coef", None)
+    return loss + (copied or config.router_aux_loss_coef) * output.aux_loss
 
 
 class PlainTrainer:

@@ -1,5 +1,6 @@
 """Counts what planning needs to know, from the shapes of a model's parameters and from its configuration."""
 
+from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 import torch
@@ -10,7 +11,7 @@ from megatrain.model import routers
 from megatrain.model.attention.selection import MASK_FREE, PACKED, key_size
 from megatrain.model.experts import is_stack_of_experts
 from megatrain.model.size import ModelSize
-from megatrain.model.units import Unit
+from megatrain.model.units import Entry, Unit
 
 if TYPE_CHECKING:
     from megatrain.model.decoder import Decoder
@@ -21,7 +22,7 @@ _WITHOUT_ATTENTION = ("linear_attention", "mamba", "conv", "moe", "mlp")  # amon
 def count(decoder: "Decoder") -> ModelSize:
     config, structure = decoder.config, decoder.structure
     hidden, attention = structure.hidden_size, config._attn_implementation
-    chosen = structure.chosen_experts or getattr(config, "num_experts_per_tok", None) or 1
+    chosen = structure.chosen_experts or 1
     widths, active = zip(*(_layer(unit, hidden, chosen, decoder.has_experts) for unit in decoder.layers), strict=True)
     # Layers differ in their attention only where transformers gives each a configuration of its own.
     configs = list(config.per_layer_config) if config.is_heterogeneous else [config]
@@ -56,13 +57,23 @@ def count(decoder: "Decoder") -> ModelSize:
     )
 
 
-def _layer(unit: Unit, hidden: int, chosen: int, has_experts: bool) -> tuple[int, int]:
-    """The inputs and outputs of the matrices that a token meets, and their weights."""
+def active_weights(decoder: "Decoder", entries: Iterable[Entry]) -> int:
+    """The weights of the matrices among these entries that one token meets."""
+    return sum(shape.numel() for shape in _matrices(entries, decoder.structure.chosen_experts or 1))
+
+
+def _matrices(entries: Iterable[Entry], chosen: int) -> list[torch.Size]:
     used: list[torch.Size] = []
-    for entry in unit.entries:
+    for entry in entries:
         if entry.decays and not isinstance(entry.owners[0][0], nn.Embedding):
             shape = entry.placeholder.shape
             used += [shape[1:]] * chosen if is_stack_of_experts(entry) else [shape]
+    return used
+
+
+def _layer(unit: Unit, hidden: int, chosen: int, has_experts: bool) -> tuple[int, int]:
+    """The inputs and outputs of the matrices that a token meets, and their weights."""
+    used = _matrices(unit.entries, chosen)
     norms = sum("Norm" in type(entry.owners[0][0]).__name__ for entry in unit.entries)
     # Measured against Llama's two norms and seven matrices: each further norm saves one more hidden state,
     # routing three, and each matrix that is fused away one and a half more than its inputs and outputs say.

@@ -83,12 +83,17 @@ class Decoder:
             entry.idle = True
         if sliced and structure.linked_width:
             raise Unsupported(f"Rows cannot be computed in slices for the model type {config.model_type!r}.")
-        routers.check_loss(self.model)
         freeze([entry for group in entries.values() for entry in group], frozen)
 
         self.layers = [Unit(f"layer {index}", layer, ranks) for index, layer in enumerate(layers)]
         stacks = (entry.placeholder for layer in layers for entry in layer if is_stack_of_experts(entry))
         self.experts = max(map(len, stacks), default=0)  # in a layer
+        # Experts that do not go through transformers' interface hide their choice from the probe.
+        structure.chosen_experts = structure.chosen_experts or getattr(self.config, "num_experts_per_tok", None) or 0
+        if routers.loss_coefficient(self.model):
+            routers.check_loss(config, self.experts, structure.chosen_experts)
+        # An indexer picks the keys with the top scores, and `topk` breaks their ties differently at each padded width.
+        self.depends_on_width = any("Indexer" in type(module).__name__ for module in stack.modules())
         if structure.before & structure.after:
             self.embedding = self.head = Unit("embedding", outer, ranks)
         else:

@@ -14,6 +14,7 @@ from torch.nn.functional import grouped_mm
 from transformers import PreTrainedModel
 from transformers.integrations.moe import ExpertsInterface
 
+from megatrain.model.hooks import overwrite
 from megatrain.model.units import Entry
 
 _uncompiled_grouped_mm = torch.compiler.disable(grouped_mm)  # the compiler knows it only for bf16
@@ -45,8 +46,7 @@ def _choose(model: PreTrainedModel, name: str, function: Callable[..., Tensor]) 
     earlier = []
     for module in model.modules():
         if hasattr(module, "has_gate"):
-            earlier.append((module.config, module.config._experts_implementation))
-            module.config._experts_implementation = name
+            earlier.append((module.config, overwrite(module.config, "_experts_implementation", name)))
     return earlier
 
 

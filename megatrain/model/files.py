@@ -6,12 +6,13 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import NoReturn
 
 import torch
 from safetensors import safe_open
 from torch import Tensor
 from transformers import PreTrainedConfig
-from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, cached_file
+from transformers.utils import GENERATION_CONFIG_NAME, SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, cached_file
 
 from megatrain.errors import InputError, Unsupported
 from megatrain.model import fp8, mxfp4
@@ -31,12 +32,18 @@ class Stored:
         return math.prod(self.shape)
 
     @property
+    def is_integer(self) -> bool:
+        return self.kind.startswith(("I", "U"))
+
+    @property
     def is_fp8(self) -> bool:
         return self.kind in ("F8_E4M3", "F8_E5M2")
 
 
 def list_tensors(path: str, config: PreTrainedConfig) -> dict[str, Stored]:
     """By their keys. Only the files' headers are read."""
+    is_stated = _has_modelopt_file(path) or fp8.is_fp8(config)
+    _optional_file(path, GENERATION_CONFIG_NAME)  # so that the cache has it for an export without a network
     if single := cached_file(path, SAFE_WEIGHTS_NAME, _raise_exceptions_for_missing_entries=False):
         files = [single]
     elif index := cached_file(path, SAFE_WEIGHTS_INDEX_NAME, _raise_exceptions_for_missing_entries=False):
@@ -51,8 +58,26 @@ def list_tensors(path: str, config: PreTrainedConfig) -> dict[str, Stored]:
                 header = opened.get_slice(key)
                 listed[key] = Stored(key, header.get_shape(), partial(_read, file, key), header.get_dtype())
     _unpack_mxfp4(listed)
-    _dequantize_fp8(listed, config)
+    _dequantize_fp8(listed, fp8.block_shape(config), is_stated)
     return listed
+
+
+def _optional_file(path: str, name: str) -> str | None:
+    return cached_file(
+        path, name, _raise_exceptions_for_missing_entries=False, _raise_exceptions_for_connection_errors=False
+    )
+
+
+def _has_modelopt_file(path: str) -> bool:
+    """ModelOpt states its quantization in a file of its own. Any kind but fp8 is refused."""
+    file = _optional_file(path, "hf_quant_config.json")
+    if file and not fp8.is_modelopt_fp8(json.loads(Path(file).read_bytes())):
+        refuse_quantized(f"hf_quant_config.json in {path} says that the weights are quantized")
+    return bool(file)
+
+
+def refuse_quantized(finding: str) -> NoReturn:
+    raise Unsupported(f"{finding}. Only fp8 and gpt-oss's MXFP4 are read, so start from the unquantized model.")
 
 
 def _read(file: str, key: str) -> Tensor:
@@ -74,13 +99,12 @@ def _unpack_mxfp4(listed: dict[str, Stored]) -> None:
             listed[name] = joined(listed.pop(f"{name}_blocks"), listed.pop(f"{name}_scales"))
 
 
-def _dequantize_fp8(listed: dict[str, Stored], config: PreTrainedConfig) -> None:
-    block, is_stated = fp8.block_shape(config), fp8.is_fp8(config)
+def _dequantize_fp8(listed: dict[str, Stored], block: list[int] | None, is_stated: bool) -> None:
     suitable = set()
 
     def joined(values: Stored, scales: Stored) -> Stored:
         if not values.is_fp8:
-            raise Unsupported(f"{values.key} is quantized as {values.kind}. Only fp8 and gpt-oss's MXFP4 are read.")
+            refuse_quantized(f"{values.key} is quantized as {values.kind}")
         if (shapes := (*values.shape, None, *scales.shape)) not in suitable:
             try:
                 fp8.dequantize(
@@ -99,8 +123,7 @@ def _dequantize_fp8(listed: dict[str, Stored], config: PreTrainedConfig) -> None
         is_quantized = stored.is_fp8 or (is_stated and stored.kind in ("I8", "U8"))
         if is_quantized and (scales := next((key + end for end in fp8.SCALES if key + end in listed), None)):
             listed[key] = joined(stored, listed.pop(scales))
-        elif stored.is_fp8 and is_stated and not key.endswith(fp8.SCALES):
+            if (zero := listed.get(f"{key}_zero_point")) and not zero.read().float().any():
+                del listed[zero.key]
+        elif stored.is_fp8 and is_stated and not key.endswith((*fp8.SCALES, "_zero_point")):
             raise InputError(f"{key} is in fp8, but the files lack its scales.")
-    if is_stated:
-        for key in list(filter(fp8.FOR_INFERENCE.search, listed)):
-            del listed[key]

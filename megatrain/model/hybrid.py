@@ -8,13 +8,14 @@ import re
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, field
-from types import SimpleNamespace
+from functools import cache
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from torch import nn
 from transformers.integrations import hub_kernels
+
+from megatrain.model.hooks import replaced, require_hook
 
 # Without these, a scan is a Python loop over a row's chunks. A missing convolution costs little.
 _SCANS = {"flash-linear-attention": "fla-core", "mamba_ssm": "mamba-ssm"}
@@ -47,6 +48,30 @@ def suitable_kernels(device: torch.device, dtype: torch.dtype) -> AbstractContex
 @contextmanager
 def noting_calls() -> Iterator[Calls]:
     """Meanwhile, everything runs in plain PyTorch."""
+    _check_switch()
+    with _noting_calls() as calls:
+        yield calls
+
+
+@cache
+def _check_switch() -> None:
+    """Bind a kernel that is installed and one that is missing, as a model would, and see that both are noticed."""
+
+    def plain(number: int) -> str:
+        return "plain"
+
+    bind = hub_kernels.use_kernel_func_from_hub_with_fallback
+    installed, missing = bind("neg", "operator")(plain), bind("no_such_kernel", "mamba_ssm")(plain)
+    with _noting_calls() as calls:
+        results = [installed(1), missing(1)]
+    with _in_plain_pytorch(_never):
+        results.append(installed(1))
+    works = results == ["plain", "plain", -1] and calls == Calls({"mamba-ssm"}, has_installed=True)
+    require_hook(works, "how it chooses between a kernel and plain PyTorch")
+
+
+@contextmanager
+def _noting_calls() -> Iterator[Calls]:
     calls = Calls()
 
     def note_missing(message: str) -> None:
@@ -56,8 +81,7 @@ def noting_calls() -> Iterator[Calls]:
         calls.has_installed = True
         return True
 
-    logger = SimpleNamespace(warning_once=note_missing)
-    with patch.object(hub_kernels, "logger", logger), _in_plain_pytorch(note_installed):
+    with replaced(hub_kernels.logger, "warning_once", note_missing), _in_plain_pytorch(note_installed):
         yield calls
 
 
@@ -67,7 +91,7 @@ def short_chunks(layers: nn.Module) -> Iterator[None]:
     with ExitStack() as stack:
         for module in layers.modules():
             if vars(module).get("chunk_size"):
-                stack.enter_context(patch.object(module, "chunk_size", 2))
+                stack.enter_context(replaced(module, "chunk_size", 2))
         yield
 
 
@@ -77,7 +101,7 @@ def _suits_kernels(device: torch.device, dtype: torch.dtype) -> bool:
 
 def _in_plain_pytorch(agree: Callable[[], bool]) -> AbstractContextManager[Any]:
     """transformers passes over an installed kernel while it thinks that a model is being exported."""
-    return patch.object(hub_kernels, "is_torchdynamo_exporting", agree)
+    return replaced(hub_kernels, "is_torchdynamo_exporting", agree)
 
 
 def _always() -> bool:

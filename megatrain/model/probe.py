@@ -10,13 +10,14 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from transformers import PreTrainedModel
 
-from megatrain.errors import DoesNotFit, MegaTrainError, first_line
+from megatrain.errors import MegaTrainError, first_line
+from megatrain.model.attention.selection import Window
 from megatrain.model.experts import computing_experts
 from megatrain.model.hybrid import Calls, noting_calls, short_chunks
+from megatrain.model.imitation import Imitation, imitate_experts
 from megatrain.model.links import Wiring
 from megatrain.model.skeleton import refuse
 from megatrain.model.stand_ins import Arguments, StandIns
@@ -24,8 +25,7 @@ from megatrain.model.units import Entry
 
 NEEDS_MEDIA = "it cannot run without an image or sound"
 
-_PLAIN_VALUES = (Tensor, bool, int, float, str, type(None))
-_WIDEST = 2**24  # outputs of a matrix, such as a vocabulary. Six tokens of many more would fill the machine
+_PLAIN_VALUES = (Tensor, Window, bool, int, float, str, type(None))
 _NOT_CAUSAL = "its attention is not causal"
 _SHARES_STATE = "its layers share state besides the hidden state"
 
@@ -79,14 +79,11 @@ class _Probe:
     ) -> None:
         self.model, self.stack, self.outer, self.entries = model, stack, outer, entries
         self.layers = list(stack)
-        self.number = torch.full((), 0.5, dtype=dtype)
-        self.leading, self.trailing = self.fill(outer), dict[Tensor, Entry]()
+        self.imitation = Imitation(dtype)
+        self.leading, self.trailing = self.imitation.fill(outer), dict[Tensor, Entry]()
         self.structure = Structure(kinds=_kinds(model, self.layers))
         self.outputs: list[Tensor] = []
         self.shared: dict[Any, Any] = {}
-
-    def fill(self, entries: list[Entry]) -> dict[Tensor, Entry]:
-        return {entry.fill(self.number): entry for entry in entries}
 
     def run(self, options: dict[str, Any]) -> Structure:
         tokens = torch.zeros((2, 3), dtype=torch.long)
@@ -97,7 +94,7 @@ class _Probe:
             computing_experts(self.model, self.experts),
             StandIns(self.stack).answering(self.visit),
             noting_calls() as self.structure.kernels,
-            _ImitatingProducts(self.number),
+            self.imitation,
         ):
             logits = self.model(input_ids=tokens, attention_mask=tokens + 1, use_cache=False, **options).logits
         if len(self.outputs) != len(self.layers):
@@ -112,7 +109,7 @@ class _Probe:
         config, structure = self.model.config, self.structure
         if index != len(self.outputs):
             refuse(config, "it does not run each layer once, in order")
-        if index > 0 and hidden is not self.outputs[-1]:
+        if index > 0 and not _is_whole_view(hidden, self.outputs[-1]):
             refuse(config, "it changes the hidden state between layers")
         if hidden.shape[:2] != (2, 3):
             refuse(config, "it does not keep one hidden state for each token")
@@ -127,7 +124,7 @@ class _Probe:
             alike = zip(self.entries[index], self.entries[first], strict=True)
             structure.idle |= {entry for entry, tried in alike if tried in structure.idle}
         if index == len(self.layers) - 1:
-            self.trailing = self.fill(self.outer)
+            self.trailing = self.imitation.fill(self.outer)
         self.outputs.append(torch.zeros_like(hidden, requires_grad=True))
         if (length := structure.output_length) is None:
             return self.outputs[-1]
@@ -148,7 +145,7 @@ class _Probe:
 
     def try_layer(self, index: int, hidden: Tensor, arguments: Arguments) -> None:
         layer, structure, wiring = self.layers[index], self.structure, self.structure.wiring
-        own, earlier = self.fill(self.entries[index]), dict(self.shared)
+        own, earlier = self.imitation.fill(self.entries[index]), dict(self.shared)
         versions = [(buffer, buffer._version) for buffer in layer.buffers()]
 
         def run(last_token: float, shared: dict[Any, Any]) -> Any:
@@ -177,31 +174,13 @@ class _Probe:
         structure.idle |= {entry for stand_in, entry in own.items() if stand_in not in reached}
 
     def experts(self, experts: nn.Module, hidden: Tensor, chosen: Tensor, shares: Tensor) -> Tensor:
-        """Depends on all that real experts would."""
         self.structure.chosen_experts = chosen.shape[-1]
-        corners = [parameter[(0,) * parameter.ndim] for parameter in experts.parameters()]
-        return (hidden + shares.sum(dim=-1, keepdim=True) + sum(corners)).to(hidden.dtype)
+        return imitate_experts(experts, hidden, chosen, shares)
 
 
-class _ImitatingProducts(TorchDispatchMode):
-    """A product with a stand-in would first write out the whole matrix. Here it repeats each token's own values."""
-
-    _PRODUCTS = (torch.ops.aten.mm, torch.ops.aten.addmm, torch.ops.aten.bmm)
-
-    def __init__(self, number: Tensor) -> None:
-        super().__init__()
-        self._address = number.data_ptr()
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func.overloadpacket in self._PRODUCTS:
-            left, right = args[-2:]
-            if right.shape[-1] > _WIDEST:
-                raise DoesNotFit(
-                    f"The model has a matrix with {right.shape[-1]:,} outputs, and the limit is {_WIDEST:,}."
-                )
-            if right.data_ptr() == self._address:
-                return left[..., torch.arange(right.shape[-1]) % left.shape[-1]]
-        return func(*args, **kwargs)
+def _is_whole_view(view: Tensor, tensor: Tensor) -> bool:
+    """Whether `view` is the tensor itself, or a slice that leaves nothing out, as Gemma 4 takes between two layers."""
+    return view.is_set_to(tensor) and view.requires_grad and not tensor._version
 
 
 def _hidden(output: Any) -> Tensor:

@@ -5,24 +5,31 @@ and its mean probability. Only the probabilities have a gradient, but that needs
 """
 
 import inspect
-import sys
-from functools import cache
+import math
+from functools import cache, partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import PreTrainedModel
-from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_func as mixtrals_loss
+from transformers import PreTrainedConfig, PreTrainedModel
 
-from megatrain.model.skeleton import refuse, text_model
+from megatrain.errors import InputError, first_line
+from megatrain.model.experts import computing_experts
+from megatrain.model.hybrid import noting_calls, short_chunks
+from megatrain.model.imitation import Imitation, imitate_experts
+from megatrain.model.skeleton import build_skeleton, refuse, text_model
+from megatrain.model.units import list_entries
 from megatrain.ranks import ALONE, Ranks
 
-_FUNCTION = "load_balancing_loss_func"
+_COEFFICIENTS = ("router_aux_loss_coef", "aux_loss_coef", "moe_loss_weight")
+_REMEDY = "model.router_loss=0 trains without it"
+_OTHER_KIND = f"its balancing loss is of a kind of its own. {_REMEDY}"
 
 
 def has_loss(model: PreTrainedModel) -> bool:
     """Whether transformers computes a balancing loss for this model. Many routers are balanced by a bias instead."""
-    return _FUNCTION in inspect.unwrap(type(model).forward).__code__.co_names
+    code = inspect.unwrap(type(model).forward).__code__
+    return any("load_balancing" in name or "aux_loss_coef" in name for name in code.co_names)
 
 
 def loss_coefficient(model: PreTrainedModel) -> float:
@@ -30,35 +37,80 @@ def loss_coefficient(model: PreTrainedModel) -> float:
     config = model.config.get_text_config()
     if not (getattr(config, "output_router_logits", False) and has_loss(model)):
         return 0.0
-    return getattr(config, "router_aux_loss_coef", None) or getattr(model, "router_aux_loss_coef", 0.0)
+    # A model that copies the coefficient from its config uses the copy.
+    found = (getattr(owner, name, None) for owner in (model, config) for name in _COEFFICIENTS)
+    coefficient = next((value for value in found if value is not None), None)
+    if coefficient is None:
+        refuse(model.config, _OTHER_KIND)
+    return coefficient
 
 
-def check_loss(model: PreTrainedModel) -> None:
-    """Refuse a loss that is asked for, and is not the one that is computed here."""
-    if loss_coefficient(model) and not (_is_mixtrals(model) and _routers(model)):
-        refuse(model.config, "its balancing loss is of a kind of its own. model.router_loss=0 trains without it")
+def set_coefficient(config: PreTrainedConfig, coefficient: float) -> None:
+    """Set it under the name that this family reads. Zero turns the loss off, and suits any model."""
+    text = config.get_text_config()
+    if not coefficient:
+        if hasattr(text, "output_router_logits"):
+            text.output_router_logits = False
+        return
+    text.output_router_logits = True
+    for part in (text, *(getattr(text, name) for name in text.sub_configs)):
+        for name in _COEFFICIENTS:
+            if hasattr(part, name):
+                setattr(part, name, coefficient)
+    if loss_coefficient(build_skeleton(config, torch.float32)) != coefficient:
+        raise InputError(
+            "model.router_loss is for mixtures of experts with a balancing loss, and transformers has none for "
+            f"{config.model_type!r}."
+        )
 
 
-def _is_mixtrals(model: PreTrainedModel) -> bool:
-    logits = torch.arange(24.0).sin().view(2, 3, 4).unbind()
+def check_loss(config: PreTrainedConfig, experts: int, chosen: int) -> None:
+    """Refuse a model whose own balancing loss differs from the one computed here, on random logits of its routers."""
+    model = build_skeleton(config, torch.float32)  # a second one, since transformers leaves its hooks on it
     try:
-        theirs = getattr(sys.modules[type(model).__module__], _FUNCTION)(logits, 4, 2)
-        return torch.allclose(theirs, mixtrals_loss(logits, 4, 2))
-    except Exception:  # it takes other arguments
-        return False
+        with torch.random.fork_rng(devices=[]), torch.no_grad():
+            torch.default_generator.manual_seed(0)
+            ours, theirs = _both_losses(model, experts, chosen)
+    except Exception as error:  # arbitrary model code ran
+        refuse(config, f"its balancing loss cannot be checked ({first_line(error)[:200]}). {_REMEDY}")
+    if not (ours and math.isclose(ours, theirs, rel_tol=1e-5)):
+        refuse(config, _OTHER_KIND)
+
+
+def _both_losses(model: PreTrainedModel, experts: int, chosen: int) -> tuple[float, float]:
+    real = torch.tensor([[1, 1, 1], [1, 1, 0]])
+    ours = RouterLoss(model, experts, chosen, real.device)
+    ours.reset(counting=True)
+    logits: list[Tensor] = []
+
+    def scramble(place: int, _module: nn.Module, _inputs: Any, output: Any) -> Any:
+        is_tuple = isinstance(output, tuple)
+        logits.append(2 * torch.randn_like(output[place] if is_tuple else output) + torch.linspace(0, 3, experts))
+        return (*output[:place], logits[-1], *output[place + 1 :]) if is_tuple else logits[-1]
+
+    for module, place in _routers(model):
+        module.register_forward_hook(partial(scramble, place))
+    imitation = Imitation(torch.float32)
+    imitation.fill(list_entries(model))
+    model.loss_function = lambda *_, **__: torch.zeros(())  # which leaves the balancing loss alone
+    with short_chunks(model), computing_experts(model, imitate_experts), noting_calls(), imitation:
+        output = model(input_ids=real, attention_mask=real, labels=real, use_cache=False, output_router_logits=True)
+    ours.recorded[:] = [each.flatten(0, -2) for each in logits]
+    ours.take(real.flatten())
+    return ours.value(), output.loss.item()
 
 
 def _routers(model: PreTrainedModel) -> list[tuple[nn.Module, int]]:
     """The modules whose outputs transformers collects for the loss, each with the logits' place in its output."""
     text = text_model(model)
-    recorder: Any = (text._can_record_outputs or {}).get("router_logits")
-    if not getattr(recorder, "target_class", None):
-        return []
-    within = f".{recorder.layer_name.strip('.')}." if recorder.layer_name else ""
-    modules = text.named_modules()
-    return [
-        (m, recorder.index) for name, m in modules if isinstance(m, recorder.target_class) and within in f".{name}."
-    ]
+    recorders: Any = text.can_record_outputs.get("router_logits")
+    found = []
+    for recorder in recorders if isinstance(recorders, list) else [recorders]:
+        if getattr(recorder, "target_class", None):
+            within = f".{recorder.layer_name.strip('.')}." if recorder.layer_name else ""
+            modules = (module for name, module in text.named_modules() if within in f".{name}.")
+            found += [(module, recorder.index) for module in modules if isinstance(module, recorder.target_class)]
+    return found
 
 
 class RouterLoss:
@@ -70,13 +122,13 @@ class RouterLoss:
         self._ranks = ranks
         self._factor = loss_coefficient(model) * experts
         self._chosen = chosen
-        self._logits: list[Tensor] = []
+        self.recorded: list[Tensor] = []
         self._sums = torch.zeros((3, experts), dtype=torch.float64, device=device)
         self._choices, self._probabilities, self._tokens = self._sums
         self.counting = False
         for module, place in _routers(model):
             module.__class__ = _recording(type(module), place)  # type: ignore[arg-type]
-            vars(module)["recorded"] = self._logits
+            vars(module)["recorded"] = self.recorded
 
     def reset(self, counting: bool) -> None:
         self._sums.zero_()
@@ -94,8 +146,8 @@ class RouterLoss:
         `real` is 1 for each token and 0 for padding.
         """
         sums = []
-        while self._logits:
-            probabilities = self._logits.pop().float().softmax(dim=-1)
+        while self.recorded:
+            probabilities = self.recorded.pop().float().softmax(dim=-1)
             sums.append((probabilities * real[:, None]).sum(dim=0))
             if self.counting:
                 chosen = probabilities.topk(self._chosen).indices
@@ -105,7 +157,7 @@ class RouterLoss:
         return sums
 
     def discard(self) -> None:
-        self._logits.clear()
+        self.recorded.clear()
 
     def gradient(self) -> Tensor:
         """Of the loss, at each result of `take`. It holds once the whole batch has been counted."""

@@ -3,6 +3,7 @@
 import copy
 import itertools
 import os
+import re
 from pathlib import Path
 from typing import NoReturn
 
@@ -19,7 +20,7 @@ from transformers import (
 )
 
 from megatrain.errors import InputError, Unsupported, first_line
-from megatrain.model.fp8 import is_fp8
+from megatrain.model.fp8 import STATED_IN, is_fp8
 from megatrain.model.mxfp4 import is_mxfp4
 
 _MOST_FIXED = 2**26  # parameters that become buffers, which stay on the compute device
@@ -69,7 +70,8 @@ def without_quantization(config: PreTrainedConfig) -> PreTrainedConfig:
     """A copy. MXFP4 and fp8 weights are dequantized as they are read."""
     config, is_readable = copy.deepcopy(config), is_mxfp4(config) or is_fp8(config)
     for part in (config, config.get_text_config()):
-        if vars(part).pop("quantization_config", None) and not is_readable:
+        statements = [vars(part).pop(key, None) for key in STATED_IN]
+        if any(statements) and not is_readable:
             refuse(config, "its weights are quantized, and not in fp8 or gpt-oss's MXFP4")
     return config
 
@@ -103,21 +105,28 @@ def build_skeleton(config: PreTrainedConfig, dtype: torch.dtype) -> PreTrainedMo
         model.get_input_embeddings().weight  # noqa: B018
     except (AttributeError, NotImplementedError):
         refuse(config, "it has no table of token embeddings")
-    _make_buffers(model, dtype)
+    _keep_in_fp32(model, dtype)
+    _make_buffers(model)
     return model.train()
 
 
-def _make_buffers(model: PreTrainedModel, dtype: torch.dtype) -> None:
+def _keep_in_fp32(model: PreTrainedModel, dtype: torch.dtype) -> None:
+    """Widen what `from_pretrained` would. A tensor that its module declares as fp32 is so already."""
+    patterns = [pattern.replace("*", ".*") for pattern in model._get_dtype_plan(dtype)]
+    for name, tensor in itertools.chain(model.named_parameters(remove_duplicate=False), model.named_buffers()):
+        if tensor.is_floating_point() and any(re.search(pattern, name) for pattern in patterns):
+            tensor.data = tensor.data.float()
+
+
+def _make_buffers(model: PreTrainedModel) -> None:
     """A parameter that the model does not train, such as some routers' bias, becomes one too."""
     fixed = sum(parameter.numel() for parameter in model.parameters() if not parameter.requires_grad)
-    in_fp32 = model._get_dtype_plan(dtype)
-    for path, module in model.named_modules():
+    for module in model.modules():
         for name, parameter in list(module.named_parameters(recurse=False)):
             if not parameter.requires_grad and fixed <= _MOST_FIXED:
                 module._buffers[name] = module._parameters.pop(name)
         for name, buffer in module.named_buffers(recurse=False, remove_duplicate=False):
-            is_kept = buffer.is_floating_point() and any(part in f"{path}.{name}" for part in in_fp32)
-            module._buffers[name] = torch.zeros_like(buffer, device="cpu", dtype=torch.float32 if is_kept else None)
+            module._buffers[name] = torch.zeros_like(buffer, device="cpu")
     # This is how transformers itself computes buffers after building on the meta device.
     for module, owner in owners(model).items():
         if next(module.buffers(), None) is not None:

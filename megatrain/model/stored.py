@@ -5,7 +5,7 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -20,9 +20,16 @@ from transformers.core_model_loading import (
 )
 
 from megatrain.errors import InputError, first_line
-from megatrain.model.files import Stored
+from megatrain.model.files import Stored, refuse_quantized
+from megatrain.model.fp8 import FOR_INFERENCE
+from megatrain.model.hooks import require_hook
 
 _NUMBER = re.compile(r"\.\d+\.")
+# What quantizers store beside a weight or in its place. Without it, the weight would mean something else.
+_OF_A_QUANTIZER = re.compile(
+    r"(weight|_proj)[._](scale|scale_inv|scale_2|global_scale|zero_point|offset|packed|g_idx|absmax|_data|_scale)$"
+    r"|\.(qweight|qzeros|W_q|SCB|pre_quant_scale|_pre_quant_scale)$"
+)
 
 
 class StoredModel:
@@ -34,6 +41,7 @@ class StoredModel:
         self.tensors: dict[str, Stored] = {}
         self.unused: dict[str, Stored] = {}
         expected, rules = model.state_dict(), get_model_conversion_mapping(model)
+        buffers = dict(model.named_buffers())  # old files hold some masks as integers
         renamings = [rule for rule in rules if isinstance(rule, WeightRenaming)]
         converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
         parts: dict[str, list[tuple[str, Stored]]] = defaultdict(list)
@@ -41,6 +49,14 @@ class StoredModel:
             name, pattern = rename_source_key(key, renamings, converters, model.base_model_prefix, expected)
             if name not in expected and key in expected:
                 name, pattern = key, None
+            is_own = name in expected and pattern is None
+            if not is_own and FOR_INFERENCE.search(key):
+                continue
+            if not is_own and _OF_A_QUANTIZER.search(key):
+                refuse_quantized(f"{key} shows that the weights are quantized")
+            is_weight = expected[name].is_floating_point() if name in expected else key.endswith(".weight")
+            if stored.is_integer and is_weight and name not in buffers:
+                refuse_quantized(f"{key} is quantized as {stored.kind}")
             if name not in expected:
                 self.unused[key] = stored
             elif pattern is None:
@@ -53,6 +69,8 @@ class StoredModel:
             self.tensors |= made
             self._partners |= {target: set(made) for target in made}
         self._used_rules = [rule for rule in rules if rule.was_used()]
+        reverted = self._revert([WeightRenaming("stored", "loaded")], {"loaded": torch.empty(0)})
+        require_hook(list(reverted) == ["stored"], "_weight_conversions")
 
     @classmethod
     def as_published(cls, model: PreTrainedModel) -> Self:
@@ -68,16 +86,22 @@ class StoredModel:
     def publish(self, weights: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
         """The model's tensors under the files' keys, and in their layout."""
         prefix = f"{self._model.base_model_prefix}."
-        self._model._weight_conversions = self._used_rules  # as loading in transformers leaves it
         waiting: dict[str, Tensor] = {}
         for name, tensor in weights:
             waiting[name] = tensor
             del tensor  # before the next is made
             if (group := self._partners.get(name, {name})) <= waiting.keys():
-                reverted = revert_weight_conversion(self._model, {member: waiting.pop(member) for member in group})
+                reverted = self._revert(self._used_rules, {member: waiting.pop(member) for member in group})
                 for key in list(reverted):
                     spellings = (key, prefix + key, key.removeprefix(prefix))
                     yield next(filter(self._keys.__contains__, spellings), key), reverted.pop(key)
+
+    def _revert(self, rules: list[Any], tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+        self._model._weight_conversions = rules  # as loading in transformers leaves it
+        try:
+            return revert_weight_conversion(self._model, tensors)
+        finally:
+            del self._model._weight_conversions
 
 
 def _converted(

@@ -1,6 +1,6 @@
 """A unit is one layer, the embedding or the head, with its parameters laid out in one flat array."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -28,13 +28,17 @@ class Entry:
         is_norm = "Norm" in type(module).__name__ and not isinstance(module, nn.Embedding | nn.Linear)
         return self.placeholder.ndim > 1 and not (attribute.endswith("bias") or is_norm or self.idle)
 
+    def dtype_under(self, dtype: torch.dtype) -> torch.dtype:
+        """Its type in a model of that type. transformers keeps some parameters, such as many routers, in fp32."""
+        return torch.float32 if self.placeholder.dtype == torch.float32 else dtype
+
     def assign(self, parameter: nn.Parameter) -> None:
         for module, attribute in self.owners:
             module._parameters[attribute] = parameter
 
     def fill(self, value: Tensor) -> nn.Parameter:
         """Stand one number in for the whole parameter, which takes no memory."""
-        parameter = nn.Parameter(value.expand(self.placeholder.shape))
+        parameter = nn.Parameter(value.to(self.dtype_under(value.dtype)).expand(self.placeholder.shape))
         self.assign(parameter)
         return parameter
 
@@ -74,6 +78,8 @@ class Unit:
         self.decayed_size = 0
         self.trained_size = self._lay_out(self.trained, 0)
         self.size = self._lay_out(frozen, self.trained_size)
+        placed = zip(self.entries, self.offsets, strict=True)
+        self._in_fp32 = [(entry, offset) for entry, offset in placed if entry.placeholder.dtype == torch.float32]
 
     def _lay_out(self, entries: list[Entry], end: int) -> int:
         for entry in entries:
@@ -94,18 +100,28 @@ class Unit:
     def named_views(self, flat: Tensor) -> Iterator[tuple[str, Tensor]]:
         return zip((entry.names[0] for entry in self.entries), self.views(flat), strict=True)
 
-    def bind(self, flat: Tensor) -> list[nn.Parameter]:
-        """Point the unit's modules at `flat`, and return the parameters that they now hold."""
+    def wider_than(self, dtype: torch.dtype) -> list[tuple[Entry, int]]:
+        """The parameters that stay in fp32 in a model of that type, each with its offset."""
+        return [(entry, offset) for entry, offset in self._in_fp32 if dtype != torch.float32]
+
+    def bind(self, flat: Tensor, exact: Mapping[Entry, Tensor] | None = None) -> list[nn.Parameter]:
+        """Point the unit's modules at `flat`, and return the parameters that they now hold.
+
+        One that stays in fp32 gets its value from `exact`, or else a widened copy of its part of `flat`.
+        """
+        values = dict(zip(self.entries, self.views(flat), strict=True))
+        for entry, _ in self.wider_than(flat.dtype):
+            values[entry] = exact[entry] if exact else values[entry].float()
         # `.data` drops the slot's version counter. A saved graph outlives several uploads into its slot, and
         # autograd would refuse it although the same weights are back by then.
-        parameters = [nn.Parameter(view.data) for view in self.views(flat)]
+        parameters = [nn.Parameter(value.data) for value in values.values()]
         for entry, parameter in zip(self.entries, parameters, strict=True):
             entry.assign(parameter)
         return parameters
 
-    def bind_for_training(self, flat: Tensor) -> list[nn.Parameter]:
+    def bind_for_training(self, flat: Tensor, exact: Mapping[Entry, Tensor] | None = None) -> list[nn.Parameter]:
         """As `bind`, but only the parameters that train get a gradient and are returned."""
-        parameters = self.bind(flat)
+        parameters = self.bind(flat, exact)
         for parameter in parameters[len(self.trained) :]:
             parameter.requires_grad_(False)
         return parameters[: len(self.trained)]

@@ -99,7 +99,8 @@ def examine(model_type, folder):
         "slices": _follows(source, slice_tokens=8),
     }
     if routers.has_loss(decoder.model) and decoder.has_experts:
-        save(small(model_type, output_router_logits=True, router_aux_loss_coef=0.5), folder / "balanced")
+        routers.set_coefficient(config, 0.5)
+        save(config, folder / "balanced")
         found["balancing"] = _follows(folder / "balanced", micro_batch_size=2, accumulation_size=4)
     return found
 

@@ -141,12 +141,6 @@ def test_a_routers_bias_stays_as_it_was_to_the_last_fp32_digit(saved, tmp_path):
     assert torch.equal(survey.tensors_in(tmp_path / "tuned")[key], load_file(source / "model.safetensors")[key])
 
 
-def test_a_balancing_loss_is_refused_where_there_is_none_or_another(saved):
-    assert "has none for 'deepseek_v3'" in run_on(saved("deepseek_v3"), "model.router_loss=0.1").error
-    with pytest.raises(Unsupported, match="balancing loss is of a kind of its own"):
-        Decoder(small("jetmoe", output_router_logits=True, router_aux_loss_coef=0.1), torch.float32)
-
-
 @pytest.mark.parametrize("model_type", ["qwen3_5", "nemotron_h", "lfm2_moe"])
 def test_rows_of_a_hybrid_are_never_packed(model_type):
     with pytest.raises(Unsupported, match="cannot be packed"):

@@ -1,5 +1,6 @@
 """transformers binds an installed kernel when a model's module is imported. These tests bind one the same way."""
 
+import inspect
 import sys
 from functools import wraps
 from types import SimpleNamespace
@@ -7,10 +8,10 @@ from types import SimpleNamespace
 import pytest
 import torch
 from torch._dynamo.utils import counters
-from transformers.integrations.hub_kernels import use_kernel_func_from_hub_with_fallback
+from transformers.integrations import hub_kernels
 from transformers.models.qwen3_5 import modeling_qwen3_5
 
-from megatrain import SpeedWarning
+from megatrain import SpeedWarning, Unsupported
 from megatrain.model import hybrid
 from megatrain.model.decoder import Decoder
 from megatrain.model.skeleton import with_depth
@@ -20,11 +21,23 @@ from tests.model.small import small
 from tests.reference import PlainTrainer, assert_same_gradients, cpu_engine, uneven_batch
 
 
+def _plain_scan():
+    """With the package `kernels` installed, transformers wraps the function in a module."""
+    bound = modeling_qwen3_5.torch_chunk_gated_delta_rule
+    if isinstance(bound, torch.nn.Module):
+        bound = inspect.getclosurevars(type(bound).forward).nonlocals["func"]
+    return inspect.unwrap(bound)
+
+
+PLAIN = _plain_scan()
+
+
 def install(monkeypatch, kernel):
     ops = SimpleNamespace(gated_delta_rule=SimpleNamespace(chunk_gated_delta_rule=kernel))
+    # Newer versions of transformers keep CPU tensors from the kernel by themselves, which would hide our own switch.
+    monkeypatch.setattr(hub_kernels, "_PACKAGE_SUPPORTED_DEVICES", {}, raising=False)
     monkeypatch.setitem(sys.modules, "fla", SimpleNamespace(ops=ops) if kernel else None)
-    plain = modeling_qwen3_5.torch_chunk_gated_delta_rule.__wrapped__
-    bound = use_kernel_func_from_hub_with_fallback("chunk_gated_delta_rule", "fla")(plain)
+    bound = hub_kernels.use_kernel_func_from_hub_with_fallback("chunk_gated_delta_rule", "fla")(PLAIN)
     monkeypatch.setattr(modeling_qwen3_5, "torch_chunk_gated_delta_rule", bound)
 
 
@@ -46,16 +59,27 @@ def test_a_gpu_kernel_is_never_handed_other_tensors(monkeypatch):
         modeling_qwen3_5.torch_chunk_gated_delta_rule(*[torch.ones(1)] * 5)
 
 
+@pytest.mark.parametrize("change", ["renamed", "ignored"])
+def test_a_switch_that_transformers_has_changed_is_noticed(monkeypatch, change):
+    hybrid._check_switch.cache_clear()
+    if change == "renamed":
+        monkeypatch.delattr(hub_kernels, "is_torchdynamo_exporting")
+    else:
+        monkeypatch.setattr(hub_kernels, "use_kernel_func_from_hub_with_fallback", lambda *_: lambda plain: plain)
+    with pytest.raises(Unsupported, match="which MegaTrain relies on"):
+        Decoder(small("qwen3_5"), torch.float32)
+
+
 @pytest.mark.slow
 @pytest.mark.usefixtures("with_the_real_partitioner")
 def test_layers_compile_around_an_installed_kernel_and_share_their_graphs(monkeypatch):
     """As fla-core's does, the kernel here turns the compiler off."""
-    plain, calls = modeling_qwen3_5.torch_chunk_gated_delta_rule.__wrapped__, []
+    calls = []
 
-    @wraps(plain)
+    @wraps(PLAIN)
     def kernel(*args, **kwargs):
         calls.append(True)
-        return plain(*args, **kwargs)
+        return PLAIN(*args, **kwargs)
 
     install(monkeypatch, torch.compiler.disable(kernel))
     monkeypatch.setattr(hybrid, "_suits_kernels", lambda *_: True)

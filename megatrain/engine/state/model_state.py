@@ -47,6 +47,11 @@ def build_states(
         shard, size = Shard.of(unit, ranks), unit.size // ranks.count
         state = UnitState.allocate(size, work.layout, device, resident, disk, on_disk, len(shard.frozen))
         states[unit], state.shard = state, shard
+        for entry, offset in unit.wider_than(decoder.dtype):
+            here, start = shard.find(offset, entry.placeholder.numel())
+            if entry.frozen and here:
+                kept = torch.empty(len(here), dtype=torch.float32, pin_memory=device.type == "cuda")
+                state.frozen_in_fp32[start + here.start] = kept
         for whole, own in shard.stretches():
             state.set_master(master[whole], own.start)
         for entry, offset in zip(unit.trained, unit.offsets, strict=False):

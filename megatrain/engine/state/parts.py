@@ -12,7 +12,7 @@ from torch import Tensor
 
 from megatrain.engine.state.model_state import States
 from megatrain.engine.state.unit_state import UnitState, chunks
-from megatrain.model.units import Unit
+from megatrain.model.units import Entry, Unit
 from megatrain.planning.layout import Role
 from megatrain.ranks import Ranks
 
@@ -30,11 +30,24 @@ class _Stored(NamedTuple):
 
 
 def named_masters(
-    states: States, dtype: torch.dtype, device: torch.device | str, ranks: Ranks
+    states: States, dtype: torch.dtype | None, device: torch.device | str, ranks: Ranks
 ) -> Iterator[tuple[str, Tensor]]:
+    """Without a `dtype`, each has the type that the model computes it in."""
     for unit, state in states.items():
-        for name, shape, here, offset in _parameters(unit, state):
-            yield name, _whole(state.master(offset + here.start, offset + here.stop, dtype, device), here, shape, ranks)
+        for entry, (name, shape, here, offset) in zip(unit.entries, _parameters(unit, state), strict=True):
+            own_dtype = dtype or entry.dtype_under(state.weights.dtype)
+            stretch = (offset + here.start, offset + here.stop)
+            yield name, _whole(state.master(*stretch, own_dtype, device), here, shape, ranks)
+
+
+def fp32_parameters(unit: Unit, state: UnitState, device: torch.device, ranks: Ranks) -> dict[Entry, Tensor]:
+    """The exact values of the parameters that stay in fp32 while the unit's other weights are bf16."""
+    exact = {}
+    for entry, unit_offset in unit.wider_than(state.weights.dtype):
+        here, offset = state.shard.find(unit_offset, entry.placeholder.numel())
+        own = state.queued_master(offset + here.start, offset + here.stop, device)
+        exact[entry] = _whole(own, here, entry.placeholder.shape, ranks)
+    return exact
 
 
 def named_gradients(states: States, ranks: Ranks) -> Iterator[tuple[str, Tensor]]:
@@ -97,18 +110,17 @@ def _parameters(unit: Unit, state: UnitState) -> list[tuple[str, torch.Size, ran
 
 
 def _kinds(unit: Unit, state: UnitState, master_dtype: torch.dtype) -> Iterator[list[_Stored]]:
-    def get_master(offset: int, stretch: slice) -> Tensor:
-        start, stop = offset + stretch.start, offset + stretch.stop
-        is_narrow = start >= state.trained_size and state.layout.dtype == "bf16"  # a frozen weight has no master
-        return state.master(start, stop, torch.bfloat16 if is_narrow else master_dtype)
+    def get_master(entry: Entry, offset: int, stretch: slice) -> Tensor:
+        dtype = entry.dtype_under(state.weights.dtype) if entry.frozen else master_dtype  # a frozen one has no master
+        return state.master(offset + stretch.start, offset + stretch.stop, dtype)
 
     def put_master(offset: int, start: int, values: Tensor) -> None:
         state.set_master(values, offset + start)
 
     parameters = _parameters(unit, state)
     yield [
-        _Stored(f"master/{name}", shape, here, partial(get_master, offset), partial(put_master, offset))
-        for name, shape, here, offset in parameters
+        _Stored(f"master/{name}", shape, here, partial(get_master, entry, offset), partial(put_master, offset))
+        for entry, (name, shape, here, offset) in zip(unit.entries, parameters, strict=True)
     ]
     parameters = parameters[: len(unit.trained)]
     for array in state.layout.with_role(Role.OPTIMIZER):

@@ -41,6 +41,8 @@ class UnitState:
         self.on_gpu = resident and self.weights.is_cuda
         self.on_disk = any(isinstance(array, DiskArray) for array in arrays.values())
         self.statistics: dict[int, dict[str, Tensor]] = {}
+        # Frozen weights have no remainder. Those that the model keeps in fp32 have a copy here, by where it starts.
+        self.frozen_in_fp32: dict[int, Tensor] = {}
         self._numpy: dict[str, NDArray[Any]] = {}
 
     @classmethod
@@ -114,6 +116,8 @@ class UnitState:
                 self.weights[stretch], self.arrays["remainder"][stretch] = split_master(source.float())
             else:
                 self.weights[stretch] = source.bfloat16() if self.layout.stochastic_rounding else source
+        for kept, given in self._kept_within(master, start):
+            kept.copy_(given)
 
     def master(
         self,
@@ -127,12 +131,33 @@ class UnitState:
         master = torch.empty(stop - start, dtype=dtype, device=device)
         for stretch in self._chunks(start, stop):
             master[stretch.start - start : stretch.stop - start] = self.exact_weights(stretch)
+        for kept, wanted in self._kept_within(master, start):
+            wanted.copy_(kept)
         return master
+
+    def queued_master(self, start: int, stop: int, device: torch.device) -> Tensor:
+        """One parameter's weights in fp32, for arithmetic on the device. The host does not wait for the copies."""
+        if start == stop:
+            return torch.empty(0, dtype=torch.float32, device=device)
+        if start in self.frozen_in_fp32:
+            return self.frozen_in_fp32[start].to(device, non_blocking=True)
+        stretch = slice(start, stop)
+        weights = self.weights[stretch].to(device, non_blocking=True)
+        if not self._has_remainder(stretch):
+            return weights.float()
+        return join_master(weights, self.arrays["remainder"][stretch].to(device, non_blocking=True))
 
     def exact_weights(self, stretch: slice) -> Tensor:
         """Where they lie. Without a remainder they are no copy, and have the type of the arithmetic."""
         weights = self.weights[stretch]
         return join_master(weights, self.arrays["remainder"][stretch]) if self._has_remainder(stretch) else weights
+
+    def _kept_within(self, values: Tensor, start: int) -> Iterator[tuple[Tensor, Tensor]]:
+        """Each part of `frozen_in_fp32` that these weights overlap, with their own part that it matches."""
+        for kept_start, kept in self.frozen_in_fp32.items():
+            first, end = max(start, kept_start), min(start + len(values), kept_start + len(kept))
+            if first < end:
+                yield kept[first - kept_start : end - kept_start], values[first - start : end - start]
 
     def _has_remainder(self, stretch: slice) -> bool:
         return "remainder" in self.arrays and stretch.start < self.trained_size

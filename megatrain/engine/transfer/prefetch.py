@@ -8,6 +8,7 @@ from typing import NamedTuple
 from torch import Tensor, nn
 
 from megatrain.engine.state.model_state import States, weights_dtype
+from megatrain.engine.state.parts import fp32_parameters
 from megatrain.engine.transfer.slots import Slot, make_slots
 from megatrain.engine.transfer.streams import Streams
 from megatrain.engine.update.optimizer import Optimizer
@@ -75,8 +76,9 @@ class Prefetcher:
             wait.updated_at = self._optimizer.wait(unit, whole)  # or the layer would compute with half-updated weights
             self._prefetch()
             weights = state.weights if in_place else self._issued[0].slot.for_compute(unit.size)
+        exact = fp32_parameters(unit, state, self._streams.device, self._ranks)
         try:
-            yield unit.bind_for_training(weights)
+            yield unit.bind_for_training(weights, exact)
         finally:
             unit.unbind()
         if not in_place:

@@ -135,13 +135,22 @@ def sink_gradient(gradient: Tensor, output: Tensor, totals: Tensor, sinks: Tenso
     return -((sinks.float()[:, None] - totals).exp() * through_output).sum(dim=1).to(sinks.dtype)
 
 
-def has_flash(device: torch.device, dtype: torch.dtype, head_size: int, cap: float | None) -> bool:
-    fits = dtype == torch.bfloat16 and head_size % 8 == 0 and head_size <= 256 and not cap
-    return fits and device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
+def has_flash(
+    device: torch.device, dtype: torch.dtype, head_size: int, cap: float | None, dropout: float = 0.0
+) -> bool:
+    """Whether the flash kernel can run both passes. The limits are those of PyTorch's sdp_utils.cpp."""
+    if device.type != "cuda" or dtype != torch.bfloat16 or head_size % 8 or head_size > 256 or cap:
+        return False
+    capability = torch.cuda.get_device_capability(device)
+    has_little_shared_memory = (8, 6) <= capability <= (8, 9) or capability[0] == 12  # such as the RTX 3090 to 5090
+    if has_little_shared_memory and head_size > 192 and (head_size <= 224 or dropout):
+        return False
+    return (8, 0) <= capability <= (12, 1)
 
 
 def _flash_applies(query: Tensor, value: Tensor, rule: Rule) -> bool:
-    return query.shape[2] == value.shape[2] and has_flash(query.device, query.dtype, query.shape[2], rule.cap)
+    size = query.shape[2]
+    return size == value.shape[2] and has_flash(query.device, query.dtype, size, rule.cap, rule.dropout)
 
 
 def _flash_options(rule: Rule) -> dict[str, Any]:

@@ -14,6 +14,7 @@ from megatrain.errors import Unsupported
 from megatrain.model.attention.past import past_attention
 from megatrain.model.attention.rows import has_flash, row_attention
 from megatrain.model.families import abilities_of
+from megatrain.model.hooks import overwrite
 from megatrain.model.size import SMALLEST_SLICE
 
 MASK_FREE, PACKED = "mask_free", "packed"
@@ -29,6 +30,19 @@ class Past:
     start: Tensor | None = None  # of the slice
     known: list[Tensor] = field(default_factory=list)  # the attention's results, if they were saved
     found: list[Tensor] = field(default_factory=list)  # those results in a forward pass; else keys and values
+
+
+@dataclass(frozen=True)
+class Window:
+    """Goes to a layer in the place of a sliding mask."""
+
+    size: int
+
+    def __getitem__(self, index: tuple[slice, ...]) -> "Window":
+        """Gemma 4 slices its masks to the tokens whose logits are wanted, which in training is all of them."""
+        if not all(isinstance(part, slice) and not (part.start or part.stop or part.step) for part in index):
+            raise Unsupported("This model cuts its attention mask, so its rows cannot be computed without one.")
+        return self
 
 
 class FoundKeys(Exception):
@@ -51,15 +65,16 @@ def choose_attention(model: PreTrainedModel, stack: nn.ModuleList, seq_len: int,
         for name in (MASK_FREE, PACKED):
             AttentionInterface.register(name, _attend)
             AttentionMaskInterface.register(name, _window_for_mask)
-        model.config._attn_implementation = PACKED if packed else MASK_FREE
+        overwrite(model.config, "_attn_implementation", PACKED if packed else MASK_FREE)
 
 
 def packs_faster(config: PreTrainedConfig, device: torch.device, dtype: torch.dtype) -> bool:
     """For rows of uneven lengths. Without the flash kernel, packed attention costs more than the padding did."""
     if not abilities_of(config).replaceable_attention:
         return False
+    dropout = getattr(config, "attention_dropout", None) or 0.0
     return all(
-        has_flash(device, dtype, key_size(each), getattr(each, "attn_logit_softcapping", None))
+        has_flash(device, dtype, key_size(each), getattr(each, "attn_logit_softcapping", None), dropout)
         for each in (config.per_layer_config if config.is_heterogeneous else [config])
     )
 
@@ -81,11 +96,11 @@ def packed_arguments(lengths: Sequence[int], longest: int, device: torch.device)
     }
 
 
-def _window_for_mask(*, config: Any, local_size: int | None = None, use_vmap: bool = False, **_: Any) -> int | None:
+def _window_for_mask(*, config: Any, local_size: int | None = None, use_vmap: bool = False, **_: Any) -> Window | None:
     """Takes the place of the function that builds masks. The model hands its result to `_attend`."""
     if use_vmap:  # which transformers asks for when a model adds a rule of its own
         raise Unsupported(f"The model type {config.model_type!r} has a mask that is neither causal nor a window.")
-    return local_size
+    return Window(local_size) if local_size else None
 
 
 def _attend(
@@ -93,7 +108,7 @@ def _attend(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    attention_mask: int | None,
+    attention_mask: Window | None,
     dropout: float = 0.0,
     scaling: float | None = None,
     softcap: float | None = None,
@@ -104,7 +119,7 @@ def _attend(
     **_: Any,
 ) -> tuple[Tensor, None]:
     """Arguments have the names under which transformers passes them."""
-    window, sinks, bounds = attention_mask, s_aux, cu_seq_lens_q
+    window, sinks, bounds = attention_mask.size if attention_mask is not None else 0, s_aux, cu_seq_lens_q
     rows, _heads, length, size = query.shape
     if bounds is None and module.config._attn_implementation == PACKED:  # type: ignore[union-attr]
         raise Unsupported(f"{type(module).__name__} is not told where packed rows start.")
@@ -115,7 +130,7 @@ def _attend(
         value = nn.functional.pad(value, (0, size - value_size))
     # Under autocast, rotary tables in fp32 leave queries and keys wider than values.
     flat = [part.to(value.dtype).transpose(1, 2).flatten(0, 1).contiguous() for part in (query, key, value)]
-    rule = (size**-0.5 if scaling is None else scaling, window or 0, softcap or 0.0, dropout)
+    rule = (size**-0.5 if scaling is None else scaling, window, softcap or 0.0, dropout)
     if past_slices is not None:
         return _attend_slice(flat, sinks, past_slices, rule)[None, ..., :value_size], None
     if bounds is None:
