@@ -26,7 +26,7 @@ T = TypeVar("T")
 _all_gather: Any = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
 _reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
 
-_NEVER = timedelta(days=365)
+_NEVER = timedelta(days=20)  # nearly the most milliseconds that 32 bits hold
 _WARMING_SIZES = (1, 2**8, 2**14, 2**19, 2**24)  # elements. NCCL chooses among its algorithms by size
 _PEER_IS_GONE = re.compile(r"timed out|timeout|by (remote )?peer|broken pipe|ncclRemoteError|was closed", re.IGNORECASE)
 _ADDRESS = re.compile(r"\b\d{1,3}(?:\.\d{1,3}){3}\b|\[[0-9a-f]*:[0-9a-f:]+\]")
