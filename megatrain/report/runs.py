@@ -99,6 +99,8 @@ def _row(record: dict[str, Any]) -> dict[str, Any]:
     settings = {"kind": plain_text(record["kind"]), **dict(_changed(config))}
     micro_batch_size = settings.pop("train.micro_batch_size", None)
     settings.pop("parallel.timeout_seconds", None)
+    if settings.get("memory.disk_gb") == 0:  # it only keeps the plan off a disk, and the label says who used one
+        del settings["memory.disk_gb"]
     model, train, system = config["model"], config["train"], config["system"]
     options = {
         key: value for key, value in with_current_names(system).items() if key in SYSTEMS.get(system["name"], system)

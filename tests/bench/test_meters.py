@@ -1,11 +1,14 @@
+from fnmatch import fnmatchcase
+
 import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from megatrain import Batch
 from megatrain.bench import child
-from megatrain.bench.flops import FlopCounter
+from megatrain.bench.flops import FlopCounter, paper_flops_per_token
 from megatrain.bench.record import Record
+from megatrain.config import Config
 from megatrain.model.decoder import Decoder
 from tests.reference import plain_loss, saved_model, small_config
 
@@ -17,6 +20,25 @@ def test_flops_equal_pytorchs_count_less_the_masked_scores_and_the_last_logits(t
     masked, last_logits, rotary = 5 * 12 * 32 * 45, 6 * 97 * 32, 2 * 4 * 10
     ours = FlopCounter(Decoder(small_config(), torch.float32)).count(batch)
     assert ours == pytest.approx(counter.get_total_flops() - masked - last_logits, abs=rotary)
+
+
+@pytest.mark.parametrize(
+    ("frozen", "layers_reached"),
+    [(["*embed_tokens*", "*.layers.[01].*"], 3), (["*.mlp.*", "lm_head.*"], 5), (["model.*"], 0)],
+)
+def test_what_freezing_saves_earns_no_flops(tmp_path, frozen, layers_reached):
+    batch, model = Batch([range(10)]), saved_model(tmp_path)
+    for name, parameter in model.named_parameters():
+        parameter.requires_grad = not any(fnmatchcase(name, glob) for glob in frozen)
+    with FlopCounterMode(display=False) as counter:
+        plain_loss(model, batch).backward()
+    masked = (5 * 4 + layers_reached * 8) * 32 * 45
+    last_logits, rotary = (6 if layers_reached == 3 else 4) * 97 * 32, 2 * 4 * 10
+    decoder = Decoder(small_config(), torch.float32, frozen=frozen)
+    assert FlopCounter(decoder).count(batch) == pytest.approx(
+        counter.get_total_flops() - masked - last_logits, abs=rotary
+    )
+    assert 2 * decoder.parameters < paper_flops_per_token(decoder, Config()) < 6 * decoder.parameters
 
 
 def test_a_sliding_window_earns_fewer_flops():

@@ -26,5 +26,5 @@ def test_a_record_without_the_newer_keys_pools_with_one_that_has_them(tmp_path):
     del older["cores_lacked"], older["config"]["data"]["lines"]
     older["config"].pop("save", None)
     path.write_text(json.dumps(older))
-    store(tmp_path, cores_lacked=0.0)
+    store(tmp_path, "memory.disk_gb=0", cores_lacked=0.0)
     assert list(pooled(read_runs(find_files(tmp_path))[0])["runs"]) == [2]
