@@ -5,6 +5,7 @@ import os
 import signal
 import sys
 import traceback
+from contextlib import suppress
 from pathlib import Path
 
 import hydra
@@ -17,12 +18,14 @@ from megatrain.bench.crashes import log_traceback
 from megatrain.bench.environment import describe_version, quiet_torchao
 from megatrain.bench.launchers import export_submitit_ranks, launched_rank, with_launched_world
 from megatrain.bench.supervisor import follow, supervise
-from megatrain.config import Config, SystemConfig, parse_config, unread_keys, unread_overrides
+from megatrain.config import Config, SystemConfig, parse_config
 from megatrain.config_files import with_file_expanded
 from megatrain.errors import InputError, MegaTrainError, first_line, require_choice
 from megatrain.key_help import describe_keys
 from megatrain.overrides import REFUSALS, explain, options
+from megatrain.resume_command import how_to_resume, job_command, typed_command
 from megatrain.sweep import AMONG_OTHERS, ONLY_FITTING, is_left_out, note_record, task_overrides, with_own_folders
+from megatrain.unread import replaced_by_path, unread_keys, unread_overrides
 
 _INTERRUPTED = 130
 _PAPER = ("throughput", "host_memory", "ablation", "depth", "width", "long_context", "small_gpu", "accuracy")
@@ -46,10 +49,10 @@ def main() -> None:
         sys.stdout.reconfigure(errors="backslashreplace")  # a row that the terminal cannot show must not end the run
     os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then raises its errors, and they are worded here
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    visible_gpus = os.environ.get("CUDA_VISIBLE_DEVICES")
+    visible_gpus, typed = os.environ.get("CUDA_VISIBLE_DEVICES"), typed_command()
 
     def job(composed: DictConfig) -> None:
-        _job(composed, visible_gpus)
+        _job(composed, visible_gpus, typed)
 
     start = hydra.main(config_path="pkg://megatrain.conf", config_name="config", version_base="1.3")(job)
     try:
@@ -70,14 +73,14 @@ def _one_experiment_at_a_time(arguments: list[str]) -> list[list[str]]:
             for name in names:
                 require_choice("experiment", name, options("experiment"))
             chosen = [[f"experiment={name}"] for name in names if name != "paper"]
-            chosen += [[f"experiment={name}", ONLY_FITTING] for name in _PAPER * ("paper" in names)]
+            chosen += [[f"experiment={name}", ONLY_FITTING] for name in _PAPER if "paper" in names]
             report = ["task=report", *(other for other in arguments if other.lstrip("+").startswith("results_dir="))]
             sweeps = [[*arguments[:index], *each, AMONG_OTHERS, *arguments[index + 1 :]] for each in chosen]
-            return sweeps + [report] * ("paper" in names)
+            return [*sweeps, report] if "paper" in names else sweeps
     return [arguments]
 
 
-def _job(composed: DictConfig, visible_gpus: str | None) -> None:
+def _job(composed: DictConfig, visible_gpus: str | None, typed: list[str]) -> None:
     register_schema()  # a launcher may have started this job in a new process
     if os.environ.get("SUBMITIT_EXECUTOR") == "local":  # it hides every GPU from its jobs
         os.environ.pop("CUDA_VISIBLE_DEVICES", None)
@@ -94,8 +97,9 @@ def _job(composed: DictConfig, visible_gpus: str | None) -> None:
         export_submitit_ranks()
         if config.task != "plan":
             config = with_launched_world(config)
-        unread = [] if in_sweep else unread_overrides(task_overrides(settings), [config.system.name])
-        for notice in [*unread, *unread_keys(config)]:
+        overrides = task_overrides(settings)
+        unread = [] if in_sweep else unread_overrides(overrides, [config.system.name])
+        for notice in [*unread, *replaced_by_path(overrides, config), *unread_keys(config)]:
             print(f"warning: {notice}", file=sys.stderr)
         if config.task not in ("train", "score"):
             _do_task(config)
@@ -105,7 +109,7 @@ def _job(composed: DictConfig, visible_gpus: str | None) -> None:
             if follow(config) != "ok" and not in_sweep:
                 sys.exit(1)
             return
-        status, record = supervise(config, in_sweep)
+        status, record, checkpoints = supervise(config, in_sweep)
     except MegaTrainError as error:
         sys.exit(f"error: {error}")
     except REFUSALS:
@@ -113,6 +117,9 @@ def _job(composed: DictConfig, visible_gpus: str | None) -> None:
     except Exception as error:
         where = log_traceback(composed.results_dir, traceback.format_exc())
         sys.exit(f"error: {type(error).__name__}: {first_line(error)[:300]}\n{where}")
+    if checkpoints and status in ("interrupted", "killed", "timeout"):
+        with suppress(OSError):  # the terminal may be gone
+            print(how_to_resume(job_command(typed, overrides, config) if in_sweep else typed, checkpoints), flush=True)
     if status == "interrupted":
         raise KeyboardInterrupt
     if in_sweep:

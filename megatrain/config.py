@@ -2,7 +2,7 @@
 
 import difflib
 import json
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field, is_dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -155,7 +155,7 @@ class MemoryConfig:
 class CheckpointConfig:
     dir: str | None = None
     every: int | None = None
-    keep: int = 2
+    keep: int | None = None
     keep_best: bool = False
     step: Any = None  # a number, or "best"
 
@@ -214,6 +214,12 @@ class Config:
     rows_path: str | None = None
     trackers: Any = None  # one name or a list
     parallel: ParallelConfig = field(default_factory=ParallelConfig)
+    save: bool | None = None
+
+    @property
+    def exports(self) -> bool:
+        """Whether a finished run leaves a model."""
+        return bool(self.export_dir or self.save)
 
     @property
     def is_tiny(self) -> bool:
@@ -258,27 +264,6 @@ def as_overrides(changes: Mapping[str, object]) -> dict[str, object]:
     }
 
 
-def unread_overrides(overrides: Iterable[str], systems: Collection[str]) -> list[str]:
-    """A notice for each override under `system` that none of these systems reads."""
-    keys = (override.partition("=")[0].lstrip("+").partition(".") for override in overrides)
-    return [
-        f"system.{key} does not take effect: it is no setting of {' or '.join(sorted(systems))}."
-        for group, _, key in keys
-        if group == "system" and key not in ("", "name") and not any(reads(system, key) for system in systems)
-    ]
-
-
-def unread_keys(config: Config) -> list[str]:
-    """A notice for each key outside `system` that this run has no use for."""
-    values, defaults = dotted(config), dotted(Config())
-    needs = {"train.dpo_beta": "train.loss=dpo"} if config.train.loss != "dpo" else {}
-    needs |= {} if config.parallel.world_size else {"parallel.timeout_seconds": "parallel.ranks"}
-    needs |= {key: "task=plan" for key in values if key.startswith("rates.") and config.task != "plan"}
-    return [
-        f"{key} does not take effect: it needs {need}." for key, need in needs.items() if values[key] != defaults[key]
-    ]
-
-
 def unknown_key(key: str) -> str:
     keys, word = list(dotted(Config())), key[:200].lower()
     by_last_part = [known for known in keys if known.endswith(f".{word.rpartition('.')[2]}")]
@@ -312,6 +297,9 @@ def parse_config(values: Any) -> Config:
         _list(config.trackers, "trackers"),
     )
     _rename_former_keys(config.system)
+    if config.save is None:
+        is_for_use = config.task == "train" and not (config.experiment or config.model.fold)
+        config.save = is_for_use and bool(data.path or config.export_dir)
     _check(config)
     return _with_defaults(config)
 
@@ -361,8 +349,8 @@ def _with_defaults(config: Config) -> Config:
         steps, batch_size, seq_len, lr = 5, 96, 1024, 1e-5
     if config.train.loss == "dpo" and model.path:
         lr = 1e-6
-    if config.optim.name == "adafactor":  # its rate is a share of each tensor's size
-        lr = 1e-3 if model.path else 1e-2
+    # Adafactor's rate depends on the model's width, which is known only once the run has read its config.
+    default_lr = None if config.optim.name == "adafactor" else lr
     # A sweep gives one set of overrides to all its systems. Each takes only its own, and its record shows no other.
     own = {name: value for name, value in vars(config.system).items() if reads(config.system.name, name)}
     return replace(
@@ -375,5 +363,5 @@ def _with_defaults(config: Config) -> Config:
             batch_size=train.batch_size or batch_size,
             seq_len=train.seq_len or seq_len,
         ),
-        optim=replace(config.optim, lr=lr if config.optim.lr is None else config.optim.lr),
+        optim=replace(config.optim, lr=default_lr if config.optim.lr is None else config.optim.lr),
     )

@@ -42,17 +42,17 @@ _RANGES: dict[str, tuple[float, ...]] = {
 }
 _COLUMNS = ("data.text_column", "data.messages_column", "data.prompt_column")
 _EVALUATION = ("data.eval_path", "data.holdout")
+_OF_CHECKPOINTS = ("checkpoint.every", "checkpoint.keep", "checkpoint.keep_best")
 
 # A condition is a key that is set, or a key with a value. The first of a line needs one of the others.
 _NEEDS = (
-    ("checkpoint.every", "checkpoint.dir"),
-    ("checkpoint.keep_best", "checkpoint.dir"),
+    *((key, "checkpoint.dir", "save") for key in _OF_CHECKPOINTS),
     ("checkpoint.step", "task=export"),
     ("task=export", "checkpoint.dir"),
     ("task=export", "export_dir"),
     ("data.holdout", "data.path", "task=plan"),
     ("train.loss=dpo", "data.path", "task=plan"),
-    ("export_mxfp4", "export_dir"),
+    ("export_mxfp4", "export_dir", "save"),
     ("trackers", "metrics_dir"),
     ("rows_path", "task=rows"),
     ("data.prompt_column", "data.response_column"),
@@ -107,8 +107,14 @@ def _check_the_rest(values: Values) -> None:
         raise InputError("measure.warmup_tokens would leave out rows of your data. It is for runs on random tokens.")
     if values["train.epochs"] and is_random and values["model.name"] != "tiny" and values["task"] == "train":
         raise InputError("Random tokens have no epochs. Give data.path, or train.steps.")
-    for key in ("export_dir", "checkpoint.dir", "measure.exact_match"):
+    for key in ("export_dir", "checkpoint.dir", "measure.exact_match", "save"):
         if values["model.fold"] and values[key]:
             raise InputError(f"A folded run learns nothing, so it cannot be used with {key}.")
-    if values["checkpoint.dir"] and (system := values["system.name"]) != "megatrain":
-        raise InputError(f"Only system=megatrain keeps checkpoints. Leave out checkpoint.dir for {system}.")
+    for key in ("checkpoint.dir", *_OF_CHECKPOINTS):
+        if values[key] and (system := values["system.name"]) != "megatrain":
+            raise InputError(f"Only system=megatrain keeps checkpoints. Leave out {key} for {system}.")
+    for key in ("export_dir", "save"):
+        if values[key] and values["model.path"] and not values["data.path"] and values["task"] == "train":
+            raise InputError(
+                f"{key} needs data.path. Without it, model.path would be tuned on built-in text or random tokens."
+            )

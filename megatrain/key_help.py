@@ -54,19 +54,20 @@ MEANINGS = {
     "optim.beta2": "the decay of AdamW's variance",
     "optim.eps": "added to the root of AdamW's variance",
     "checkpoint.dir": "saves there, and resumes from there",
-    "checkpoint.every": "steps between checkpoints",
-    "checkpoint.keep": "how many of the latest to keep",
-    "checkpoint.keep_best": "also keep the one with the lowest evaluation loss",
+    "checkpoint.every": "steps between checkpoints; by default there is one about every hour",
+    "checkpoint.keep": "how many of the latest to keep: 2, and those that an earlier run chose to keep",
+    "checkpoint.keep_best": "also keep the one with the lowest evaluation loss, and export that one",
     "checkpoint.step": "the one that task=export takes: a step, or best",
+    "save": "what export_dir and checkpoint.dir do not place goes into results_dir/runs; on with data.path",
     "export_dir": "gets the trained model as a Hugging Face folder",
     "export_mxfp4": "round gpt-oss's experts to MXFP4 in the export",
     "metrics_dir": "gets each step's figures, as JSON Lines and for TensorBoard",
     "trackers": "wandb, mlflow, or a list of both",
-    "results_dir": "holds records, reports, logs and the cache of tokenized rows",
+    "results_dir": "holds saved runs, records, reports, logs and the cache of tokenized rows",
     "rows_path": "the file that task=rows writes",
     "memory.gpu_gb": "the budget on the GPU",
     "memory.host_gb": "the budget in host memory",
-    "memory.disk_gb": "the budget in system.disk_dir",
+    "memory.disk_gb": "the budget on disk; 0 keeps the plan from using a disk by itself",
     "system.name": "the system's name; choose it with system=",
     "system.weights": "fp32 masters, or bf16 with stochastic rounding",
     "system.moments": "AdamW's moments: fp32 or int8",
@@ -115,6 +116,8 @@ def describe_keys() -> str:
         value = defaults[key]
         shown = key if value in (None, {}) else f"{key}={value if isinstance(value, str) else json.dumps(value)}"
         group = key.rpartition(".")[0]
-        lines += [""] * (group != last_group) + [f"  {shown:34}{meaning}"]
+        if group != last_group:
+            lines.append("")
+        lines.append(f"  {shown:34}{meaning}")
         last_group = group
     return "\n".join(lines)

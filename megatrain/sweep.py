@@ -19,11 +19,12 @@ from hydra.experimental.callback import Callback
 from omegaconf import DictConfig, OmegaConf
 
 from megatrain.bench.launchers import launched_rank
-from megatrain.config import Config, dotted, parse_config, unread_overrides
+from megatrain.config import Config, dotted, parse_config
 from megatrain.errors import InputError
 from megatrain.overrides import REFUSALS, explain
 from megatrain.preview import preview
 from megatrain.saving.folders import writable
+from megatrain.unread import replaced_by_path, unread_overrides
 
 AMONG_OTHERS = "+hydra.callbacks.sweep.among_others=true"
 ONLY_FITTING = "+hydra.callbacks.sweep.only_fitting=true"
@@ -99,6 +100,8 @@ class Sweep(Callback):
             configs = [parse_config(compose("config", list(overrides))) for overrides in jobs]
             if any(each.task not in ("train", "score") for each in configs):
                 raise InputError("Only task=train and task=score can be swept. Leave out -m and experiment.")
+            for overrides, each in zip(jobs, configs, strict=True):
+                replaced_by_path(overrides, each)
             for notice in unread_overrides(task_overrides(config.hydra), {each.system.name for each in configs}):
                 print(f"warning: {notice}", file=sys.stderr)
             folder = writable(config.hydra.sweep.dir, f"results_dir={configs[0].results_dir}")

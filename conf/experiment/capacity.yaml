@@ -1,6 +1,9 @@
 # @package _global_
 # The largest model that each system, and each of the engine's ways to store fewer bytes, trains on this machine.
 experiment: capacity
+memory:
+  # Only the systems that name a disk may use one.
+  disk_gb: ${if_set:${system.disk_dir},null,0}
 train:
   batch_size: 8
   steps: 2

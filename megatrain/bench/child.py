@@ -9,9 +9,8 @@ import sys
 import threading
 import time
 import traceback
-import warnings
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import closing, suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -24,19 +23,19 @@ from megatrain.bench.flops import FlopCounter, paper_flops_per_token
 from megatrain.bench.profile import TIMELINE_STEPS, step_split, timeline_rows
 from megatrain.config import Config, parse_config
 from megatrain.engine.engine import Engine
-from megatrain.errors import DoesNotFit, MegaTrainError, SettingWarning, SpeedWarning, Unsupported, first_line
+from megatrain.errors import DoesNotFit, MegaTrainError, Unsupported, first_line
 from megatrain.ranks import Ranks, join
 from megatrain.system import Limits, Profiled, System
 from megatrain.training.context import context_warning
-from megatrain.training.job import prepare
+from megatrain.training.job import Job, prepare
 from megatrain.training.loop import Step
+from megatrain.training.notices import telling_notices
 from megatrain.training.run import Evaluation, Progress, Run
 from megatrain.training.scoring import Scorer
-from megatrain.training.systems import start_system
+from megatrain.training.systems import check_fits, start_system
 
 Report = Callable[..., None]
 
-_NOTICES = (SettingWarning, SpeedWarning)
 _TUNED = "tuned"  # in the scratch folder: the trained model, for the process that scores it
 
 
@@ -53,17 +52,19 @@ def run(
             _score(config, report, scratch, tuned if follows_training else None)
             report(status="ok", **peaks())
         else:
-            with _reporting_notices(report):
+            with telling_notices(lambda notice: report(warning=notice)):
                 report(**_train(config, report, scratch, limits, store_file))
     except Exception as error:
         status = _status(error)
         if isinstance(error, MegaTrainError):
-            message = str(error)
+            message, recorded = str(error), error.shareable
         else:
             message = f"{type(error).__name__}: {first_line(error)[:300]}"
+            may_quote = config.data.path and status != "out_of_memory"  # a library may quote the user's text
+            recorded = type(error).__name__ if may_quote else message
             if status == "failed":
                 report(traceback=traceback.format_exc())  # nobody planned for this one
-        report(status=status, error=message, **peaks())
+        report(status=status, error=message, recorded_error=recorded, **peaks())
 
 
 def _take_gpu(config: Config, report: Report) -> None:
@@ -90,24 +91,38 @@ def _train(
     config: Config, report: Report, scratch: Path, limits: Limits | None, store_file: str | None
 ) -> dict[str, Any]:
     """Returns the last report."""
+    ranks = _join(config, store_file, report)  # first, so that the others see a slow download make progress
     job = prepare(config, report)
-    ranks = _join(config, store_file, report)
     report(config=asdict(job.config), parameters=job.decoder.parameters)
     if job.rows is not None:
-        report(rows={name: getattr(job.rows.summary, name) for name in ("kept", "cut", "dropped")})
+        report(rows=job.rows.summary.counts())
         report(said=f"First row, with its [[targets]]: {job.example}")
     if config.model.path and job.rows and (warning := context_warning(job.model, job.rows.longest)):
         report(warning=warning)
     if job.model.get_text_config() is not job.model:
         report(said="Only the text model trains. Its towers take no memory, and an export keeps them as they are.")
-    if config.export_dir and config.model.path and job.tokenizer is None:
+    if config.exports and config.model.path and job.tokenizer is None:
         report(warning="The model's tokenizer could not be loaded, so the export will have none.")
-    if config.measure.exact_match and config.export_dir and ranks.is_first:
-        (scratch / _TUNED).symlink_to(Path(config.export_dir).expanduser().resolve())
-    training = Run(job, scratch, scratch / _TUNED if config.measure.exact_match else None, ranks)
-    if training.warning:
-        report(warning=training.warning)
-    report(first_step=training.first_step)
+    check_fits(job, ranks)
+    with closing(Run(job, scratch, scratch / _TUNED if config.measure.exact_match else None, ranks)) as training:
+        if config.exports and (model_dir := training.outputs.model_dir):
+            report(said=f"The model will be saved in {model_dir}")
+            if config.measure.exact_match and ranks.is_first:
+                (scratch / _TUNED).symlink_to(model_dir.resolve())
+        report(first_step=training.first_step, **_resuming(training))
+        return _follow(training, job, report, scratch, limits, ranks)
+
+
+def _resuming(training: Run) -> dict[str, str | None]:
+    folder = training.resumes_from
+    return {"resumes_from": str(folder) if folder else None}
+
+
+def _follow(
+    training: Run, job: Job, report: Report, scratch: Path, limits: Limits | None, ranks: Ranks
+) -> dict[str, Any]:
+    """Start the system, and report each event of the run. Returns the last report."""
+    config = job.config
     flops = FlopCounter(job.decoder)
     system = start_system(job, scratch, limits, ranks)
     if isinstance(system, Engine):
@@ -137,7 +152,7 @@ def _train(
             elif isinstance(event, Progress):
                 progress(event.line)
             else:
-                report(said=f"Saved the {event.what}: {event.path}")
+                report(said=f"Saved the {event.what}: {event.path}", **_resuming(training))
     except torch.OutOfMemoryError:
         if not isinstance(system, Engine) and (smaller := _smaller(plan, config)):
             report(try_again=smaller)
@@ -158,11 +173,9 @@ def _smaller(plan: dict[str, Any], config: Config) -> Limits | None:
 def _join(config: Config, store_file: str | None, report: Report) -> Ranks:
     parallel = config.parallel
     if parallel.ranks and parallel.world_size:
-        if 0 < torch.cuda.device_count() < parallel.ranks:
-            report(
-                warning=f"{parallel.ranks} ranks share {torch.cuda.device_count()} GPU(s) through gloo, which is slow."
-            )
-        join(int(os.environ["RANK"]), parallel.world_size, parallel.ranks, store_file, parallel.timeout_seconds)
+        rank = int(os.environ["RANK"])
+        if join(rank, parallel.world_size, parallel.ranks, store_file, parallel.timeout_seconds):
+            report(warning="Some ranks share a GPU, through gloo, which is slow.")
     return Ranks(parallel.world_size)
 
 
@@ -174,27 +187,6 @@ def _memory(system: System, ranks: Ranks, config: Config) -> dict[str, Any]:
     host_gb = sum(each[rank]["peak_host_gb"] or 0 for rank in ranks.neighbours)
     gpu_gb = max(own["peak_gpu_gb"] or 0 for own in each)
     return {"ranks": each, "peak_host_gb": max(ranks.gather(host_gb)), "peak_gpu_gb": gpu_gb or None}
-
-
-@contextmanager
-def _reporting_notices(report: Report) -> Iterator[None]:
-    """Python would show the engine's notices with a line of our source."""
-    show, said = warnings.showwarning, set()
-
-    def reporting(message: Warning | str, category: type[Warning], *place: Any, **more: Any) -> None:
-        if category not in _NOTICES:
-            show(message, category, *place, **more)
-        elif str(message) not in said:
-            said.add(str(message))
-            report(warning=str(message))
-
-    for category in _NOTICES:
-        warnings.simplefilter("always", category)
-    warnings.showwarning = reporting
-    try:
-        yield
-    finally:
-        warnings.showwarning = show
 
 
 def _profile(system: Profiled, step: Step, config: Config, origin: float) -> dict[str, Any]:

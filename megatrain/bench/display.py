@@ -26,10 +26,13 @@ class Display:
         )
         self._task = self._progress.add_task("first step")
         self._shown_at = time.monotonic()
+        self._has_error = False
+        self.resumes_from: str | None = None  # the folder of checkpoints, while it holds one
 
     def show(self, fields: dict[str, Any]) -> None:
         """Show what the child has just reported."""
         record = self._record
+        self._has_error |= "error" in fields
         if "parameters" in fields:
             config, device = record.config, record.environment["gpu"] or "the CPU"
             system = "scoring" if config["task"] == "score" else config["system"]["name"]
@@ -74,7 +77,9 @@ class Display:
 
     def summarise(self, path: Path, crash: str | None = None) -> None:
         record = self._record
-        if record.status != "ok":
+        if record.status == "interrupted" and not self._has_error:
+            self._console.print(record.error)
+        elif record.status != "ok":
             self._errors.print(f"error: {record.error}" + (f"\n{crash}" if crash else ""))
         elif record.losses:
             gpu = f", {record.peak_gpu_gb:.1f} GB on the GPU" if record.peak_gpu_gb else ""

@@ -31,7 +31,7 @@ _UNNAMED_AT_DEFAULT = {
     "checkpoint": ("keep_best", "step"),
     "memory": ("disk_gb",),
     "model": ("fold", "router_loss", "rope_type", "rope_factor", "rope_theta", "freeze"),
-    "data": ("holdout", "pack", "template", "lengths"),
+    "data": ("holdout", "pack", "template", "lengths", "lines"),
     "measure": ("exact_match", "answer_tokens", "warmup_tokens", "timeline", "repeat"),
 }
 
@@ -46,7 +46,8 @@ def request_id(config: Config) -> str:
         asked[group] = {
             key: value for key, value in asked[group].items() if key not in names or value != defaults[group][key]
         }
-    del asked["rates"], asked["rows_path"], asked["trackers"]  # they change no result
+    del asked["rates"], asked["rows_path"], asked["trackers"], asked["save"]  # they change no result
+    asked["checkpoint"]["keep"] = config.checkpoint.keep or 2  # as stored ids have it
     del asked["parallel"]["timeout_seconds"], asked["measure"]["repeats"]
     if not config.parallel.world_size:
         del asked["parallel"]

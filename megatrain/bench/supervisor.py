@@ -6,7 +6,7 @@ from collections.abc import Generator
 from contextlib import ExitStack, closing
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from megatrain.bench import crashes, trace
 from megatrain.bench.display import Display
@@ -27,8 +27,13 @@ from megatrain.stops import Stop
 from megatrain.system import Limits
 
 
-def supervise(config: Config, in_sweep: bool) -> tuple[str, Path]:
-    """The run's status, and its record's file."""
+class Ending(NamedTuple):
+    status: str
+    record: Path
+    resumes_from: str | None = None  # the folder of checkpoints, if it holds one
+
+
+def supervise(config: Config, in_sweep: bool) -> Ending:
     folder = writable(Path(config.results_dir) / "records", f"results_dir={config.results_dir}")
     disk_dir = config.system.disk_dir
     disk = writable(disk_dir, f"system.disk_dir={disk_dir}") if disk_dir else folder
@@ -43,9 +48,9 @@ def supervise(config: Config, in_sweep: bool) -> tuple[str, Path]:
         )
     if config.skip_done and (done := find_result(folder, request)):
         print(f"Already done: {done[1]}", flush=True)
-        return done
+        return Ending(*done)
     stop = Stop()
-    with exclusive_use(folder if in_sweep else None), stop.listening():
+    with exclusive_use(folder if in_sweep else None, config.parallel.ranks), stop.listening():
         too_large: list[int] = []
         limits = None
         while True:
@@ -67,14 +72,18 @@ def supervise(config: Config, in_sweep: bool) -> tuple[str, Path]:
         display.summarise(path, crash)
     if record.status == "interrupted" and config.checkpoint.dir:
         stop.requeue()
-    return record.status, path
+    return Ending(record.status, path, display.resumes_from)
 
 
 def follow(config: Config) -> str:
     """Under a launcher, any rank but the first only runs its child. Returns its status."""
     folder = config.system.disk_dir or Path(config.results_dir) / "records"
     stop, ending = Stop(), dict[str, str]()
-    with stop.listening(), scratch_folder(writable(folder, str(folder))) as scratch:
+    with (
+        exclusive_use(None, config.parallel.ranks),
+        stop.listening(),
+        scratch_folder(writable(folder, str(folder))) as scratch,
+    ):
         for fields in reports(config, scratch, None, stop):
             ending |= {key: fields[key] for key in fields.keys() & {"status", "error", "traceback"}}
     if "error" in ending:
@@ -100,8 +109,9 @@ def _attempt(
                 return tighter
             if "traceback" in fields:
                 Path(scratch, crashes.FAULTS).write_text(fields["traceback"], errors="backslashreplace")
-            if "plan" in fields:
+            if "plan" in fields and record.startup_seconds is None:  # a retreat reports its plan too
                 record.startup_seconds = time.perf_counter() - started
+            display.resumes_from = fields.pop("resumes_from", display.resumes_from)
             record.update(fields)
             display.show(fields)
             if metrics:

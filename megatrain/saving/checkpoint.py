@@ -18,11 +18,13 @@ from transformers import PreTrainedConfig
 
 from megatrain.errors import InputError
 from megatrain.ranks import ALONE, Ranks
-from megatrain.saving.folders import sync
+from megatrain.saving.folders import following_umask, sync
 
 FORMAT_VERSION = 2
 FIRST_OPTIMIZER = {"optim.name": "adamw", "system.moments": "fp32"}  # the only one of format 1, which does not name it
 MANIFEST = "manifest.json"
+
+_NOTES = "run.json"
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,25 @@ class Manifest:
     files: dict[str, str | None]  # each file's SHA-256
     optimizer: dict[str, Any] = field(default_factory=FIRST_OPTIMIZER.copy)
     origin: dict[str, Any] | None = None  # the fields of `export.Origin`
+
+
+@dataclass(frozen=True)
+class Notes:
+    """What a checkpoint knows of the run that saved it. One of an earlier release has the defaults."""
+
+    settings: dict[str, Any] = field(default_factory=dict)  # by dotted key
+    keep: int | None = None  # how many checkpoints the user chose to keep
+    start: tuple[int, float] | None = None  # the step and the value of the run's first loss
+    diverged: bool = False
+
+
+def read_notes(checkpoint: Path) -> Notes | None:
+    """None if it has none that can be read. `Checkpoint.verify` finds any damage."""
+    try:
+        stored = json.loads((checkpoint / _NOTES).read_bytes())
+        return Notes(**{name: stored[name] for name in Notes.__dataclass_fields__})
+    except (OSError, ValueError, KeyError, TypeError):
+        return None
 
 
 class Checkpoint:
@@ -53,6 +74,7 @@ class Checkpoint:
             raise
         except (OSError, ValueError, KeyError, TypeError):
             self._refuse_damaged(MANIFEST)
+        self.notes = read_notes(path) or Notes()
 
     def verify(self, ranks: Ranks = ALONE) -> None:
         files = self.manifest.files
@@ -104,18 +126,23 @@ def write_parts(folder: Path, parts: Iterable[dict[str, Tensor]], ranks: Ranks) 
     files: dict[str, str | None] = {}
     for tensors in parts:
         path = folder / f"part-{len(files) * ranks.count + ranks.index:05d}.safetensors"
-        save_file(tensors, path)
+        with following_umask(path):
+            save_file(tensors, path)
         del tensors  # before the next is made
         sync(path)
         files[path.name] = _checksum(path)
     return files
 
 
-def write_manifest(folder: Path, manifest: Manifest, config: PreTrainedConfig) -> None:
-    """With the model's configuration beside it, for an export."""
-    config.to_json_file(path := folder / "config.json")
-    sync(path)
-    fields = asdict(replace(manifest, files={**manifest.files, path.name: _checksum(path)}))
+def write_manifest(folder: Path, manifest: Manifest, config: PreTrainedConfig, notes: Notes) -> None:
+    """With the model's configuration beside it, for an export, and the run's notes."""
+    config.to_json_file(folder / "config.json")
+    (folder / _NOTES).write_text(json.dumps(asdict(notes), indent=1))
+    files = dict(manifest.files)
+    for name in ("config.json", _NOTES):
+        sync(folder / name)
+        files[name] = _checksum(folder / name)
+    fields = asdict(replace(manifest, files=files))
     (folder / MANIFEST).write_text(json.dumps({**fields, "checksum": _digest(fields)}, indent=1))
     sync(folder / MANIFEST)
     sync(folder)

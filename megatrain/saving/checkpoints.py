@@ -7,7 +7,7 @@ import secrets
 import shutil
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from datetime import date
 from itertools import chain
 from pathlib import Path
@@ -18,12 +18,22 @@ from torch import Tensor
 
 from megatrain.errors import InputError, MegaTrainError, first_line, listed
 from megatrain.ranks import ALONE, Ranks
-from megatrain.saving.checkpoint import FORMAT_VERSION, MANIFEST, Checkpoint, Manifest, write_manifest, write_parts
+from megatrain.saving.checkpoint import (
+    FORMAT_VERSION,
+    MANIFEST,
+    Checkpoint,
+    Manifest,
+    Notes,
+    read_notes,
+    write_manifest,
+    write_parts,
+)
 from megatrain.saving.export import Origin
 from megatrain.saving.folders import sync
 from megatrain.saving.identity import DATE, Identity
 
 PART_ELEMENTS = 2**26  # a file is closed once it holds this many, which bounds the memory that saving and loading take
+DEFAULT_KEEP = 2
 
 _COMPLETE = re.compile(r"step-\d{8,}")
 _LEFT_OVER = ".step-*.partial"
@@ -48,36 +58,55 @@ class Best(NamedTuple):
 
 
 class Checkpoints:
-    """A folder that the caller has to itself. Opening it refuses the checkpoints of another `owner`."""
+    """A folder that the caller has to itself. Opening it refuses the checkpoints of another `owner`.
 
-    def __init__(self, folder: Path, keep: int, owner: Identity, origin: Origin, ranks: Ranks = ALONE) -> None:
-        self.folder = folder
-        self._keep, self._owner, self._origin, self._ranks = keep, owner, origin, ranks
+    A given `keep` holds for all of them. Without one, those that an earlier run chose to keep are never removed.
+    """
+
+    def __init__(
+        self,
+        folder: Path,
+        keep: int | None,
+        owner: Identity,
+        origin: Origin,
+        ranks: Ranks = ALONE,
+        default_keep: int = DEFAULT_KEEP,
+    ) -> None:
+        self.folder, self.keep = folder, keep or default_keep
+        self._chosen_keep, self._owner, self._origin, self._ranks = keep, owner, origin, ranks
         if ranks.count > 1:
             _check_shared(folder, ranks)
-        self.count = len(complete(folder))  # at the start, as is `latest`
-        self.latest = find(folder) if self.count else None
+        self.latest = find(folder) if complete(folder) else None  # at the start
         self.warning = owner.check(self.latest.path, self.latest.manifest) if self.latest else None
         self.step = self.latest.manifest.step if self.latest else 0
-        self.best = _read_best(folder)
+        self._bests = _read_bests(folder)
+        self._spared = set() if keep else self._kept_by_choice()
+
+    @property
+    def best(self) -> Best | None:
+        """On the rows that were evaluated last."""
+        return next(iter(self._bests), None)
+
+    def best_on(self, rows: str) -> Best | None:
+        return next((best for best in self._bests if best.rows == rows), None)
 
     def restore(self, engine: State) -> None:
         """`latest` should have been verified."""
         if self.latest:
             engine.load_state(self.latest.pieces, steps=self.step, updates=self.latest.manifest.updates)
 
-    def save(self, engine: State, step: int, more: dict[str, Tensor] | None = None) -> Path:
+    def save(self, engine: State, step: int, more: dict[str, Tensor] | None = None, notes: Notes | None = None) -> Path:
         final, owner, ranks = self.path_of(step), self._owner, self._ranks
         partial = _partial(final)
 
         def begin() -> None:
-            for left_over in self.folder.glob(_LEFT_OVER):
-                shutil.rmtree(left_over)
+            self._remove_left_overs()
             partial.mkdir()
 
         def finish() -> None:
             described = (owner.model, owner.data, files, owner.optimizer, asdict(self._origin))
-            write_manifest(partial, Manifest(FORMAT_VERSION, step, engine.updates, *described), owner.config)
+            manifest = Manifest(FORMAT_VERSION, step, engine.updates, *described)
+            write_manifest(partial, manifest, owner.config, replace(notes or Notes(), keep=self._chosen_keep))
             partial.rename(final)
             sync(self.folder)
 
@@ -91,23 +120,56 @@ class Checkpoints:
         return final
 
     def is_better(self, candidate: Best) -> bool:
-        """Losses on other rows cannot be compared, so then the newer one wins."""
-        best = self.best
-        return math.isfinite(candidate.loss) and (not best or best.rows != candidate.rows or candidate.loss < best.loss)
+        """Losses on other rows cannot be compared, so each set of rows has its own best."""
+        best = self.best_on(candidate.rows)
+        return math.isfinite(candidate.loss) and (not best or candidate.loss < best.loss)
 
     def keep_as_best(self, best: Best) -> None:
         """Its step must have been saved."""
-        self.best = best
-        self._ranks.on_first(lambda: _write_best(self.folder, best))
+        self._bests = [best, *(other for other in self._bests if other.rows != best.rows)]
+        self._ranks.on_first(lambda: _write_bests(self.folder, self._bests))
         self._ranks.on_first(self._remove_old)
 
     def path_of(self, step: int) -> Path:
         return self.folder / f"step-{step:08d}"
 
+    def replaceable(self) -> list[Path]:
+        """Those that count towards `keep`, oldest first."""
+        return [path for path in complete(self.folder) if path not in self._spared]
+
+    def remove_unless_kept(self) -> None:
+        """Empty the folder, unless the user has said in any run how many to keep."""
+
+        def remove() -> None:
+            paths = complete(self.folder)
+            if not self._chosen_keep and not any((read_notes(path) or Notes()).keep for path in paths):
+                (self.folder / _BEST).unlink(missing_ok=True)
+                for path in paths:
+                    _remove(path)
+                self._remove_left_overs()
+
+        self._ranks.on_first(remove)
+
+    def _kept_by_choice(self) -> set[Path]:
+        notes = {path: read_notes(path) for path in complete(self.folder)}
+        chosen = {path for path, noted in notes.items() if noted and (noted.keep or 0) > self.keep}
+        # An earlier release noted no choice, but more checkpoints than its default show that there was one.
+        unnoted = {path for path, noted in notes.items() if not noted} - self._best_paths()
+        return chosen | unnoted if len(unnoted) > DEFAULT_KEEP else chosen
+
+    def _best_paths(self) -> set[Path]:
+        return {self.path_of(best.step) for best in self._bests}
+
     def _remove_old(self) -> None:
-        for old in complete(self.folder)[: -self._keep]:
-            if not self.best or _step_of(old) != self.best.step:
-                shutil.rmtree(old.rename(_partial(old)))  # renamed first, so that half of it is never taken for a whole
+        """A checkpoint of a run that has diverged never pushes out a sound one."""
+        paths = self.replaceable()
+        sound = [path for path in paths if not (read_notes(path) or Notes()).diverged]
+        for old in set(paths) - {*paths[-self.keep :], *sound[-self.keep :], *self._best_paths()}:
+            _remove(old)
+
+    def _remove_left_overs(self) -> None:
+        for left_over in self.folder.glob(_LEFT_OVER):
+            shutil.rmtree(left_over)
 
 
 def find(folder: Path, step: int | str | None = None) -> Checkpoint:
@@ -116,9 +178,9 @@ def find(folder: Path, step: int | str | None = None) -> Checkpoint:
     if not kept:
         raise InputError(f"{folder} holds no checkpoint.")
     if step == "best":
-        if not (best := _read_best(folder)):
+        if not (bests := _read_bests(folder)):
             raise InputError(f"{folder} has no best checkpoint. A run keeps one with checkpoint.keep_best=true.")
-        step = best.step
+        step = bests[0].step
     if (number := max(kept) if step is None else int(step)) not in kept:
         raise InputError(f"{folder} has no checkpoint of step {step}. It has {listed(kept, 20)}.")
     checkpoint = Checkpoint(kept[number])
@@ -141,23 +203,30 @@ def template_date(folder: str) -> date | None:
     return None
 
 
-def _write_best(folder: Path, best: Best) -> None:
+def _remove(checkpoint: Path) -> None:
+    shutil.rmtree(checkpoint.rename(_partial(checkpoint)))  # renamed first, so that half is never taken for a whole
+
+
+def _write_bests(folder: Path, bests: list[Best]) -> None:
+    latest, *others = (best._asdict() for best in bests)
     with _failing_clearly(path := folder / _BEST):
-        (partial := _partial(path)).write_text(json.dumps(best._asdict()))
+        (partial := _partial(path)).write_text(json.dumps({**latest, "others": others} if others else latest))
         sync(partial)
         partial.replace(path)
         sync(folder)
 
 
-def _read_best(folder: Path) -> Best | None:
-    """None too if its checkpoint was moved away."""
+def _read_bests(folder: Path) -> list[Best]:
+    """The latest first, and without those whose checkpoint was moved away."""
     if not (path := folder / _BEST).exists():
-        return None
+        return []
     try:
-        best = Best(**json.loads(path.read_bytes()))
+        latest = dict(json.loads(path.read_bytes()))
+        others = latest.pop("others", [])
+        bests = [Best(**fields) for fields in (latest, *others)]
     except (OSError, ValueError, TypeError) as error:
         raise InputError(f"{path} is damaged. Without it, the best checkpoint is no longer kept.") from error
-    return best if best.step in map(_step_of, complete(folder)) else None
+    return [best for best in bests if best.step in map(_step_of, complete(folder))]
 
 
 def _check_shared(folder: Path, ranks: Ranks) -> None:

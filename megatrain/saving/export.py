@@ -1,7 +1,9 @@
 """Writes trained weights as a Hugging Face folder, a shard at a time."""
 
+import secrets
 import shutil
 import tempfile
+import warnings
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -9,23 +11,21 @@ from pathlib import Path
 from safetensors import SafetensorError
 from torch import Tensor
 from transformers import PreTrainedTokenizerBase
-from transformers.utils import SAFE_WEIGHTS_INDEX_NAME
 
-from megatrain.errors import InputError, MegaTrainError, first_line
+from megatrain.errors import InputError, MegaTrainError, Notice, first_line, listed
 from megatrain.model import mxfp4
 from megatrain.model.decoder import Decoder
 from megatrain.model.skeleton import is_local, load_config
 from megatrain.model.stored import StoredModel
 from megatrain.model.weights import open_stored
-from megatrain.saving.folders import claimed, require_disk, sync
+from megatrain.saving.checkpoint import Checkpoint
+from megatrain.saving.folders import claimed, require_disk
+from megatrain.saving.listing import LISTING, Listing, beside
 from megatrain.saving.model_files import write_model_files
 from megatrain.saving.shards import write_shards
+from megatrain.saving.swap import staging, swap
 
 SHARD_BYTES = 2**26  # a shard is closed once it is this large, which bounds the memory that exporting takes
-
-_STAGING = ".megatrain-partial-"
-_LOADED = (".json", ".safetensors", ".jinja", ".model", "merges.txt", "vocab.txt")  # by transformers
-_LISTING = ".megatrain-export"  # names the files of an export, which the next one may replace
 
 
 @dataclass
@@ -52,8 +52,19 @@ def check_export_folder(export_dir: str, sources: Iterable[str | None]) -> None:
     if any(source and Path(source).expanduser().resolve() == folder.resolve() for source in sources):
         raise InputError(f"export_dir={export_dir} is where the model or its tokenizer comes from. Choose another.")
     theirs = ("config.json", "tokenizer*.json", "*.safetensors")
-    if not (folder / _LISTING).exists() and any(any(folder.glob(pattern)) for pattern in theirs):
+    if not (folder / LISTING).exists() and any(path.exists() for pattern in theirs for path in folder.glob(pattern)):
         raise InputError(f"export_dir={export_dir} already holds a model that MegaTrain did not write. Choose another.")
+
+
+def weights_bytes(decoder: Decoder) -> int:
+    return sum(entry.placeholder.nbytes for unit in decoder.units for entry in unit.entries)
+
+
+def saved_weights(checkpoint: Checkpoint, decoder: Decoder) -> Iterator[tuple[str, Tensor]]:
+    """One at a time, each in the type in which it is exported."""
+    for entry in (entry for unit in decoder.units for entry in unit.entries):
+        name, like = entry.names[0], entry.placeholder
+        yield name, checkpoint.tensor(f"master/{name}", like.shape, like.dtype)
 
 
 class Exporter:
@@ -76,7 +87,8 @@ class Exporter:
         if source is None and decoder.left_out:
             name = decoder.left_out[0].names[0]
             raise InputError(
-                f"A random start has no weights for {name}, which text never reaches. Leave out export_dir."
+                f"A random start has no weights for {name}, which text never reaches. "
+                "Leave out export_dir, and set save=false."
             )
         self._stored = open_stored(decoder, source) if source else StoredModel.as_published(decoder.model)
         self._copied = self._stored.unused
@@ -98,17 +110,33 @@ class Exporter:
     @property
     def size_bytes(self) -> int:
         copied = sum(stored.elements * (4 if stored.kind == "F32" else 2) for stored in self._copied.values())
-        return self._decoder.dtype.itemsize * self._decoder.parameters + copied
+        return weights_bytes(self._decoder) + copied
 
-    def write(self, folder: Path, weights: Iterable[tuple[str, Tensor]]) -> None:
-        """An earlier export stays whole until the new one is written."""
+    def check(self, folder: Path) -> None:
+        """Refuse a folder in which files of the user's would stand against the new weights."""
+        if names := Listing(folder).disagreeing(self._model_files):
+            raise InputError(
+                f"export_dir={folder} holds {listed(names)}, which MegaTrain did not write as it is now, and which "
+                "would not agree with the new model. Move that away, or choose another folder."
+            )
+
+    def write(self, folder: Path, weights: Iterable[tuple[str, Tensor]]) -> Path:
+        """An earlier export stays whole until the new one is. Returns the folder that holds the model."""
         try:
-            for left_over in folder.glob(f"{_STAGING}*"):  # of an export that was killed
-                shutil.rmtree(left_over)
-            with tempfile.TemporaryDirectory(prefix=_STAGING, dir=folder) as staging:
-                write_shards(Path(staging), self._tensors(weights), SHARD_BYTES)
-                shutil.copytree(self._model_files, staging, dirs_exist_ok=True)
-                _move_in(Path(staging), folder)
+            if names := Listing(folder).disagreeing(self._model_files):  # they came after `check`
+                (folder := folder / f"model-{secrets.token_hex(3)}").mkdir()
+                _warn(f"To leave your {listed(names)} alone, the model goes into {folder}.")
+            with staging(folder) as new:
+                write_shards(new, self._tensors(weights), SHARD_BYTES)
+                shutil.copytree(self._model_files, new, copy_function=shutil.copyfile, dirs_exist_ok=True)
+                listing = Listing(folder)
+                kept = listing.in_the_way(new)
+                listing.make_way(new)
+                swap(folder, listing.ours)
+            for name in kept:
+                ours = f" The export's own is {beside(name)}." if (folder / beside(name)).exists() else ""
+                _warn(f"{folder / name} is yours, and stays as it is.{ours}")
+            return folder
         except (OSError, SafetensorError) as error:
             raise MegaTrainError(f"Could not export to {folder}: {first_line(error)}") from error
 
@@ -125,15 +153,16 @@ class Exporter:
 
     def _converted(self, weights: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
         # Of a tied weight's names, the source may have any one.
-        entries = (entry for unit in self._decoder.units for entry in unit.entries)
+        entries = [entry for unit in self._decoder.units for entry in unit.entries]
         stored_as = {
             entry.names[0]: name for entry in entries for name in entry.names[::-1] if name in self._stored.tensors
         }
+        dtypes = {name: entry.placeholder.dtype for entry in entries for name in entry.names}
         for name, tensor in weights:
             if self._as_mxfp4 and name.endswith(mxfp4.PARAMETERS):
                 yield from zip((f"{name}_blocks", f"{name}_scales"), mxfp4.pack(tensor), strict=True)
             else:
-                yield stored_as.get(name, name), tensor.to(self._decoder.dtype)
+                yield stored_as.get(name, name), tensor.to(dtypes[name])
             del tensor  # before the next is made
 
 
@@ -149,25 +178,10 @@ def export_model(
     check_export_folder(export_dir, [origin.weights, origin.tokenizer])
     with claimed(export_dir, f"export_dir={export_dir}") as folder, tempfile.TemporaryDirectory() as scratch:
         exporter = Exporter(decoder, origin, Path(scratch), tokenizer, as_mxfp4)
+        exporter.check(folder)
         require_disk({folder: exporter.size_bytes})
         exporter.write(folder, weights)
 
 
-def _move_in(staging: Path, folder: Path) -> None:
-    listing = folder / _LISTING
-    old = set(listing.read_text().splitlines()) if listing.exists() else set()
-    new = sorted(str(path.relative_to(staging)) for path in staging.rglob("*") if path.is_file())
-    # The user's own notes in this folder come before the source's.
-    new = [name for name in new if name in old or name.endswith(_LOADED) or not (folder / name).exists()]
-    for name in new:
-        sync(staging / name)
-    listing.write_text("\n".join(sorted({*old, *new})))
-    # Without its index the folder does not load, so a crash in between cannot pass for a model of mixed shards.
-    (folder / SAFE_WEIGHTS_INDEX_NAME).unlink(missing_ok=True)
-    for name in sorted(new, key=lambda name: name == SAFE_WEIGHTS_INDEX_NAME):
-        (folder / name).parent.mkdir(exist_ok=True)
-        (staging / name).replace(folder / name)
-    for path in [*folder.glob("*"), *folder.glob("*/*.jinja")]:
-        if str(path.relative_to(folder)) in old.difference(new):
-            path.unlink()
-    listing.write_text("\n".join(new))
+def _warn(message: str) -> None:
+    warnings.warn(message, Notice, stacklevel=2)

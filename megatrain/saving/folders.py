@@ -6,7 +6,7 @@ import shutil
 import tempfile
 import weakref
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -67,15 +67,31 @@ def _close_all(descriptors: dict[Path, int]) -> None:
 
 
 def require_disk(needs: dict[Path, int]) -> None:
+    if lack := lack_of_disk(needs):
+        raise InputError(lack)
+
+
+def lack_of_disk(needs: dict[Path, int]) -> str | None:
     """Folders on one disk share its free space."""
     for folder in needs:
         needed_bytes = sum(size for other, size in needs.items() if other.stat().st_dev == folder.stat().st_dev)
         free_bytes = shutil.disk_usage(folder).free
         if needed_bytes > free_bytes:
-            raise InputError(
+            return (
                 f"Saving needs {needed_bytes / 1e9:,.3g} GB on the disk of {folder}, which has "
                 f"{free_bytes / 1e9:,.3g} GB free."
             )
+    return None
+
+
+@contextmanager
+def following_umask(path: Path) -> Iterator[None]:
+    """safetensors writes through a temporary file, which only its owner may read."""
+    path.touch()
+    mode = path.stat().st_mode
+    yield
+    with suppress(OSError):  # some file systems have no modes
+        path.chmod(mode)
 
 
 def sync(path: Path) -> None:

@@ -8,17 +8,20 @@ import copy
 import fnmatch
 import json
 import shutil
+import warnings
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import snapshot_download
+from huggingface_hub import model_info, snapshot_download, try_to_load_from_cache
 from huggingface_hub.utils.tqdm import disable_progress_bars
-from transformers import GenerationConfig, PreTrainedConfig, PreTrainedTokenizerBase
+from transformers import AutoTokenizer, GenerationConfig, PreTrainedConfig, PreTrainedTokenizerBase
 
-from megatrain.errors import InputError, first_line
+from megatrain.errors import InputError, Notice, first_line, listed
 from megatrain.model import mxfp4
 from megatrain.model.decoder import Decoder
 from megatrain.model.skeleton import is_local, load_config, without_quantization
+from megatrain.saving.card import write_card
 
 _CONFIG, _GENERATION, _TOKENIZER, _TEMPLATE = (
     "config.json",
@@ -28,7 +31,9 @@ _CONFIG, _GENERATION, _TOKENIZER, _TEMPLATE = (
 )
 _TEMPLATES = "additional_chat_templates"
 _WEIGHT_ENDINGS = "safetensors bin pt pth ckpt pkl h5 msgpack ot onnx onnx_data gguf tflite npz index.json".split()  # noqa: SIM905
-_NOT_SIDE_FILES = [".*", *(f"*.{ending}" for ending in _WEIGHT_ENDINGS)]
+_OF_QUANTIZATION = ("*quant*config.json", "recipe.yaml")
+_QUANTIZATION_KEYS = ("quantization_config", "compression_config", "quantization")
+_NOT_SIDE_FILES = [".*", "*.megatrain", *_OF_QUANTIZATION, *(f"*.{ending}" for ending in _WEIGHT_ENDINGS)]
 _OF_TOKENIZER = ("*token*", "vocab*", "merges*", "*.model", "*.spm", "tekken*", "*chat_template*")
 _MOST_SIDE_FILE_BYTES = 2**28  # anything larger is weights or data
 
@@ -47,12 +52,16 @@ def write_model_files(
     """`tokenizer_source` replaces the source's tokenizer, and `template` its chat template."""
     if source:
         _copy(source, folder, tokenizer=False if tokenizer_source else None)
+    replacing = None
     if tokenizer_source:
+        replacing = tokenizer or _load_tokenizer(tokenizer_source)
+        _check_vocabulary(replacing, tokenizer_source, decoder.vocabulary, source)
         _copy(tokenizer_source, folder, tokenizer=True)
     elif tokenizer is not None and not source:
         tokenizer.save_pretrained(folder)
     if template is not None:
         _replace_template(folder, template)
+    write_card(folder, source)
 
     original = load_config(source) if source else None
     config = copy.deepcopy(decoder.model.config)
@@ -63,28 +72,91 @@ def write_model_files(
     text = config.get_text_config()
     if getattr(text, "output_router_logits", False):  # transformers cannot generate with it, so a run never adds it
         text.output_router_logits = original is not None and original.get_text_config().output_router_logits
+    for part in (config, text):  # the weights are plain, whatever the source's were
+        for key in _QUANTIZATION_KEYS:
+            vars(part).pop(key, None)
     if as_mxfp4:
         config.quantization_config = mxfp4.QUANTIZATION
+    if replacing is not None:
+        for part in (config, text):
+            vars(part).update(_special_ids(vars(part), replacing))
     if original is not None:
         _write(folder / _CONFIG, _changed_config(_read(folder / _CONFIG), original, config))
     else:
         if tokenizer is not None:  # a shape knows no tokens, and generating has to stop somewhere
             config.eos_token_id = tokenizer.eos_token_id
         config.save_pretrained(folder)
-    _write_generation(folder / _GENERATION, config, stop_tokens or [], source)
+    _write_generation(folder / _GENERATION, config, stop_tokens or [], source, replacing)
+
+
+def describes_the_model(name: str) -> bool:
+    """Whether the weights are of no use with a wrong file of this name."""
+    return name == _CONFIG or _matches(name, _OF_TOKENIZER)
+
+
+def _load_tokenizer(name: str) -> PreTrainedTokenizerBase:
+    try:
+        return AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+    except Exception as error:  # each kind of tokenizer fails in its own way
+        raise InputError(f"Cannot load the tokenizer of {name}: {first_line(error)}") from error
+
+
+def _check_vocabulary(tokenizer: PreTrainedTokenizerBase, name: str, rows: int, source: str | None) -> None:
+    """Some models are published with tokens beyond their embedding. An export may keep those, but add none."""
+    beyond = {token for token, number in tokenizer.get_vocab().items() if number >= rows}
+    if beyond and source:
+        with suppress(InputError):
+            beyond -= {token for token, number in _load_tokenizer(source).get_vocab().items() if number >= rows}
+    if beyond:
+        raise InputError(
+            f"The tokenizer of {name} has tokens beyond the {rows:,} rows of the model's embedding "
+            f"({listed(sorted(beyond), 3)}), so the saved model would fail on them. Give a data.tokenizer that fits, "
+            "or resize the model's embedding first."
+        )
+
+
+def _special_ids(fields: dict[str, Any], tokenizer: PreTrainedTokenizerBase) -> dict[str, Any]:
+    """The changes that make a config's ids those of another tokenizer. One that is special there too stays valid."""
+    changes: dict[str, Any] = {}
+    for key in ("bos_token_id", "eos_token_id", "pad_token_id"):
+        if (stated := fields.get(key)) is None:
+            continue
+        own, ids = getattr(tokenizer, key), stated if isinstance(stated, list) else [stated]
+        valid = [number for number in ids if number == own or number in tokenizer.added_tokens_decoder]
+        if key == "eos_token_id" and isinstance(stated, list):
+            changes[key] = valid if own is None or own in valid else [own, *valid]
+        else:
+            changes[key] = next(iter(valid), None) if own is None else own
+    return changes
+
+
+def _fetch(source: str, expected: tuple[str, ...]) -> Path:
+    """The folder of a hub repository's side files. Offline, it says which of the `expected` the cache lacks."""
+    try:
+        model_info(source)  # without the hub, `snapshot_download` would return a part of the files in silence
+        with disable_progress_bars():
+            snapshot_download(source, allow_patterns=f"{_TEMPLATES}/*.jinja")
+            return Path(snapshot_download(source, ignore_patterns=[*_NOT_SIDE_FILES, "*/*"]))
+    except Exception as error:  # of the hub or the network
+        cached = {name: try_to_load_from_cache(source, name) for name in expected}
+        if not isinstance(first := cached[expected[0]], str):
+            raise InputError(f"Cannot fetch the files of {source} for the export: {first_line(error)}") from error
+    # A file that the hub is known not to have is marked so in the cache, and is not None.
+    if missing := [name for name in expected if cached[name] is None]:
+        warnings.warn(
+            f"The hub cannot be reached, so the export lacks the files of {source} that are not in the cache. "
+            f"If it has them, those include {listed(missing)}. Run once online to fetch them.",
+            Notice,
+            stacklevel=2,
+        )
+    return Path(first).parent
 
 
 def _copy(source: str, folder: Path, tokenizer: bool | None) -> None:
     """The source's side files: those of its `tokenizer`, the others, or for None all."""
-    if is_local(source):
-        root = Path(source)
-    else:
-        try:
-            with disable_progress_bars():
-                snapshot_download(source, allow_patterns=f"{_TEMPLATES}/*.jinja")
-                root = Path(snapshot_download(source, ignore_patterns=[*_NOT_SIDE_FILES, "*/*"]))
-        except Exception as error:  # of the hub or the network
-            raise InputError(f"Cannot fetch the files of {source} for the export: {first_line(error)}") from error
+    usual = (_CONFIG, _TOKENIZER, _TEMPLATE, _GENERATION, "README.md", "LICENSE")
+    expected = tuple(name for name in usual if tokenizer in (None, _matches(name, _OF_TOKENIZER)))
+    root = Path(source) if is_local(source) else _fetch(source, expected)
     for file in [*root.iterdir(), *(root / _TEMPLATES).glob("*.jinja")]:
         name = file.relative_to(root).as_posix()
         is_side_file = file.is_file() and not _matches(name, _NOT_SIDE_FILES)
@@ -128,13 +200,21 @@ def _changed_config(stored: dict[str, Any], original: PreTrainedConfig, trained:
         if "type" in scaling:  # the name that `rope_type` had first
             scaling["type"] = scaling["rope_type"]
         changes["rope_scaling"] = None if scaling["rope_type"] == "default" else scaling
-    return {key: value for key, value in stored.items() if key in after or key != "quantization_config"} | changes
+    return {key: value for key, value in stored.items() if key in after or key not in _QUANTIZATION_KEYS} | changes
 
 
-def _write_generation(path: Path, config: PreTrainedConfig, stop_tokens: list[int], source: str | None) -> None:
+def _write_generation(
+    path: Path,
+    config: PreTrainedConfig,
+    stop_tokens: list[int],
+    source: str | None,
+    replacing: PreTrainedTokenizerBase | None,
+) -> None:
     """Generating must stop at every token that ends a reply in the rows."""
     try:
         fields = _read(path) if path.exists() else GenerationConfig.from_model_config(config).to_diff_dict()
+        if replacing is not None:
+            fields |= _special_ids(fields, replacing)
         known = fields.get("eos_token_id", getattr(config.get_text_config(), "eos_token_id", None))
         known = known if isinstance(known, list) else [] if known is None else [known]
         if added := [token for token in stop_tokens if token not in known]:

@@ -9,6 +9,8 @@ from safetensors.torch import save_file
 from torch import Tensor
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME
 
+from megatrain.saving.folders import following_umask
+
 _METADATA = {"format": "pt"}
 _KINDS = {torch.bfloat16: "BF16", torch.float32: "F32", torch.uint8: "U8"}  # of trained weights
 
@@ -23,6 +25,11 @@ def write_shards(folder: Path, tensors: Iterable[tuple[str, Tensor]], shard_byte
         contents.append(list(keys))
         return folder / f"{len(contents)}.shard"
 
+    def close_shard() -> None:
+        with following_umask(path := next_file(shard)):
+            save_file(shard, path, _METADATA)
+        shard.clear()
+
     for key, tensor in tensors:
         total_bytes += tensor.nbytes
         if tensor.nbytes > shard_bytes and tensor.dtype in _KINDS:
@@ -31,10 +38,9 @@ def write_shards(folder: Path, tensors: Iterable[tuple[str, Tensor]], shard_byte
             shard[key] = tensor.to("cpu", copy=True, memory_format=torch.contiguous_format)
         del tensor  # before the next is made
         if sum(held.nbytes for held in shard.values()) >= shard_bytes:
-            save_file(shard, next_file(shard), _METADATA)
-            shard.clear()
+            close_shard()
     if shard:
-        save_file(shard, next_file(shard), _METADATA)
+        close_shard()
 
     weight_map: dict[str, str] = {}
     for number, keys in enumerate(contents, start=1):

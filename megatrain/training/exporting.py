@@ -15,15 +15,18 @@ from megatrain.model.decoder import Decoder
 from megatrain.model.skeleton import is_local, load_config
 from megatrain.saving.checkpoint import Checkpoint
 from megatrain.saving.checkpoints import find
-from megatrain.saving.export import Origin, export_model
+from megatrain.saving.export import Origin, export_model, saved_weights
 from megatrain.saving.identity import Identity, describe_model
 from megatrain.training.job import open_model, prepare
+from megatrain.training.notices import telling_notices
 
 
 def export_checkpoint(config: Config) -> None:
     assert config.checkpoint.dir and config.export_dir
     checkpoint = find(Path(config.checkpoint.dir).expanduser(), config.checkpoint.step)
     manifest = checkpoint.manifest
+    if checkpoint.notes.diverged and config.checkpoint.step is None:
+        raise InputError(f"The run had diverged by {checkpoint.path}. Name the step to export as checkpoint.step.")
     decoder, origin = _as_saved(checkpoint, config) if manifest.origin else _as_given(config)
     if config.export_mxfp4:
         mxfp4.check_packable(decoder.given_config)
@@ -37,12 +40,9 @@ def export_checkpoint(config: Config) -> None:
     if origin.has_tokenizer:
         with suppress(InputError):  # a model that trains on ready ids need not have one
             tokenizer = load_tokenizer(origin.tokenizer or origin.weights, origin.template)
-    entries = (entry for unit in decoder.units for entry in unit.entries)
-    weights = (
-        (entry.names[0], checkpoint.tensor(f"master/{entry.names[0]}", entry.placeholder.shape, decoder.dtype))
-        for entry in entries
-    )
-    export_model(config.export_dir, decoder, origin, weights, tokenizer, config.export_mxfp4)
+    with telling_notices(lambda notice: print(f"warning: {notice}", file=sys.stderr)):
+        weights = saved_weights(checkpoint, decoder)
+        export_model(config.export_dir, decoder, origin, weights, tokenizer, config.export_mxfp4)
     print(f"Exported step {manifest.step:,} in {origin.dtype}: {config.export_dir}")
 
 

@@ -60,5 +60,5 @@ def train(
         if skipped == min(MOST_SKIPPED_IN_A_ROW, steps):
             raise MegaTrainError(
                 f"The gradient was not finite in {skipped} steps in a row, up to step {number}. "
-                "Try a lower optim.lr, and check the weights."
+                "The run has diverged, or its weights are damaged. Try a lower optim.lr."
             )

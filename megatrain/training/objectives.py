@@ -22,7 +22,7 @@ class Objective(Protocol):
 
     def flush(self) -> None: ...
 
-    def evaluate(self, batch: Taken) -> tuple[Figures, int]:
+    def evaluate(self, batch: Batch) -> tuple[Figures, int]:
         """The batch's means, and how many things they are taken over."""
 
     def saved(self) -> dict[str, Tensor]:
@@ -39,7 +39,7 @@ class Supervised:
     def flush(self) -> None:
         self._system.flush()
 
-    def evaluate(self, batch: Taken) -> tuple[Figures, int]:
+    def evaluate(self, batch: Batch) -> tuple[Figures, int]:
         return {"loss": self._system.evaluate(batch)}, batch.targets
 
     def saved(self) -> dict[str, Tensor]:
@@ -88,7 +88,8 @@ class Preferences:
     def flush(self) -> None:
         self._engine.flush()
 
-    def evaluate(self, batch: Taken) -> tuple[Figures, int]:
+    def evaluate(self, batch: Batch) -> tuple[Figures, int]:
+        assert isinstance(batch, Taken)
         return _figures(self._margins(batch)), len(batch.indices)
 
     def saved(self) -> dict[str, Tensor]:

@@ -1,5 +1,8 @@
 """One whole run: resume, train, evaluate, save and export."""
 
+import math
+import time
+import warnings
 from collections import defaultdict
 from collections.abc import Generator, Iterator
 from contextlib import ExitStack
@@ -9,17 +12,21 @@ from pathlib import Path
 
 from megatrain.data.sources import Epochs
 from megatrain.engine.engine import Engine
-from megatrain.engine.formats import layout_for
-from megatrain.errors import InputError
+from megatrain.errors import MegaTrainError, Notice
 from megatrain.ranks import ALONE, Ranks
-from megatrain.saving.checkpoints import Best, Checkpoints
-from megatrain.saving.export import Exporter, check_export_folder
-from megatrain.saving.folders import Claims, require_disk
+from megatrain.saving.checkpoint import Checkpoint, Notes
+from megatrain.saving.checkpoints import Best, complete
+from megatrain.saving.export import saved_weights
 from megatrain.stops import handling_stop_signals
 from megatrain.system import System
+from megatrain.training.divergence import Start, divergence
 from megatrain.training.job import Job
 from megatrain.training.loop import Step, train
 from megatrain.training.objectives import Figures, Objective, Preferences, Supervised
+from megatrain.training.outputs import Outputs
+from megatrain.training.resuming import noted_settings
+
+SAVE_EVERY_SECONDS = 3600  # without checkpoint.every
 
 
 @dataclass(frozen=True)
@@ -44,51 +51,52 @@ Event = Step | Evaluation | Saved | Progress
 
 
 class Run:
-    """Making one checks the folders and the checkpoint, which is before any weight is loaded.
+    """Making one checks the folders and the checkpoint, which is before any weight is loaded. Close it afterwards.
 
-    Without an `export_dir`, the trained model goes to `keep_in`, if that is given.
+    A run that saves no model puts it in `keep_in`, if that is given.
     """
 
     def __init__(self, job: Job, scratch: Path, keep_in: Path | None = None, ranks: Ranks = ALONE) -> None:
-        self._job, self._ranks = job, ranks
+        self._job, self._config, self._ranks = job, job.config, ranks
+        assert job.config.train.steps is not None
+        self._steps = job.config.train.steps
+        self.outputs = Outputs(job, ranks)
+        with ExitStack() as on_refusal:
+            on_refusal.callback(self.close)
+            self.outputs.open(scratch, keep_in)
+            on_refusal.pop_all()
+        self._checkpoints = checkpoints = self.outputs.checkpoints
+        self.first_step = self._step = checkpoints.step if checkpoints else 0
+        start = checkpoints.latest.notes.start if checkpoints and checkpoints.latest else None
+        self._start = Start(*start) if start else None
+        self._verdicts: dict[int, str | None] = {}  # on divergence, by step
         self._was_signalled = False
         self.stopped = False  # by a signal to any rank, after which the run saves and ends
-        config = job.config
-        assert config.train.steps is not None
-        self._steps = config.train.steps
-        self._claims = claims = Claims(ranks)
-        needs: dict[Path, int] = defaultdict(int)
-        self._export_dir = self._checkpoints = None
-        if export_dir := config.export_dir or keep_in:
-            check_export_folder(str(export_dir), [config.model.path, config.data.tokenizer])
-            self._export_dir = claims.claim(export_dir, f"export_dir={export_dir}")
-            if ranks.is_first:
-                self._exporter = Exporter(job.decoder, job.origin, scratch, job.tokenizer, config.export_mxfp4)
-                needs[self._export_dir] += self._exporter.size_bytes
-        if config.checkpoint.dir:
-            folder = claims.claim(config.checkpoint.dir, f"checkpoint.dir={config.checkpoint.dir}")
-            self._checkpoints = checkpoints = Checkpoints(
-                folder, config.checkpoint.keep, job.identity(), job.origin, ranks
-            )
-            if checkpoints.latest:
-                checkpoints.latest.verify(ranks)
-            if checkpoints.step > self._steps:
-                raise InputError(
-                    f"{config.checkpoint.dir} is at step {checkpoints.step}, past train.steps={self._steps}."
-                )
-            needs[folder] += self._checkpoint_bytes(checkpoints)
-        require_disk(needs)
-        self.first_step = self._checkpoints.step if self._checkpoints else 0
-        self.warning = self._checkpoints.warning if self._checkpoints else None
+        self._saved_at = time.monotonic()
+
+    @property
+    def resumes_from(self) -> Path | None:
+        """The folder of checkpoints, while it holds one."""
+        return self._checkpoints.folder if self._checkpoints and complete(self._checkpoints.folder) else None
+
+    def close(self) -> None:
+        self.outputs.close()
 
     def events(self, system: System) -> Iterator[Event]:
-        try:
-            objective = yield from self._objective(system)
+        self.outputs.require_room()  # again, since the system may have put state on the same disk
+        objective = yield from self._objective(system)
+        with ExitStack() as stack:
+            if self._checkpoints:
+                assert isinstance(system, Engine)
+                self._checkpoints.restore(system)
+            if self._checkpoints or self._config.save:
+                stack.enter_context(handling_stop_signals(self._stop))
             yield from self._train(system, objective)
-            if self._export_dir and not self._is_stopping():
-                yield from self._export(system, self._export_dir)
-        finally:
-            self._claims.release()
+            if self.stopped:
+                yield from self._save_at_stop(system, objective)
+            else:
+                stack.enter_context(handling_stop_signals(self._stop))  # an export that has begun is finished
+                yield from self._finish(system, objective)
 
     def _objective(self, system: System) -> Generator[Progress, None, Objective]:
         job = self._job
@@ -106,32 +114,29 @@ class Run:
         return preferences
 
     def _train(self, system: System, objective: Objective) -> Iterator[Event]:
-        config = self._job.config
-        with ExitStack() as stack:
-            if self._checkpoints:
-                assert isinstance(system, Engine)
-                self._checkpoints.restore(system)
-                stack.enter_context(handling_stop_signals(self._stop))
-            yield from self._evaluate(system, objective, self.first_step)
-            for step in train(objective, self._job.source, config, self.first_step, self._wants_pause):
-                yield step
-                if not step.pause:
-                    continue
-                stopping = self._is_stopping()  # a signal that comes from here on is answered after the next step
-                if stopping or self._is_due(step.number, config.checkpoint.every):
-                    yield from self._save(system, objective, step.number)
-                if stopping:
-                    return
-                if self._is_due(step.number, config.train.eval_every):
-                    yield from self._evaluate(system, objective, step.number)
+        config = self._config
+        yield from self._evaluate(system, objective)
+        self._saved_at = time.monotonic()
+        for step in train(objective, self._job.source, config, self.first_step, self._wants_pause):
+            self._step = step.number
+            if self._start is None and math.isfinite(step.result.loss):
+                self._start = Start(step.number, step.result.loss)
+            yield step
+            if not step.pause:
+                continue
+            if self._is_stopping():
+                return
+            if self._is_save_due(step.number):
+                yield from self._save(system, objective)
+            elif self._is_hour_over():
+                yield from self._save_if_possible(system, objective)
+            if self._is_due(step.number, config.train.eval_every):
+                yield from self._evaluate(system, objective)
+            if self.stopped:
+                return
 
-    def _save(self, system: System, objective: Objective, step: int) -> Iterator[Saved]:
-        if self._checkpoints and self._checkpoints.step < step:
-            assert isinstance(system, Engine)
-            yield Saved("checkpoint", self._checkpoints.save(system, step, objective.saved()))
-
-    def _evaluate(self, system: System, objective: Objective, step: int) -> Iterator[Evaluation | Saved]:
-        job, checkpoints = self._job, self._checkpoints
+    def _evaluate(self, system: System, objective: Objective) -> Iterator[Evaluation | Saved]:
+        job, checkpoints, step = self._job, self._checkpoints, self._step
         if job.eval_rows is None:
             return
         sums: Figures = defaultdict(float)
@@ -146,28 +151,83 @@ class Run:
         loss = sums.pop("loss") / total
         yield Evaluation(step, loss, {name: value / total for name, value in sums.items()})
         candidate = Best(step, loss, job.eval_rows.summary.fingerprint)
-        if checkpoints and job.config.checkpoint.keep_best and step and checkpoints.is_better(candidate):
-            yield from self._save(system, objective, step)
+        is_wanted = job.config.checkpoint.keep_best and step
+        if checkpoints and is_wanted and checkpoints.is_better(candidate) and not self._divergence(objective):
+            yield from self._save(system, objective)
             checkpoints.keep_as_best(candidate)
             yield Saved("best checkpoint so far", checkpoints.path_of(step))
 
-    def _export(self, system: System, folder: Path) -> Iterator[Saved]:
-        job, weights = self._job, system.named_weights()
-        if isinstance(system, Engine):  # a step has room for a whole tensor's gradient there, and none on the host
-            weights = system.named_weights(job.decoder.dtype, job.device)
-        self._ranks.on_first(lambda: self._exporter.write(folder, weights), weights)
-        if job.config.export_dir:
-            yield Saved("model", folder)
+    def _save(self, system: System, objective: Objective) -> Iterator[Saved]:
+        if self._checkpoints and self._checkpoints.step < self._step:
+            assert isinstance(system, Engine)
+            notes = Notes(noted_settings(self._config), start=self._start, diverged=bool(self._divergence(objective)))
+            path = self._checkpoints.save(system, self._step, objective.saved(), notes)
+            self._saved_at = time.monotonic()
+            yield Saved("checkpoint", path)
 
-    def _checkpoint_bytes(self, checkpoints: Checkpoints) -> int:
-        """The most that the folder will grow by. An old checkpoint goes only after the new one is whole."""
-        config, decoder = self._job.config, self._job.decoder
-        intervals = [config.checkpoint.every, *[config.train.eval_every] * config.checkpoint.keep_best]
-        saves = sum(-(-(self._steps - checkpoints.step) // (every or self._steps)) for every in intervals)
-        copies = min(saves, max(1, config.checkpoint.keep + config.checkpoint.keep_best + 1 - checkpoints.count))
-        trained, frozen = decoder.trained_parameters, decoder.parameters - decoder.trained_parameters
-        layout = layout_for(self._job.settings, self._job.origin.dtype)
-        return int(copies * (layout.checkpoint_bytes * trained + decoder.dtype.itemsize * frozen))
+    def _save_if_possible(self, system: System, objective: Objective) -> Iterator[Saved]:
+        """A checkpoint that nobody asked for must not end the run."""
+        self._saved_at = time.monotonic()
+        if self.outputs.lack_for_checkpoint():
+            _warn("A checkpoint was left out, because its disk has no room for it.")
+            return
+        try:
+            yield from self._save(system, objective)
+        except MegaTrainError as error:
+            if self._ranks.count > 1:  # the others may not know of it, and would wait for this rank
+                raise
+            _warn(str(error))
+
+    def _save_at_stop(self, system: System, objective: Objective) -> Iterator[Saved]:
+        checkpoints = self._checkpoints
+        if checkpoints and checkpoints.step < self._step:
+            yield from (self._save_if_possible if self.outputs.is_automatic else self._save)(system, objective)
+        if (checkpoints.step if checkpoints else 0) < self._step:
+            folder = self._export(system, self.outputs.unfinished_model_dir(self._step))
+            yield Saved(f"weights of step {self._step}, without the optimizer's state", folder)
+
+    def _finish(self, system: System, objective: Objective) -> Iterator[Saved]:
+        checkpoints, rows, folder = self._checkpoints, self._job.eval_rows, self.outputs.model_dir
+        best = None
+        if checkpoints and rows and self._config.checkpoint.keep_best:
+            best = checkpoints.best_on(rows.summary.fingerprint)
+        if verdict := self._divergence(objective):
+            if not (best and folder):
+                raise MegaTrainError(f"{verdict} No model was saved or replaced. Try a lower optim.lr.")
+            _warn(f"{verdict} The best checkpoint is from before that.")
+        if folder is None:
+            return
+        earlier = None
+        if checkpoints and best and best.step != self._step:
+            earlier = Checkpoint(checkpoints.path_of(best.step))
+            earlier.verify(self._ranks)
+        folder = self._export(system, folder, earlier)
+        self.outputs.finish()
+        if self._config.exports:
+            which = f" of step {best.step}, the best, with an evaluation loss of {best.loss:.4f}" if best else ""
+            yield Saved(f"model{which}", folder)
+
+    def _export(self, system: System, folder: Path, earlier: Checkpoint | None = None) -> Path:
+        """The weights of the `earlier` checkpoint, or else the system's. Returns where they went."""
+        if earlier:
+            weights = saved_weights(earlier, self._job.decoder)
+        elif isinstance(system, Engine):  # a step has room for a whole tensor's gradient there, and none on the host
+            weights = system.named_weights(None, self._job.device)
+        else:
+            weights = system.named_weights()
+        written: list[Path] = []
+        gathered = () if earlier else weights
+        self._ranks.on_first(lambda: written.append(self.outputs.exporter.write(folder, weights)), gathered)
+        return written[0] if written else folder
+
+    def _divergence(self, objective: Objective) -> str | None:
+        """A run that only measures, on random tokens or folded, is not judged."""
+        job, step = self._job, self._step
+        if self._start is None or job.config.model.fold or (job.rows is None and not job.config.exports):
+            return None
+        if step not in self._verdicts:
+            self._verdicts[step] = divergence(objective, job.source, self._start, step)
+        return self._verdicts[step]
 
     def _stop(self, *_: object) -> None:
         self._was_signalled = True
@@ -179,8 +239,22 @@ class Run:
     def _is_due(self, step: int, every: int | None) -> bool:
         return step == self._steps or (every is not None and step % every == 0)
 
+    def _is_save_due(self, step: int) -> bool:
+        """A last checkpoint would be of no use in the run's own folder, unless the user keeps it."""
+        asked = self._config.checkpoint
+        if step == self._steps and self.outputs.is_automatic:
+            return asked.keep is not None
+        return self._is_due(step, asked.every)
+
+    def _is_hour_over(self) -> bool:
+        if not self._checkpoints or self._config.checkpoint.every or self._step == self._steps:
+            return False
+        return bool(self._ranks.most(int(time.monotonic() - self._saved_at >= SAVE_EVERY_SECONDS)))
+
     def _wants_pause(self, step: int) -> bool:
-        config = self._job.config
-        return self._is_stopping() or any(
-            self._is_due(step, n) for n in (config.checkpoint.every, config.train.eval_every)
-        )
+        intervals = (self._config.checkpoint.every, self._config.train.eval_every)
+        return self._is_stopping() or any(self._is_due(step, every) for every in intervals) or self._is_hour_over()
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, Notice, stacklevel=2)

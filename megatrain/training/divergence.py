@@ -1,0 +1,30 @@
+"""Tells a model that training has ruined from one that it has tuned."""
+
+import math
+from typing import NamedTuple
+
+from megatrain.data.sources import Source
+from megatrain.training.objectives import Objective
+
+
+class Start(NamedTuple):
+    """A run's first finite loss."""
+
+    step: int
+    loss: float
+
+
+def divergence(objective: Objective, source: Source, start: Start, step: int) -> str | None:
+    """What went wrong up to `step`, or None.
+
+    It compares the same training rows before and after, so neither a hard batch nor overfitting counts. A model that
+    has forgotten its first batch but does well on its latest has not diverged either.
+    """
+
+    def loss_of(number: int) -> float:
+        return objective.evaluate(source.batch(number - 1))[0]["loss"]
+
+    loss = loss_of(start.step)
+    if loss <= 1.5 * start.loss + 1 or (math.isfinite(loss) and loss_of(step) < start.loss):
+        return None
+    return f"The run diverged: by step {step}, the loss of its first batch went from {start.loss:.4g} to {loss:.4g}."
