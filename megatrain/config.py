@@ -232,6 +232,8 @@ class Config:
     def settings(self) -> Settings:
         values = dotted(self)
         chosen = {name: values[key] for name, key in SETTING_KEYS.items()}
+        if self.optim.lr is None:  # Adafactor's, until the run has read the model
+            del chosen["lr"]
         # With dropout, a model would differ from its own reference.
         chosen["dropout"] = self.train.loss != "dpo"
         chosen |= {"freeze": self.model.freeze or (), "pack": bool(self.data.pack)}

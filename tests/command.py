@@ -31,7 +31,7 @@ def run_command(folder, *overrides):
     return subprocess.run(command(*overrides), cwd=folder, capture_output=True, text=True, timeout=900, check=False)
 
 
-def command_in_process(folder, *overrides):
+def command_in_process(folder, *overrides, exit_code=None):
     """What the command prints, without the seconds that each process spends on imports. A refusal is a SystemExit."""
     with (
         chdir(folder),
@@ -43,6 +43,10 @@ def command_in_process(folder, *overrides):
         on_termination = signal.getsignal(signal.SIGTERM)
         try:
             cli.main()
+            assert exit_code is None
+        except SystemExit as ending:
+            if exit_code is None or ending.code != exit_code:
+                raise
         finally:
             signal.signal(signal.SIGTERM, on_termination)
     return printed.getvalue()
@@ -72,15 +76,16 @@ def composed(*overrides):
 
 
 def run_in_process(*overrides):
-    """Saves the seconds that a child process spends on imports. The record also has the run's `warnings`."""
+    """Saves the seconds that a child process spends on imports. The record also has `warnings` and shown `lines`."""
     with tempfile.TemporaryDirectory() as scratch:
         config = composed(f"results_dir={scratch}", *overrides)
         record = Record(config=asdict(config), environment={}, machine_id="")
-        record.warnings = []
+        record.warnings, record.lines = [], []
 
         def report(**fields):
             record.update(fields)
             record.warnings += [fields["warning"]] if "warning" in fields else []
+            record.lines += [fields["said"]] if "said" in fields else []
 
         child.run(config, report, Path(scratch))
         if config.task == "train" and config.measure.exact_match and record.status == "ok":

@@ -3,6 +3,9 @@
 experiment: depth
 system:
   placement: host
+memory:
+  # Only the systems that name a disk may use one.
+  disk_gb: ${if_set:${system.disk_dir},null,0}
 hydra:
   mode: MULTIRUN
   sweeper:

@@ -6,6 +6,9 @@ system:
 train:
   batch_size: 8
   steps: 2
+memory:
+  # Only the systems that name a disk may use one.
+  disk_gb: ${if_set:${system.disk_dir},null,0}
 hydra:
   mode: MULTIRUN
   sweeper:

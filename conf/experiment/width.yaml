@@ -5,6 +5,9 @@ system:
   placement: host
 model:
   layers: 28
+memory:
+  # Only the systems that name a disk may use one.
+  disk_gb: ${if_set:${system.disk_dir},null,0}
 hydra:
   mode: MULTIRUN
   sweeper:

@@ -40,6 +40,8 @@ def request_id(config: Config) -> str:
     """The same for runs with the same settings, whose local files are the same too."""
     asked = asdict(replace(config, results_dir="", skip_done=False))
     defaults = asdict(Config())
+    if config.experiment and config.memory.disk_gb == 0 and not config.system.disk_dir:
+        asked["memory"]["disk_gb"] = None  # an experiment's stored runs used no disk either
     for name in FORMER_KEYS.values():  # its value stands under the former name too
         del asked["system"][name]
     for group, names in _UNNAMED_AT_DEFAULT.items():

@@ -30,12 +30,12 @@ class Identity:
     model: dict[str, Any]
     optimizer: dict[str, Any] = field(default_factory=dict)
     data: dict[str, Any] = field(default_factory=dict)
-    revised: bool = False  # whether an older encoding may have made other rows of the same data
+    revised: int = 0  # the encoding in which such rows last changed, or 0 if they never did
 
     def check(self, checkpoint: Path, manifest: Manifest) -> str | None:
         """Refuse a checkpoint of another model, data or optimizer. Returns a warning, if there is one."""
         model, data, optimizer, warning = manifest.model, manifest.data, manifest.optimizer, None
-        is_older = self.revised and "rows" in data and data.get("encoding", 1) < self.data["encoding"]
+        is_older = "rows" in data and data.get("encoding", 1) < self.revised
         if is_older and data["rows"] != self.data["rows"]:
             data = {**data, "rows": self.data["rows"]}
             warning = (

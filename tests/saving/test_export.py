@@ -199,8 +199,9 @@ def test_an_export_gives_the_same_logits_in_transformers_4(tmp_path, monkeypatch
         [sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--no-compile", "--target", "site", *older],
         check=True,
     )
+    rows = write_rows(tmp_path / "rows.jsonl", [{"text": "The tide is high at noon."}])
     real = ("model.path=HuggingFaceTB/SmolLM2-135M-Instruct", "model.layers=2", "train.dtype=fp32")
-    assert run_in_process(*real, "train.steps=1", "export_dir=tuned").status == "ok"
+    assert run_in_process(*real, f"data.path={rows}", "train.steps=1", "export_dir=tuned").status == "ok"
     for name, site in (("old.pt", "site"), ("new.pt", "")):
         subprocess.run([sys.executable, "-c", LOGITS, name], env={**os.environ, "PYTHONPATH": site}, check=True)
     (version, old), (_, new) = torch.load("old.pt"), torch.load("new.pt")
