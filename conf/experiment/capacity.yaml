@@ -2,8 +2,8 @@
 # The largest model that each system, and each of the engine's ways to store fewer bytes, trains on this machine.
 experiment: capacity
 memory:
-  # Only the systems that name a disk may use one.
-  disk_gb: ${if_set:${system.disk_dir},null,0}
+  # The engine uses a disk only where the system names one.
+  disk_gb: ${lookup:${system.name},{megatrain:${if_set:${system.disk_dir},null,0}},null}
 train:
   batch_size: 8
   steps: 2

@@ -4,8 +4,8 @@ experiment: throughput
 system:
   placement: host
 memory:
-  # Only the systems that name a disk may use one.
-  disk_gb: ${if_set:${system.disk_dir},null,0}
+  # The engine uses a disk only where the system names one.
+  disk_gb: ${lookup:${system.name},{megatrain:${if_set:${system.disk_dir},null,0}},null}
 hydra:
   mode: MULTIRUN
   sweeper:

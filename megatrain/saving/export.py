@@ -57,14 +57,15 @@ def check_export_folder(export_dir: str, sources: Iterable[str | None]) -> None:
 
 
 def weights_bytes(decoder: Decoder) -> int:
-    return sum(entry.placeholder.nbytes for unit in decoder.units for entry in unit.entries)
+    entries = (entry for unit in decoder.units for entry in unit.entries)
+    return sum(entry.placeholder.numel() * entry.dtype_under(decoder.dtype).itemsize for entry in entries)
 
 
 def saved_weights(checkpoint: Checkpoint, decoder: Decoder) -> Iterator[tuple[str, Tensor]]:
     """One at a time, each in the type in which it is exported."""
     for entry in (entry for unit in decoder.units for entry in unit.entries):
-        name, like = entry.names[0], entry.placeholder
-        yield name, checkpoint.tensor(f"master/{name}", like.shape, like.dtype)
+        name, shape = entry.names[0], entry.placeholder.shape
+        yield name, checkpoint.tensor(f"master/{name}", shape, entry.dtype_under(decoder.dtype))
 
 
 class Exporter:
@@ -157,7 +158,7 @@ class Exporter:
         stored_as = {
             entry.names[0]: name for entry in entries for name in entry.names[::-1] if name in self._stored.tensors
         }
-        dtypes = {name: entry.placeholder.dtype for entry in entries for name in entry.names}
+        dtypes = {name: entry.dtype_under(self._decoder.dtype) for entry in entries for name in entry.names}
         for name, tensor in weights:
             if self._as_mxfp4 and name.endswith(mxfp4.PARAMETERS):
                 yield from zip((f"{name}_blocks", f"{name}_scales"), mxfp4.pack(tensor), strict=True)

@@ -18,7 +18,7 @@ from huggingface_hub.utils.tqdm import disable_progress_bars
 from transformers import AutoTokenizer, GenerationConfig, PreTrainedConfig, PreTrainedTokenizerBase
 
 from megatrain.errors import InputError, Notice, first_line, listed
-from megatrain.model import mxfp4
+from megatrain.model import fp8, mxfp4
 from megatrain.model.decoder import Decoder
 from megatrain.model.skeleton import is_local, load_config, without_quantization
 from megatrain.saving.card import write_card
@@ -32,7 +32,6 @@ _CONFIG, _GENERATION, _TOKENIZER, _TEMPLATE = (
 _TEMPLATES = "additional_chat_templates"
 _WEIGHT_ENDINGS = "safetensors bin pt pth ckpt pkl h5 msgpack ot onnx onnx_data gguf tflite npz index.json".split()  # noqa: SIM905
 _OF_QUANTIZATION = ("*quant*config.json", "recipe.yaml")
-_QUANTIZATION_KEYS = ("quantization_config", "compression_config", "quantization")
 _NOT_SIDE_FILES = [".*", "*.megatrain", *_OF_QUANTIZATION, *(f"*.{ending}" for ending in _WEIGHT_ENDINGS)]
 _OF_TOKENIZER = ("*token*", "vocab*", "merges*", "*.model", "*.spm", "tekken*", "*chat_template*")
 _MOST_SIDE_FILE_BYTES = 2**28  # anything larger is weights or data
@@ -72,9 +71,6 @@ def write_model_files(
     text = config.get_text_config()
     if getattr(text, "output_router_logits", False):  # transformers cannot generate with it, so a run never adds it
         text.output_router_logits = original is not None and original.get_text_config().output_router_logits
-    for part in (config, text):  # the weights are plain, whatever the source's were
-        for key in _QUANTIZATION_KEYS:
-            vars(part).pop(key, None)
     if as_mxfp4:
         config.quantization_config = mxfp4.QUANTIZATION
     if replacing is not None:
@@ -200,7 +196,7 @@ def _changed_config(stored: dict[str, Any], original: PreTrainedConfig, trained:
         if "type" in scaling:  # the name that `rope_type` had first
             scaling["type"] = scaling["rope_type"]
         changes["rope_scaling"] = None if scaling["rope_type"] == "default" else scaling
-    return {key: value for key, value in stored.items() if key in after or key not in _QUANTIZATION_KEYS} | changes
+    return {key: value for key, value in stored.items() if key in after or key not in fp8.STATED_IN} | changes
 
 
 def _write_generation(

@@ -195,6 +195,11 @@ def test_a_shape_is_refused_beside_a_path(tmp_path, more):
         command_in_process(tmp_path, *more, "model.path=model")
 
 
+@pytest.mark.parametrize(("system", "disk_gb"), [("megatrain_auto", 0), ("megatrain_disk", None), ("infinity", None)])
+def test_a_search_for_what_fits_takes_no_disk_by_itself(system, disk_gb):
+    assert composed("experiment=capacity", f"system={system}").memory.disk_gb == disk_gb
+
+
 def test_keys_that_a_run_has_no_use_for_are_named():
     def named(*overrides):
         return [notice.split()[0] for notice in unread_keys(composed(*overrides))]

@@ -104,14 +104,14 @@ def test_the_users_files_that_would_not_agree_with_the_weights_are_refused(tmp_p
 def test_the_card_is_the_tuned_models_own_and_no_file_claims_quantization(tmp_path, engine):
     for name in ("hf_quant_config.json", "quantize_config.json", "recipe.yaml"):
         (tmp_path / "base" / name).write_text("{}")
-    edit_json(tmp_path / "base/config.json", compression_config={"format": "dense"})
+    edit_json(tmp_path / "base/config.json", quantization={"quant_method": "fp8"})
     engine.export("tuned")
     files = visible("tuned")
     assert b"license: mit" in files["README.md"]
     assert not any(word in files["README.md"].decode() for word in ("99%", "model-index", str(tmp_path)))
     assert files["BASE_MODEL_CARD.md"] == (tmp_path / "base/README.md").read_bytes()
     assert not [name for name in files if "quant" in name or name == "recipe.yaml"]
-    assert "compression_config" not in json.loads(files["config.json"])
+    assert "quantization" not in json.loads(files["config.json"])
 
 
 @pytest.mark.parametrize(("umask", "mode"), [(0o027, 0o640), (0o002, 0o664)])
