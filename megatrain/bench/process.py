@@ -98,8 +98,8 @@ class _Watch:
         with suppress(psutil.NoSuchProcess):
             for child in self._children:
                 child.terminate()
-        if self._config.checkpoint.dir:
-            print("Stopping, with a checkpoint after this step. Ctrl-C again stops at once.", file=sys.stderr)
+        if self._config.checkpoint.dir or self._config.save:
+            print("Stopping after this step, to save. Ctrl-C again stops at once.", file=sys.stderr)
 
     def peak(self) -> dict[str, float]:
         return {"peak_host_gb": self._peak_bytes / 1e9}
