@@ -299,6 +299,8 @@ def parse_config(values: Any) -> Config:
         _list(config.trackers, "trackers"),
     )
     _rename_former_keys(config.system)
+    if "save" not in plain and not config.checkpoint.dir and config.checkpoint.keep == 2:
+        config.checkpoint.keep = None  # a record from before `save` states that number although nobody chose it
     if config.save is None:
         is_for_use = config.task == "train" and not (config.experiment or config.model.fold)
         config.save = is_for_use and bool(data.path or config.export_dir)

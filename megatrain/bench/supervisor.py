@@ -70,7 +70,8 @@ def supervise(config: Config, in_sweep: bool) -> Ending:
             trace.write_trace(record.timeline, traces / path.name)
             print(f"Timeline, for Perfetto: {traces / path.name}", flush=True)
         display.summarise(path, crash)
-    if record.status == "interrupted" and config.checkpoint.dir:
+    # With steps taken and no checkpoint, the same command would only take them again.
+    if record.status == "interrupted" and config.checkpoint.dir and (display.resumes_from or not record.last_step):
         stop.requeue()
     return Ending(record.status, path, display.resumes_from)
 

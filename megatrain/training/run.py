@@ -201,7 +201,12 @@ class Run:
         if checkpoints and best and best.step != self._step:
             earlier = Checkpoint(checkpoints.path_of(best.step))
             earlier.verify(self._ranks)
-        folder = self._export(system, folder, earlier)
+        try:
+            folder = self._export(system, folder, earlier)
+        except MegaTrainError:
+            if checkpoints and checkpoints.step < self._step:
+                yield from self._save_if_possible(system, objective)
+            raise
         self.outputs.finish()
         if self._config.exports:
             which = f" of step {best.step}, the best, with an evaluation loss of {best.loss:.4f}" if best else ""

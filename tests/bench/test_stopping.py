@@ -2,6 +2,7 @@
 
 import json
 import os
+import shlex
 import signal
 import subprocess
 import time
@@ -37,6 +38,21 @@ def test_a_signal_saves_first_and_a_schedulers_warning_requeues(tmp_path, monkey
     assert_saved(tmp_path)
     assert not list((tmp_path / "tuned").iterdir())
     assert [file.read_text()[:15] for file in tmp_path.glob("asked")] == ["requeue 41 step"] * (stop == signal.SIGUSR1)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("more", [[], ["train.seed=3,4", "-m"], ["parallel.ranks=2"]])
+def test_a_hangup_without_a_checkpoint_dir_prints_a_command_that_resumes(tmp_path, more):
+    with training(tmp_path, "export_dir=tuned", *more) as (parent, _):
+        parent.send_signal(signal.SIGHUP)
+        printed, errors = parent.communicate(timeout=120)
+    assert "error" not in errors
+    steps = len(read_records(tmp_path)[0]["losses"])
+    resuming = [*shlex.split(printed.splitlines()[-1]), f"train.steps={steps + 1}"]
+    subprocess.run(resuming, cwd=tmp_path, check=True, timeout=300)
+    assert read_records(tmp_path)[1]["first_step"] == steps
+    assert len(list(tmp_path.glob("tuned/**/config.json"))) == 1
+    assert not list(tmp_path.glob("results/runs/*"))
 
 
 @pytest.mark.parametrize("with_ctrl_c", [False, True])

@@ -91,6 +91,15 @@ def test_a_stop_during_the_last_evaluation_loses_no_step(job, monkeypatch):
     assert in_runs("*/step-*") == ["checkpoints/step-00000002"]
 
 
+def test_an_export_that_fails_leaves_a_checkpoint(job, monkeypatch):
+    def failing(*_):
+        raise OSError("Input/output error")
+
+    monkeypatch.setattr(export, "write_shards", failing)
+    assert job(*OWN, "train.steps=2").error.startswith("Could not export")
+    assert in_runs("*/*") == ["checkpoints/step-00000002"]
+
+
 def test_each_hour_replaces_the_checkpoint_before_it(job, monkeypatch):
     monkeypatch.setattr(run, "SAVE_EVERY_SECONDS", 0)
     seen, step = [], Engine.step

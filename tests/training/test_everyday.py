@@ -55,7 +55,7 @@ def test_the_best_checkpoint_outlives_later_ones_and_exports(tmp_path, job):
     write_rows(tmp_path / "held.jsonl", [{"input_ids": row.tolist()} for row in uneven_batch(5).input_ids])
     same = ("data.eval_path=held.jsonl", "train.eval_every=1", "optim.lr=0.03", "optim.schedule=constant")
     kept = (*same, "checkpoint.keep=1", "checkpoint.keep_best=true")
-    first, resumed = job(*kept, "train.steps=4"), job(*kept, "export_dir=last")
+    first, resumed = job(*kept, "train.steps=4"), job(*kept, "export_dir=chosen")
     losses = dict(
         zip(first.eval_steps[1:] + resumed.eval_steps, first.eval_losses[1:] + resumed.eval_losses, strict=True)
     )
@@ -64,6 +64,8 @@ def test_the_best_checkpoint_outlives_later_ones_and_exports(tmp_path, job):
     assert sorted(path.name for path in tmp_path.glob("saves/step-*")) == [f"step-{best:08d}", "step-00000007"]
 
     job(*same, f"train.steps={best}", "checkpoint.dir=null", "export_dir=best")
+    job(*same, "checkpoint.dir=null", "export_dir=last")
+    torch.testing.assert_close(weights_in("chosen"), weights_in("best"), rtol=0, atol=0)
     for step, expected in (("best", "best"), (best, "best"), ("null", "last")):
         command_in_process(tmp_path, "task=export", "checkpoint.dir=saves", f"checkpoint.step={step}", "export_dir=out")
         torch.testing.assert_close(weights_in("out"), weights_in(expected), rtol=0, atol=0)
