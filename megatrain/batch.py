@@ -32,6 +32,7 @@ class Batch:
         self.lengths = [len(row) for row in self.input_ids]
         if self.lengths != [len(row) for row in self.labels]:
             raise InputError("labels must have the same rows and lengths as input_ids.")
+        self.size = len(self.lengths)  # what `batch_size` limits. Rows that one row of data became may count as one
         self.tokens = sum(self.lengths)
         self.targets = sum(count_targets(row) for row in self.labels)
         self.weights = None if weights is None else _weights(list(weights), self.labels)

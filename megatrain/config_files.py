@@ -3,6 +3,8 @@
 import glob
 import json
 import sys
+import types
+import typing
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -77,10 +79,18 @@ def _own(content: dict[Any, Any], path: Path) -> list[str]:
             key = group
         elif key not in known and not key.startswith((f"{_SHAPE}.", "hydra.")):
             raise InputError(f"{path}: {unknown_key(key)}")
+        if value is None and key in known and key not in GROUPS and not _may_be_empty(key):
+            raise InputError(f"{path}: {key} is empty. Give it a value, or leave it out.")
         if key in values:
             raise InputError(f"{path} sets {key} twice.")
         values[key] = _placed(key, value, path.parent)
     return [_override(key, value) for key, value in values.items() if not (key in GROUPS and value is None)]
+
+
+def _may_be_empty(key: str) -> bool:
+    group, _, name = key.rpartition(".")
+    kind = typing.get_type_hints(type(getattr(Config(), group)) if group else Config)[name]
+    return kind is Any or types.NoneType in typing.get_args(kind)
 
 
 def _placed(key: str, value: Any, folder: Path) -> Any:

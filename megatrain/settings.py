@@ -67,7 +67,7 @@ class Settings:
     batch_size: int  # the most rows in one step
     seq_len: int  # the longest row
     optimizer: str = "adamw"  # or "adafactor". Its key is optim.name, so `name` is accepted too
-    lr: float = 1e-5
+    lr: float | None = None  # see `rate`
     weight_decay: float = 0.01  # not applied to norms and biases
     clip: float = 1.0  # limit on the global gradient norm; 0 is off
     beta1: float = BETAS[0]
@@ -132,6 +132,12 @@ class Settings:
         if tokens and not self.pack:  # the most padding that `batch.split` adds
             tokens += tokens // 8 + ROW_ALIGNMENT * (rows + 8 * int(rows).bit_length())
         return min(rows, -(-tokens // self.seq_len)) if tokens else rows
+
+    def rate(self, hidden_size: int) -> float:
+        """The learning rate. Adafactor's is a share of each tensor's size, and a wider model takes a smaller share."""
+        if self.lr is not None:
+            return self.lr
+        return 1 / hidden_size if self.optimizer == "adafactor" else 1e-5
 
     @property
     def is_exact(self) -> bool:

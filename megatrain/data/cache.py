@@ -3,7 +3,6 @@
 import fcntl
 import hashlib
 import json
-import secrets
 import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
@@ -19,26 +18,23 @@ from megatrain.data.workers import Encoding
 from megatrain.errors import InputError
 
 _KEPT_SECONDS = 14 * 24 * 3600  # since an entry was last used
-_NOT_IN_KEY = (
-    "path",
-    "eval_path",
-    "tokenizer",
-    "template",
-    "shuffle",
-    "pack",
-    "lengths",
-    "eval_rows",
-)  # or in it by their content
+# These change no encoded row, or are in the key by their content.
+_NOT_IN_KEY = ("path", "eval_path", "tokenizer", "template", "shuffle", "pack", "lengths", "eval_rows", "holdout")
 
 
 def cached_rows(
-    folder: Path, parts: list[Part], selection: object, encoding: Encoding, encode: Callable[[], Iterable[Chunk]]
+    folder: Path,
+    parts: list[Part],
+    selection: object,
+    encoding: Encoding,
+    encode: Callable[[], Iterable[Chunk]],
+    tell: Callable[..., None],
 ) -> tuple[Rows, bool]:
     """The rows, and whether an earlier run had encoded them. `selection` says which rows of `parts` they are."""
-    path = folder / f"{_key(parts, selection, encoding)}.rows"
-    unfinished = path.with_suffix(".partial")
     try:
         folder.mkdir(parents=True, exist_ok=True)
+        path = folder / f"{_key([_version(part, folder, tell) for part in parts], selection, encoding)}.rows"
+        unfinished = path.with_suffix(".partial")
         with path.with_suffix(".lock").open("w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)  # the jobs of a sweep wait for the one that encodes
             with suppress(OSError, ValueError, KeyError, TypeError):
@@ -55,15 +51,9 @@ def cached_rows(
         raise InputError(f"Cannot keep the encoded rows in {folder}: {error.strerror}.") from error
 
 
-def _key(parts: list[Part], selection: object, encoding: Encoding) -> str:
+def _key(versions: list[object], selection: object, encoding: Encoding) -> str:
     encoder = encoding.encoder
-    facts: list[Any] = [
-        selection,
-        encoder.pairs,
-        encoding.seq_len,
-        encoding.vocabulary,
-        [_version(part) for part in parts],
-    ]
+    facts: list[Any] = [selection, encoder.pairs, encoding.seq_len, encoding.text_len, encoding.vocabulary, versions]
     facts.append({name: value for name, value in asdict(encoder.data).items() if name not in _NOT_IN_KEY})
     facts += [metadata.version(library) for library in ("transformers", "tokenizers")]
     facts += [content_digest(file) for file in sorted(Path(__file__).parent.glob("*.py"))]
@@ -73,15 +63,22 @@ def _key(parts: list[Part], selection: object, encoding: Encoding) -> str:
     return hashlib.sha256(json.dumps(facts, default=str).encode()).hexdigest()[:32]
 
 
-def _version(part: Part) -> object:
+def _version(part: Part, folder: Path, tell: Callable[..., None]) -> object:
+    """Without the hub, a data set is taken to be at the revision that it last had."""
     if not isinstance(part, HubData):
         return [part.suffixes[-2:], content_digest(part)]
     from huggingface_hub import dataset_info
 
+    noted = folder / f"{part.name.replace('/', '--')}.revision"
     try:
-        return [asdict(part), dataset_info(part.name, timeout=30).sha or secrets.token_hex()]
-    except Exception:  # of the hub or the network. Reading the rows reports it, or finds a local copy
-        return secrets.token_hex()
+        revision = dataset_info(part.name, timeout=30).sha or ""
+    except Exception:  # of the hub or the network. Without cached rows, reading reports it or finds a local copy
+        revision = noted.read_text() if noted.exists() else ""
+        if revision:
+            tell(warning=f"The hub did not answer for {part}, so it is taken to be at revision {revision[:8]} still.")
+    else:
+        noted.write_text(revision)
+    return [asdict(part), revision]
 
 
 def _remove_stale(folder: Path) -> None:

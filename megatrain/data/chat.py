@@ -26,6 +26,7 @@ _STAND_IN = re.compile(r"qzx\d+xzq")
 class Marked:
     text: str
     spans: list[tuple[int, int]]  # of the targets
+    further: str = ""  # the later turns, which lie past the row's limit
 
 
 class ChatTemplate:
@@ -39,9 +40,22 @@ class ChatTemplate:
         self._sound_shapes: set[int] = set()
         self._is_unused: dict[tuple[str, str], bool] = {}  # by role and field
 
-    def write(self, conversation: Conversation, is_too_long: Callable[[str], bool], findings: Findings) -> list[Marked]:
-        """The rows end with the first reply to a user whose prompt `is_too_long`."""
-        conversation = self._prepared(conversation, findings)
+    @property
+    def end_token(self) -> str:
+        """The one that closes a reply, if there is one."""
+        return self._dialect.closing.token
+
+    def has_reasoning(self, conversation: Conversation) -> bool:
+        return any(self._with_reasoning_apart(turn).reasoning for turn in conversation.turns)
+
+    def write(
+        self, conversation: Conversation, is_too_long: Callable[[str], bool], findings: Findings, thinks: bool = False
+    ) -> list[Marked]:
+        """The rows end with the first reply to a user whose prompt `is_too_long`.
+
+        The template's thinking switch is on if the conversation has reasoning, or if `thinks` says so.
+        """
+        conversation = self._prepared(conversation, findings, thinks)
         rows: list[Marked] = []
         replies: list[Reply] = []  # of the last row, without their prompts' text
         starts: list[int] = []
@@ -58,38 +72,61 @@ class ChatTemplate:
             starts.append(len(reply.prompt))
             if reply.end:
                 findings.stop_at(self._tokenizer.convert_tokens_to_ids(reply.end.strip()))
-            findings.revised |= not self._is_plain(conversation, index, reply) or len(rows) > 1
+            findings.revise(2, not self._is_plain(conversation, index, reply) or len(rows) > 1)
             # After a tool's result, the prompt may hold reasoning that later prompts will be without.
             if conversation.turns[index - 1].role == "user" and is_too_long(reply.prompt):
                 break
         if rows:
             reached = replace(conversation, turns=conversation.turns[: index + 1])
             self._check_shape(reached)
+            if index + 1 < len(conversation.turns):
+                whole = self._dialect.render(self._dialect.messages(conversation.turns), conversation)
+                rows[-1].further = whole[len(rows[-1].text) :]
             self._name_unused_fields(reached, findings)
         return rows
 
-    def _prepared(self, conversation: Conversation, findings: Findings) -> Conversation:
+    def _prepared(self, conversation: Conversation, findings: Findings, thinks: bool) -> Conversation:
         """Up to the last reply, with reasoning apart from the content, and with the switch for reasoning set."""
         dialect = self._dialect
-        turns = [self._with_reasoning_apart(turn) for turn in conversation.turns]
+        bare = [self._without_own_marks(turn, number) for number, turn in enumerate(conversation.turns, start=1)]
+        findings.revise(3, bare != conversation.turns)
+        turns = [self._with_reasoning_apart(turn) for turn in bare]
         if any(turn.role == "assistant" and turn.is_empty for turn in turns):
             findings.leave_unused("empty replies")
         while turns and not turns[-1].is_target:
             turns.pop()
         if 0 < len(turns) < len(conversation.turns):
             findings.leave_unused("turns after a conversation's last reply")
-        findings.revised |= len(turns) < len(conversation.turns)
+        findings.revise(2, len(turns) < len(conversation.turns))
         reasons = any(turn.reasoning for turn in turns)
         is_apart = any(turn.reasoning and not turn.thought for turn in turns)
         if is_apart and not (dialect.style.reasoning or dialect.knows_think_tags):
             raise TemplateFault("has no place for a reply's reasoning, unless that is part of its content")
-        switch = dialect.thinking_on if reasons else dialect.thinking_off
+        findings.revise(3, thinks and not reasons)
+        switch = dialect.thinking_on if reasons or thinks else dialect.thinking_off
         for name in conversation.options:
             if name not in str(self._tokenizer.chat_template):
                 if name == "documents":
                     raise TemplateFault("leaves out the documents")
                 findings.leave_unused(f"the template variable {name[:50]!r}")
         return Conversation(turns, conversation.tools, {**switch, **conversation.options})
+
+    def _without_own_marks(self, turn: Turn, number: int) -> Turn:
+        """The template adds the start token and the end of a turn, so those that the user wrote would stand twice."""
+        if turn.role == "tool":
+            return turn
+        if self._dialect.is_formatted(turn.content):
+            raise InputError(
+                f"turn {number} ({turn.role}) holds the chat template's own marks, so it would be wrapped in them "
+                "twice. A prompt that is formatted already needs data.chat_template=false."
+            )
+        content, start = turn.content, self._tokenizer.bos_token
+        if start and start != self._eos and number == 1:
+            content = content.removeprefix(start)
+        for end in filter(None, (self._eos, self.end_token)):
+            if content.rstrip().endswith(end):
+                content = content.rstrip().removesuffix(end)
+        return replace(turn, content=content)
 
     def _with_reasoning_apart(self, turn: Turn) -> Turn:
         """A model whose prompt opens the thought writes only the closing tag."""

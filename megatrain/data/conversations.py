@@ -4,8 +4,9 @@ import json
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from megatrain.data.cells import as_flag, as_list, as_object, as_text, is_blank, parsed
+from megatrain.data.cells import as_list, as_object, as_text, is_blank, parsed
 from megatrain.data.files import named_fields
+from megatrain.data.marks import take_turn_marks
 from megatrain.errors import InputError
 
 REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
@@ -17,8 +18,12 @@ _OTHER_NAMES = {
     **dict.fromkeys(("gpt", "model", "bot", "function_call"), "assistant"),
     **dict.fromkeys(("observation", "function", "ipython", "tool_response"), "tool"),
 }
-_WEIGHTS = ("weight", "train", "training", "loss", "loss_mask")
-_PARTIAL_WEIGHTS = ("train_detail", "training_detail")
+# The types of a content's parts, by what they hold.
+_PARTS = {
+    **dict.fromkeys(("text", "input_text", "output_text", "refusal", "tool_response", "tool_result"), "text"),
+    **dict.fromkeys(("reasoning", "reasoning_text", "reasoning_content", "thinking", "think", "thought"), "reasoning"),
+    **dict.fromkeys(("tool_call", "tool_use", "function_call"), "call"),
+}
 
 
 @dataclass(frozen=True)
@@ -36,6 +41,7 @@ class Turn:
     calls: tuple[Call, ...] = ()
     trained: bool = True  # it matters only for the assistant's turns
     extra: dict[str, Any] = field(default_factory=dict)  # other fields, which go on to the chat template
+    is_revised: bool = field(default=False, compare=False)  # encoding 2 missed the mark that masks it
     thought: str = ""  # the reasoning with its tags, as written, if it was taken from the start of the content
 
     @property
@@ -68,15 +74,17 @@ def read_turn(given: Any) -> Turn:
     name = str(name).strip().lower()
     role = _OTHER_NAMES.get(name, name)
     if role not in _ROLES:
-        raise InputError(f"the role {name[:50]!r} is not one of {', '.join(_ROLES)}.")
+        raise InputError(f"the role {name[:50]!r} is not one of {', '.join(_ROLES)}.").quoting(repr(name[:50]))
 
     content, calls = _take(fields, "content", "value"), _take(fields, "tool_calls", "function_call")
     if name == "function_call":  # LLaMA-Factory's calls are a turn's text, after any reasoning
         before, closer, calls = content.rpartition("</think>") if isinstance(content, str) else ("", "", content)
         content = before + closer
-    content, thinking = _read_content(content, role)
-    reasoning = as_text(_take(fields, *REASONING_FIELDS), "reasoning") + thinking
-    turn = Turn(role, content, reasoning, _read_calls(calls), _is_trained(fields, role), fields)
+    parts = _read_content(content, role)
+    reasoning = as_text(_take(fields, *REASONING_FIELDS), "reasoning") + "".join(parts["reasoning"])
+    is_trained, is_revised = take_turn_marks(fields, role)
+    calls = _read_calls(calls) + _read_calls(parts["call"])
+    turn = Turn(role, "".join(parts["text"]), reasoning, calls, is_trained, fields, is_revised)
     if role != "assistant" and (turn.calls or turn.reasoning):
         raise InputError(f"a {role} turn has tool calls or reasoning, which only the assistant's can have.")
     return turn
@@ -97,26 +105,34 @@ def _take(fields: dict[str, Any], *names: str) -> Any:
     return next(iter(values or given.values()), None)
 
 
-def _read_content(content: Any, role: str) -> tuple[str, str]:
-    """The text, and any reasoning among its parts."""
+def _read_content(content: Any, role: str) -> dict[str, list[Any]]:
+    """Its text, its reasoning and its tool calls."""
+    parts: dict[str, list[Any]] = {"text": [], "reasoning": [], "call": []}
     is_parts = isinstance(content, list) and all(isinstance(part, dict) and _kind(part) for part in content)
-    if role == "tool" and isinstance(content, dict | list) and not is_parts:
-        return json.dumps(content, ensure_ascii=False), ""
     if not is_parts:
-        return as_text(content, "content"), ""
-    texts: dict[str, list[str]] = {"text": [], "thinking": []}
+        is_data = role == "tool" and isinstance(content, dict | list)
+        return parts | {"text": [json.dumps(content, ensure_ascii=False) if is_data else as_text(content, "content")]}
     for part in content:
-        if (kind := _kind(part)) not in texts:
-            raise InputError(f"a turn holds a part of the type {kind[:50]!r}, and only text is trained. Remove it.")
-        if as_flag(part.get("train", part.get("weight", 1))) is not True:
+        if (kind := _kind(part)) not in _PARTS:
+            raise InputError(
+                f"a turn holds a part of the type {kind[:50]!r}, and only text, reasoning and tool calls are trained."
+            ).quoting(repr(kind[:50]))
+        if kind in ("tool_response", "tool_result") and role != "tool":
+            raise InputError(f"a {role} turn holds a tool's result. Give each result as a turn with the role tool.")
+        if not take_turn_marks({str(key).lower(): value for key, value in part.items()}, "assistant")[0]:
             raise InputError("a part of a turn is marked as not trained. Give such a row as segments instead.")
-        texts[kind].append(as_text(part.get(kind, part.get("value", part.get("content"))), "content"))
-    return "".join(texts["text"]), "".join(texts["thinking"])
+        value = next((part[key] for key in (kind, "text", "value", "content") if part.get(key) is not None), None)
+        if _PARTS[kind] == "call":
+            parts["call"].append(value or part)
+        elif value is None and part.keys() - {"type", kind, "text", "value", "content"}:
+            raise InputError(f"a part of the type {kind} has no text, value or content.")
+        else:  # Mistral's reasoning and Anthropic's results are lists of parts themselves
+            parts[_PARTS[kind]] += _read_content(value, role)["text"]
+    return parts
 
 
 def _kind(part: dict[str, Any]) -> str:
-    kind = str(part.get("type") or ("text" if "text" in part else ""))
-    return {"input_text": "text", "output_text": "text"}.get(kind, kind)
+    return str(part.get("type") or ("text" if "text" in part else "")).lower()
 
 
 def _read_calls(given: Any) -> tuple[Call, ...]:
@@ -126,22 +142,7 @@ def _read_calls(given: Any) -> tuple[Call, ...]:
         function = parsed(call.get("function") or call) if isinstance(call, dict) else None
         if not isinstance(function, dict) or not function.get("name"):
             raise InputError('a tool call must be JSON such as {"name": "f", "arguments": {"x": 1}}.')
-        arguments = as_object(function.get("arguments", function.get("parameters")), "a tool call's arguments")
+        named = (function[key] for key in ("arguments", "parameters", "input") if key in function)
+        arguments = as_object(next(named, None), "a tool call's arguments")
         calls.append(Call(as_text(function["name"], "a tool's name"), arguments, call.get("id")))
     return tuple(calls)
-
-
-def _is_trained(fields: dict[str, Any], role: str) -> bool:
-    for name in _PARTIAL_WEIGHTS:
-        if not is_blank(fields.pop(name, None)):
-            raise InputError(f"{name} would train a part of a turn. Give such a row as segments instead.")
-    marks = {name: as_flag(fields.pop(name)) for name in _WEIGHTS if name in fields}
-    for name, mark in marks.items():
-        if mark is None:
-            raise InputError(f"a turn's {name} must be 0 or 1, since every target counts the same.")
-        if mark and role != "assistant":
-            raise InputError(
-                f"{name} asks to train on a {role} turn, and only replies are targets. Remove it, or give the row as "
-                "segments."
-            )
-    return all(marks.values())

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 from transformers import PreTrainedTokenizerBase
 
 from megatrain.data.conversations import REASONING_FIELDS, THINK_TAGS, Call, Conversation, Turn
+from megatrain.data.tokenizer import with_date
 from megatrain.errors import InputError, first_line
 
 _DEFAULT_TAGS = ("<think>\n", "\n</think>\n\n")
@@ -60,10 +61,10 @@ class Dialect:
     """`today` is the date that the template is told. Given a list of tools, a template may write in another way."""
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase, today: date, has_tools: bool) -> None:
-        self._tools = [example_tool("lookup")] * has_tools
+        self._tools = [example_tool("lookup")] if has_tools else []
         self._opening: list[Turn] = []
         self._tokenizer = tokenizer
-        self._today = today
+        self._template = with_date(tokenizer.get_chat_template(tools=self._tools or None), today)
         tokens = sorted((token.content for token in tokenizer.added_tokens_decoder.values() if token.special), key=len)
         self.special = re.compile("|".join(map(re.escape, reversed(tokens))) or "(?!)")
         self.knows_think_tags = THINK_TAGS[1] in str(tokenizer.chat_template)
@@ -87,6 +88,7 @@ class Dialect:
         after_user = self.special.search(self._try([_USER], ask=True).partition(_ASKED)[2])
         self.after_user = after_user[0] if after_user else ""
         self.closing = self._learn_closing()
+        self._headers = self._learn_headers()
         # Whether the prompt holds all that stands before a reply's words, whatever more it may add.
         self.has_one_header = self._try([_USER], ask=True).startswith(
             self._try([_USER, _REPLY]).partition(_ANSWERED)[0]
@@ -122,10 +124,21 @@ class Dialect:
                 tools=conversation.tools or None,
                 tokenize=False,
                 add_generation_prompt=ask,
-                **{**conversation.options, "strftime_now": self._today.strftime},
+                chat_template=self._template,
+                **conversation.options,
             )
         except Exception as error:  # a template can raise anything
-            raise TemplateFault(f"refuses this conversation: {first_line(error)[:200].rstrip('.!')}") from error
+            said = first_line(error)[:200].rstrip(".!")
+            raise TemplateFault(f"refuses this conversation: {said}").quoting(said) from error
+
+    def is_formatted(self, text: str) -> bool:
+        """Whether this template has written the text already, so that it holds the opening of a turn."""
+        if any(self.special.search(header) and header in text for header in self._headers):
+            return True
+        user, reply = self._headers
+        start = self._tokenizer.bos_token or ""
+        bare = text.removeprefix(start).strip()
+        return bool(user and reply) and bare.startswith(user.removeprefix(start)) and bare.endswith(reply)
 
     def thought(self, turn: Turn) -> str:
         """The turn's reasoning in its tags."""
@@ -199,6 +212,15 @@ class Dialect:
             if prompt and self._try([_USER, _REPLY], **options).startswith(prompt):
                 return options
         return {}
+
+    def _learn_headers(self) -> tuple[str, str]:
+        """What opens a user's turn, and what opens a reply."""
+        rounds = self._try([_USER, _REPLY, Turn("user", _VALUE)])
+        asking = self._try([_USER], ask=True).partition(_ASKED)[2]
+        user = rounds.partition(_ANSWERED)[2].partition(_VALUE)[0].strip().removeprefix(self.closing.token)
+        reply = shared_start(asking, rounds.partition(_ASKED)[2]).partition(self.tags[0].strip())[0].strip()
+        reply = reply.removeprefix(self.after_user).strip() or reply
+        return user.strip(), reply
 
     def _learn_closing(self) -> Closing:
         """The first special token after the reply ends it, unless one that is known to end turns follows directly."""

@@ -3,6 +3,7 @@
 import bisect
 import itertools
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from datetime import UTC, date, datetime
 from functools import cached_property
 from typing import Any
@@ -14,8 +15,9 @@ from megatrain.batch import IGNORED
 from megatrain.config import DataConfig
 from megatrain.data.chat import ChatTemplate, Marked
 from megatrain.data.conversations import Conversation, Turn
+from megatrain.data.documents import Text, divide, in_pieces
 from megatrain.data.findings import Findings
-from megatrain.data.layouts import Exchange, Layouts, Row, Segments, Text
+from megatrain.data.layouts import Exchange, Layouts, Row, Segments
 from megatrain.data.token_rows import Encoded
 from megatrain.errors import InputError
 
@@ -45,11 +47,25 @@ class Encoder:
     def tokenizer(self) -> PreTrainedTokenizerBase:
         return self._load_tokenizer()
 
-    def encode(self, columns: dict[str, Any], seq_len: int, findings: Findings) -> list[Encoded]:
-        """A conversation may make several rows, and an empty row none. Tokens far past `seq_len` are left out."""
-        if not self.pairs:
-            return self._encode(self.layouts.read(columns, findings), seq_len, findings)
-        chosen, rejected = (self._encode(side, seq_len, findings) for side in self.layouts.read_pair(columns, findings))
+    def encode(
+        self, columns: dict[str, Any], seq_len: int, findings: Findings, text_len: int | None = None
+    ) -> list[Encoded]:
+        """A conversation may make several rows, and an empty row none. Tokens far past `seq_len` are only counted.
+
+        Plain text is divided into rows of `text_len` tokens, which is `seq_len` unless it is given.
+        """
+        if self.pairs:
+            return self._encode_pair(self.layouts.read_pair(columns, findings), seq_len, findings)
+        row = self.layouts.read(columns, findings)
+        if isinstance(row, Text):
+            return self._document(row, text_len or seq_len, findings)
+        return self._encode(self._for_template(row), seq_len, findings)
+
+    def _encode_pair(self, read: list[Row], seq_len: int, findings: Findings) -> list[Encoded]:
+        """Both sides must follow one prompt, so the template's thinking switch is set for the pair."""
+        sides = [self._for_template(side) for side in read]
+        thinks = any(self._template(side).has_reasoning(side) for side in sides if isinstance(side, Conversation))
+        chosen, rejected = (self._encode(side, seq_len, findings, thinks) for side in sides)
         if len(chosen) > 1 or len(rejected) > 1:
             raise InputError(
                 "chosen or rejected has several replies, and the chat template rewrites the earlier ones. Move those "
@@ -57,7 +73,13 @@ class Encoder:
             )
         return chosen + rejected if chosen and rejected else []
 
-    def _encode(self, row: Row, seq_len: int, findings: Findings) -> list[Encoded]:
+    def _for_template(self, row: Row) -> Row:
+        if not isinstance(row, Exchange) or row.is_empty or not self._has_template:
+            return row
+        system = [Turn("system", row.system)] if row.system else []
+        return Conversation([*system, Turn("user", row.prompt), Turn("assistant", row.reply)])
+
+    def _encode(self, row: Row, seq_len: int, findings: Findings, thinks: bool = False) -> list[Encoded]:
         if isinstance(row, Encoded):
             return [row]
         findings.used_tokenizer = True
@@ -68,21 +90,13 @@ class Encoder:
             spans = [(end - len(text), end) for end, (text, trained) in zip(ends, row.pieces, strict=True) if trained]
             return [self._tokenized(Marked("".join(text for text, _ in row.pieces), spans), seq_len)]
         if isinstance(row, Exchange):
-            if not row.reply.strip() or (row.joint and not row.prompt.strip()):  # only a completion may stand alone
-                return []
-            if not self._has_template:
-                prompt = f"{row.system}\n\n" * bool(row.system) + row.prompt + row.joint
-                return [self._plain(prompt, row.reply, seq_len, findings, is_reply=True)]
-            system = [Turn("system", row.system)] * bool(row.system)
-            row = Conversation([*system, Turn("user", row.prompt), Turn("assistant", row.reply)])
-        if not self._has_template:
-            cause = "this tokenizer has none" if self.data.chat_template else "data.chat_template is false"
-            raise InputError(f"a conversation needs a chat template, and {cause}. data.template can give one.")
+            prompt = (f"{row.system}\n\n" if row.system else "") + row.prompt + row.joint
+            return [] if row.is_empty else [self._plain(prompt, row.reply, seq_len, findings, is_reply=True)]
 
         def is_too_long(prompt: str) -> bool:
-            return len(prompt) > 2 * seq_len and len(self._tokenized(Marked(prompt, []), seq_len).input_ids) > seq_len
+            return len(prompt) > 2 * seq_len and len(self._first_tokens(prompt, seq_len)[0]["input_ids"]) > seq_len
 
-        written = self._template(bool(row.tools)).write(row, is_too_long, findings)
+        written = self._template(row).write(row, is_too_long, findings, thinks)
         return [self._tokenized(marked, seq_len) for marked in written]
 
     def show(self, input_ids: Sequence[int], labels: Sequence[int], as_text: bool) -> str:
@@ -99,29 +113,73 @@ class Encoder:
             pieces.append(f"[[{text}]]" if is_target else text)
         return "".join(pieces[:8]) + " ..." * (len(pieces) > 8)
 
+    def _document(self, document: Text, length: int, findings: Findings) -> list[Encoded]:
+        findings.used_tokenizer = True
+        is_whole = not (document.before or document.continues)
+        if is_whole and not document.text.strip():
+            return []
+        rows: list[Encoded] = []
+        for piece in in_pieces([document.text]) if is_whole else [document]:
+            text, end = (piece.text, []) if piece.continues else self._without_end(piece.text, findings)
+            whole = piece.before + text
+            row = self._tokenized(Marked(whole, [(len(piece.before), len(whole))]), len(whole))
+            is_own = row.labels != IGNORED
+            tokens = row.input_ids[is_own].tolist()
+            if piece.before:
+                opening = self._start or row.input_ids[~is_own][-1:].tolist()
+            else:
+                opening = self._opening(tokens, findings)
+            rows += divide([*opening, *tokens, *end], self._start, length)
+        findings.revise(3, len(rows) > 1)
+        return rows
+
     def _plain(self, prompt: str, text: str, seq_len: int, findings: Findings, is_reply: bool = False) -> Encoded:
         """Without a template, a row has the tokenizer's start token, if it uses one, and ends with its end token."""
+        text, end = self._without_end(text, findings)
         row = self._tokenized(Marked(prompt + text, [(len(prompt), len(prompt) + len(text))]), seq_len)
-        start, end = self._start, [token for token in [self.tokenizer.eos_token_id] if token is not None]
-        for token in end:
-            findings.stop_at(token)
-        if not is_reply:
-            input_ids = np.array([*start, *row.input_ids, *end], dtype=np.int64)
-            return Encoded(input_ids, input_ids)
-        return Encoded(*np.array([[*start, *row.input_ids, *end], [*[IGNORED] * len(start), *row.labels, *end]]))
+        start = self._opening(row.input_ids[:1].tolist(), findings)
+        input_ids = np.array([*start, *row.input_ids, *end], dtype=np.int64)
+        labels = np.array([*[IGNORED] * len(start), *row.labels, *end]) if is_reply else input_ids
+        return Encoded(input_ids, labels, row.further_tokens)
 
-    def _tokenized(self, marked: Marked, seq_len: int) -> Encoded:
-        """Tokenize the text in one piece, as inference does. A token that reaches into a span is a target."""
+    def _opening(self, tokens: list[int], findings: Findings) -> list[int]:
+        """The start token, unless the text has its own."""
+        has_own = bool(self._start) and tokens[:1] == self._start
+        findings.revise(3, has_own)
+        return [] if has_own else self._start
+
+    def _without_end(self, text: str, findings: Findings) -> tuple[str, list[int]]:
+        """The text without an end token of its own, and the one that is to end it."""
+        own = next((end for end in self._end_tokens if text.rstrip().endswith(end)), None)
+        findings.revise(3, own)
+        if (end := own or self.tokenizer.eos_token) is None:
+            return text, []
+        findings.stop_at(token := self.tokenizer.convert_tokens_to_ids(end))
+        return text.rstrip().removesuffix(own) if own else text, [token]
+
+    def _first_tokens(self, text: str, seq_len: int) -> tuple[Any, int]:
+        """The tokens of the text, or at least somewhat more than `seq_len` of them, and the characters they span."""
         enough = seq_len + _SPARE_TOKENS
         characters = 8 * enough
         while True:  # tokenizing takes about 150 bytes of memory a character, so an enormous text is cut first
-            text = marked.text[:characters]
             encoded = self.tokenizer(
-                text, add_special_tokens=False, return_offsets_mapping=self.tokenizer.is_fast, verbose=False
+                text[:characters],
+                add_special_tokens=False,
+                return_offsets_mapping=self.tokenizer.is_fast,
+                verbose=False,
             )
-            if len(text) == len(marked.text) or len(encoded["input_ids"]) > enough:
-                break
+            if characters >= len(text) or len(encoded["input_ids"]) > enough:
+                return encoded, characters
             characters *= 2
+
+    def _count(self, text: str) -> int:
+        pieces = (piece.text for piece in in_pieces([text]) if piece.text)
+        return sum(len(self.tokenizer(piece, add_special_tokens=False, verbose=False)["input_ids"]) for piece in pieces)
+
+    def _tokenized(self, marked: Marked, seq_len: int) -> Encoded:
+        """Tokenize the text in one piece, as inference does. A token that reaches into a span is a target."""
+        encoded, characters = self._first_tokens(marked.text, seq_len)
+        text = marked.text[:characters]
         input_ids = np.array(encoded["input_ids"], dtype=np.int64)
         labels = np.full_like(input_ids, IGNORED)
         for start, end in marked.spans:
@@ -131,16 +189,29 @@ class Encoder:
             else:
                 first, last = (len(self.tokenizer.tokenize(text[:place])) for place in (start, end))
             labels[first:last] = input_ids[first:last]
-        return Encoded(input_ids, labels)
+        is_whole = len(text) == len(marked.text) and not marked.further
+        further = 0 if is_whole else max(0, self._count(marked.text + marked.further) - len(input_ids))
+        return Encoded(input_ids, labels, further)
 
     @property
     def _has_template(self) -> bool:
         return bool(self.data.chat_template and self.tokenizer.chat_template)
 
-    def _template(self, has_tools: bool) -> ChatTemplate:
-        if has_tools not in self._templates:
+    def _template(self, conversation: Conversation) -> ChatTemplate:
+        if not self._has_template:
+            cause = "this tokenizer has none" if self.data.chat_template else "data.chat_template is false"
+            raise InputError(f"a conversation needs a chat template, and {cause}. data.template can give one.")
+        if (has_tools := bool(conversation.tools)) not in self._templates:
             self._templates[has_tools] = ChatTemplate(self.tokenizer, self.today, has_tools)
         return self._templates[has_tools]
+
+    @cached_property
+    def _end_tokens(self) -> list[str]:
+        """A text may end by itself with the tokenizer's end token, or with the one that closes a reply."""
+        ends = [self.tokenizer.eos_token]
+        with suppress(InputError, ValueError):  # there is no template, or none that works
+            ends.append(ChatTemplate(self.tokenizer, self.today, has_tools=False).end_token)
+        return list(filter(None, ends))
 
     @cached_property
     def _start(self) -> list[int]:

@@ -1,32 +1,34 @@
 """Reads the rows of one file or data set, one at a time."""
 
-import csv
 import glob
-import itertools
 import json
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+import re
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any
 
-import fsspec
+from megatrain.data.cells import read_number
+from megatrain.data.documents import PIECE_CHARACTERS, in_pieces
+from megatrain.data.locations import DOCUMENTS, TRAINING, HubData, Part, first_split, format_of
+from megatrain.data.tables import looks_like_table, read_table
+from megatrain.data.text_files import Columns, Placed, head_of, lines_of, opened
+from megatrain.errors import InputError, first_line, listed
 
-from megatrain.data.locations import COMPRESSIONS, FORMATS, TRAINING, HubData, Part, first_split, format_of
-from megatrain.errors import InputError, first_line
+MOST_ARRAY_CHARACTERS = 2 * 10**9  # JSON that is not one object a line has to be parsed whole
 
-MOST_ROW_CHARACTERS = 64_000_000  # a document of 512K tokens has about 2 million
-MOST_ARRAY_CHARACTERS = 2 * 10**9  # a JSON array, unlike the other formats, has to be parsed whole
-
-Placed = Iterator[tuple[str, dict[str, Any]]]  # rows, each with its place for messages
-
-_HEADER_WITHIN = 20  # lines
+_DECODER = json.JSONDecoder(parse_float=read_number)
+_NOT_SPACE = re.compile(r"\S")
 
 
-def read_rows(parts: Iterable[Part], layouts: Sequence[Sequence[str]] = ()) -> Placed:
-    """Column names are put in lower case. A CSV file's header is the first line that holds one of the `layouts`."""
+def read_rows(parts: Iterable[Part], layouts: Columns = (), lines: bool = False) -> Placed:
+    """Column names are put in lower case. `layouts` has the columns by which a header or a row is recognised.
+
+    With `lines`, each line of a .txt file is a document.
+    """
     for part in parts:
-        for place, row in _read(part, layouts):
+        for place, row in _read(part, layouts, lines):
             yield place, named_fields(row, f"{place}: two columns")
 
 
@@ -43,7 +45,7 @@ def named_fields(fields: dict[Any, Any], subject: str) -> dict[str, Any]:
     return named
 
 
-def _read(part: Part, layouts: Sequence[Sequence[str]]) -> Placed:
+def _read(part: Part, layouts: Columns, lines: bool) -> Placed:
     if isinstance(part, HubData):
         return _read_with_datasets(part, lambda library: _stream(library, part, part.name, name=part.subset))
     if part.is_dir():
@@ -53,118 +55,97 @@ def _read(part: Part, layouts: Sequence[Sequence[str]]) -> Placed:
         files = glob.escape(str(part))
         return _read_with_datasets(part, lambda library: _stream(library, part, kind[1:], data_files=files))
     if kind in (".csv", ".tsv"):
-        return _read_table(part, layouts)
+        return read_table(part, layouts)
     if kind == ".txt":
-        lines = enumerate(_lines(part), start=1)
-        return ((f"{part}, line {number}", {"text": line.rstrip("\n")}) for number, line in lines if line.strip())
-    return _read_json(part)
+        _check_plain(part, layouts, lines)
+    if kind == ".txt" and lines:
+        numbered = enumerate(lines_of(part), start=1)
+        return ((f"{part}, line {number}", {"text": line.rstrip("\n")}) for number, line in numbered if line.strip())
+    return _read_document(part) if kind in DOCUMENTS else _read_json(part, layouts)
 
 
-@contextmanager
-def _opened(path: Path) -> Iterator[TextIO]:
-    compression = COMPRESSIONS.get(path.suffix.lower())
-    opener = fsspec.core.OpenFile(fsspec.filesystem("file"), str(path), "rt", compression, "utf-8-sig")
-    try:
-        with opener as file:
-            yield file
-    except UnicodeDecodeError as error:
-        raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8, in one of: {' '.join(FORMATS)}") from error
-    except InputError:
-        raise
-    except Exception as error:  # of the disk, or of one of the decompressors
-        cause = getattr(error, "strerror", None) or first_line(error)
-        raise InputError(f"Cannot read the data file {path}: {cause}.") from error
-
-
-def _lines(path: Path) -> Iterator[str]:
-    with _opened(path) as file:
-        for number, line in enumerate(iter(lambda: file.readline(MOST_ROW_CHARACTERS + 1), ""), start=1):
-            if len(line) > MOST_ROW_CHARACTERS:
-                raise InputError(f"{path}, line {number}: a row may have {MOST_ROW_CHARACTERS:,} characters at most.")
-            yield line
-
-
-def _read_json(path: Path) -> Placed:
-    """One array of objects, or one object a line, whichever the file holds."""
-    with _opened(path) as file:
-        start = file.read(4096)
-        array = start + file.read(MOST_ARRAY_CHARACTERS) if start.lstrip().startswith("[") else ""
-    if len(array) > MOST_ARRAY_CHARACTERS:
-        size = f"{MOST_ARRAY_CHARACTERS / 1e9:g} GB"
-        raise InputError(f"{path} is a JSON array of over {size}. Save it as one object a line.")
-    if array:
-        rows = ((f"row {number}", row) for number, row in enumerate(_parse(path, array, 1), start=1))
-        del array
-    else:
-        lines = enumerate(_lines(path), start=1)
-        rows = ((f"line {number}", _parse(path, line.rstrip(), number)) for number, line in lines if line.strip())
-    for place, row in rows:
-        if not isinstance(row, dict):
-            raise InputError(f"{path}, {place}: the file must hold one JSON object a line, or an array of objects.")
-        yield f"{path}, {place}", row
-
-
-def _parse(path: Path, text: str, line: int) -> Any:
-    try:
-        return json.loads(text)
-    except (ValueError, RecursionError) as error:
-        line += getattr(error, "lineno", 1) - 1
-        cause = getattr(error, "msg", "too large or too deeply nested")
+def _check_plain(path: Path, layouts: Columns, lines: bool) -> None:
+    """Rows that were saved under the wrong ending would be trained with their header and their syntax."""
+    head = head_of(path)
+    start, ending = "".join(head).lstrip(), looks_like_table(head, layouts, lines)
+    if re.match(r'(\[\s*)?\{\s*"[^"\n]*"\s*:', start):
+        with suppress(ValueError, RecursionError):  # an object may be longer than the head
+            ending = ending if start[_DECODER.raw_decode(start)[1] :].lstrip()[:1] not in ("", "{") else ".jsonl"
+        ending = ending or (".json" if start.startswith("[") or len(start) > 1000 or len(head) >= 20 else None)
+    if ending:
         raise InputError(
-            f"{path}, line {line}: not valid JSON ({cause}). The file must hold one JSON object a line, or an array."
-        ) from error
+            f"{path} holds {'JSON' if 'json' in ending else 'a table'}, and not plain text. Give it the ending "
+            f"{ending}, or .md to train on it as it is written."
+        )
 
 
-def _read_table(path: Path, layouts: Sequence[Sequence[str]]) -> Placed:
-    csv.field_size_limit(MOST_ROW_CHARACTERS)
-    head = list(itertools.islice(_lines(path), _HEADER_WITHIN))
-    skipped, delimiter = _find_header(head, layouts)
-    spaced = bool(head) and 0 < head[skipped].count(f"{delimiter} ") == head[skipped].count(delimiter)
-
-    def records(quoted: bool) -> Any:
-        lines = itertools.islice(_lines(path), skipped, None)
-        quoting: Any = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
-        return csv.reader(lines, delimiter=delimiter, skipinitialspace=spaced, strict=True, quoting=quoting)
-
-    # Spreadsheets quote a tab-separated cell as in CSV. Everywhere else, a quote in such a file is just a character.
-    reader = records(quoted=delimiter != "\t" or _parses(records(quoted=True)))
-    line = skipped + 1
-    try:
-        header: list[str] = next(reader, [])
-        names = [name.strip().lower() for name in header if name.strip()]
-        if len(set(names)) < len(names):
-            raise InputError(f"{path}, line {line}: two columns have the same name.")
-        line = skipped + reader.line_num + 1
-        for cells in reader:
-            if any(cell.strip() for cell in cells) and cells != header:  # joined files repeat their header
-                if any(cells[len(header) :]):
-                    raise InputError(f"{path}, line {line}: there are more cells than columns. Is a quote missing?")
-                padded = itertools.zip_longest(header, cells[: len(header)], fillvalue="")
-                yield f"{path}, line {line}", {name: cell for name, cell in padded if name.strip()}
-            line = skipped + reader.line_num + 1
-    except csv.Error as error:
-        raise InputError(f"{path}, line {line}: not valid CSV ({error}). Is a quote missing?") from error
+def _read_document(path: Path) -> Placed:
+    with opened(path) as file:
+        for piece in in_pieces(iter(lambda: file.read(PIECE_CHARACTERS), "")):
+            yield str(path), {"text": piece if piece.before or piece.continues else piece.text}
 
 
-def _parses(records: Iterable[list[str]]) -> bool:
-    try:
-        for _ in records:
-            pass
-    except csv.Error:
-        return False
-    return True
+def _read_json(path: Path, layouts: Columns) -> Placed:
+    for line, value in _json_values(path):
+        wrapped = _unwrapped(path, value, layouts) if isinstance(value, dict) else value
+        rows = enumerate(wrapped, start=1) if isinstance(wrapped, list) else [(0, wrapped)]
+        for number, row in rows:
+            place = f"{path}, row {number}" if number else f"{path}, line {line}"
+            if not isinstance(row, dict):
+                raise InputError(f"{place}: the file must hold one JSON object a line, or an array of objects.")
+            yield place, row
 
 
-def _find_header(head: list[str], layouts: Sequence[Sequence[str]]) -> tuple[int, str]:
-    """The number of lines above the header, and its separator. Failing that, the first line that is not blank."""
-    candidates = [
-        (number, delimiter, {cell.strip(' "\n').lower() for cell in line.split(delimiter)})
-        for number, line in enumerate(head)
-        if line.strip()
-        for delimiter in sorted(",;\t|", key=line.count, reverse=True)
-    ]
-    known = (found for found in candidates if any(found[2].issuperset(layout) for layout in layouts))
-    return next(itertools.chain(known, candidates, [(0, ",", set())]))[:2]
+def _json_values(path: Path) -> Iterator[tuple[int, Any]]:
+    """Each with its line. A file of one object a line is never in memory whole."""
+    first = "".join(head_of(path)).lstrip().partition("\n")[0].rstrip()
+    is_wrapped = len(first) > 2**15 and re.match(r'\{\s*"[^"]*"\s*:\s*\[', first) and _has_one_line(path)
+    if not (first.startswith("[") or first.endswith(("{", "[", ",")) or is_wrapped):
+        for number, line in enumerate(lines_of(path), start=1):
+            yield from _parse(path, line.rstrip(), number)
+        return
+    with opened(path) as file:
+        text = file.read(MOST_ARRAY_CHARACTERS + 1)
+    if len(text) > MOST_ARRAY_CHARACTERS:
+        raise InputError(f"{path} is JSON of over {MOST_ARRAY_CHARACTERS / 1e9:g} GB. Save it as one object a line.")
+    yield from _parse(path, text, 1)
+
+
+def _has_one_line(path: Path) -> bool:
+    with opened(path) as file:
+        return not any("\n" in block.strip() for block in iter(lambda: file.read(2**20), ""))
+
+
+def _parse(path: Path, text: str, first_line_number: int) -> Iterator[tuple[int, Any]]:
+    line, start, end = first_line_number, 0, 0
+    while found := _NOT_SPACE.search(text, end):
+        line, start = line + text.count("\n", start, found.start()), found.start()
+        try:
+            value, end = _DECODER.raw_decode(text, start)
+        except (ValueError, RecursionError) as error:
+            cause = getattr(error, "msg", "too large or too deeply nested")
+            raise InputError(
+                f"{path}, line {first_line_number + getattr(error, 'lineno', 1) - 1}: not valid JSON ({cause}). The "
+                "file must hold one JSON object a line, or an array."
+            ) from error
+        yield line, value
+
+
+def _unwrapped(path: Path, value: dict[str, Any], layouts: Columns) -> Any:
+    """An object such as {"version": 1, "data": [...]} stands for the rows in it. Each gets its other fields."""
+
+    def is_row(fields: Any) -> bool:
+        names = {str(name).strip().lower() for name in fields} if isinstance(fields, dict) else set()
+        return any(names.issuperset(layout) for layout in layouts)
+
+    holders = [name for name, rows in value.items() if isinstance(rows, list) and rows and is_row(rows[0])]
+    if not holders or is_row(value):
+        return value
+    if len(holders) > 1:
+        names = listed(holders)
+        raise InputError(f"{path} holds several lists of rows ({names}). Save each as a file.").quoting(names)
+    shared = {name: field for name, field in value.items() if name != holders[0]}
+    return [shared | row if isinstance(row, dict) else row for row in value[holders[0]]]
 
 
 def _stream(datasets: Any, part: Part, source: str, **arguments: Any) -> Any:
@@ -184,7 +165,8 @@ def _read_with_datasets(part: Part, load: Callable[[Any], Iterable[dict[str, Any
         raise
     except Exception as error:  # of the hub, the network or Arrow
         kind = "the data file" if isinstance(part, Path) else "a file or hub data set named"
-        raise InputError(f"Cannot read {kind} {part}: {first_line(error)[:300]}") from error
+        cause = first_line(error)[:300]  # Arrow quotes the cell that it could not read
+        raise InputError(f"Cannot read {kind} {part}: {cause}").quoting(cause) from error
 
 
 def _without_gaps(value: Any) -> Any:

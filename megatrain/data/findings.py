@@ -10,7 +10,11 @@ class Findings:
     unused: list[str] = field(default_factory=list)  # columns, fields and turns that change nothing
     stop_tokens: list[int] = field(default_factory=list)  # those that end a reply, at which generating must stop
     used_tokenizer: bool = False
-    revised: bool = False  # whether encoding 1 may have given other tokens or targets (see `rows.ENCODING`)
+    revised_in: int = 0  # encodings before this one may have given other tokens or targets (see `rows.ENCODING`)
+
+    def revise(self, encoding: int, condition: object = True) -> None:
+        if condition:
+            self.revised_in = max(self.revised_in, encoding)
 
     def leave_unused(self, what: str) -> None:
         if what not in self.unused and len(self.unused) < _MOST_NAMES:
@@ -26,4 +30,4 @@ class Findings:
         for token in other.stop_tokens:
             self.stop_at(token)
         self.used_tokenizer |= other.used_tokenizer
-        self.revised |= other.revised
+        self.revise(other.revised_in)

@@ -5,9 +5,11 @@ from typing import Any
 
 from megatrain.config import DataConfig
 from megatrain.data import token_rows
-from megatrain.data.cells import as_flag, as_list, as_object, as_text, is_blank
+from megatrain.data.cells import TypedNumber, as_flag, as_list, as_object, as_text, as_turns, is_blank
 from megatrain.data.conversations import Conversation, Turn, read_tools, read_turn
+from megatrain.data.documents import Text
 from megatrain.data.findings import Findings
+from megatrain.data.marks import check_unknown_fields, is_against_row
 from megatrain.data.pairs import SIDES, read_sides, without_shared_targets
 from megatrain.data.token_rows import Encoded
 from megatrain.errors import InputError, listed
@@ -28,12 +30,7 @@ _SYSTEM = ("system", "system_prompt")
 _CONTEXT = ("input", "context")  # of an instruction
 _CHAT = ("history", "tools", "functions", "documents", "chat_template_kwargs")
 _MEDIA = ("image", "images", "video", "videos", "audio", "audios")
-_BY_NAME = "Remove the column, or name the ones to train on with data.prompt_column and its like."
-
-
-@dataclass(frozen=True)
-class Text:
-    text: str
+_BY_NAME = "To train without that column, name the others with data.prompt_column and its like."
 
 
 @dataclass(frozen=True)
@@ -51,6 +48,11 @@ class Exchange:
     prompt: str
     reply: str
     joint: str
+
+    @property
+    def is_empty(self) -> bool:
+        """Only a completion may stand without a prompt."""
+        return not self.reply.strip() or bool(self.joint and not self.prompt.strip())
 
 
 Row = Encoded | Text | Segments | Conversation | Exchange
@@ -76,18 +78,20 @@ class Layouts:
         if kind == "tokens":
             read, used = token_rows.read_tokens(row), set(token_rows.COLUMNS)
         elif kind == "text":
-            read = Text(as_text(row[columns[0]], columns[0]))
+            text = row[columns[0]]
+            read = text if isinstance(text, Text) else Text(as_text(text, columns[0]))
         elif kind == "segments":
             read = Segments([_segment(piece) for piece in as_list(row["segments"], "segments")])
         else:
             used.update(_SYSTEM, _CHAT, _CONTEXT if columns[0] == "instruction" else ())
-            read = _dialogue(row, columns)
+            read = self._dialogue(row, columns, findings)
         for column, value in row.items():
             if column not in used and not is_blank(value):
                 self._leave(column, value, kind, findings)
         masked = kind == "tokens" and any(row.get(mask) for mask in token_rows.MASKS)
         newly_read = any(row.get(column) for column in ("system_prompt", "context") if column in used)
-        findings.revised |= masked or newly_read or None in row.values()
+        findings.revise(2, masked or newly_read or None in row.values())
+        findings.revise(3, any(isinstance(row.get(column), TypedNumber) for column in used))
         return read
 
     def read_pair(self, row: dict[str, Any], findings: Findings) -> list[Row]:
@@ -103,13 +107,26 @@ class Layouts:
         for name, value in row.items():
             if name not in used and not is_blank(value):
                 self._leave(name, value, "text" if is_text else "pair", findings)
+        findings.revise(3, any(isinstance(value, TypedNumber) for value in (prompt, *replies)))
+        findings.revise(3, any(isinstance(row[side], str) and row[side].startswith(("[{'", "{'")) for side in SIDES))
         if is_text:  # the log-probabilities of what both begin with cancel
             return [Text(as_text(reply, side)) for reply, side in zip(replies, SIDES, strict=True)]
         columns = ("messages",) if prompt is None else _PAIRS[0] if column == "prompt" else (str(column), "reply")
-        chosen, rejected = (_dialogue({**row, columns[0]: prompt, columns[-1]: reply}, columns) for reply in replies)
+        sides = ({**row, columns[0]: prompt, columns[-1]: reply} for reply in replies)
+        chosen, rejected = (self._dialogue(side, columns, findings) for side in sides)
         if isinstance(chosen, Conversation) and isinstance(rejected, Conversation):
             return [*without_shared_targets(chosen, rejected)]
         return [chosen, rejected]
+
+    def _dialogue(self, row: dict[str, Any], columns: tuple[str, ...], findings: Findings) -> Conversation | Exchange:
+        cells = {column: as_turns(row[column]) for column in columns}
+        findings.revise(3, len(columns) > 1 and any(cells[column] != row[column] for column in columns))
+        read = _dialogue(row | cells, columns)
+        if isinstance(read, Conversation):
+            findings.revise(3, any(turn.is_revised for turn in read.turns))
+            if self._kinds is _KNOWN:
+                check_unknown_fields([turn.extra for turn in read.turns if turn.role == "assistant"])
+        return read
 
     def _find(self, row: dict[str, Any]) -> tuple[str, ...]:
         """Where a file mixes layouts, the columns of the others are null."""
@@ -118,10 +135,11 @@ class Layouts:
             raise InputError("this is a preference pair. Set train.loss=dpo, or name columns with data.prompt_column.")
         if not present:
             needed = [" and ".join(columns) for columns in self.columns[:8]]
+            found = listed(row, 20)
             raise InputError(
-                f"found the columns {listed(row, 20) or '(none)'}, but a row needs {', or '.join(needed)}. Name other "
+                f"found the columns {found or '(none)'}, but a row needs {', or '.join(needed)}. Name other "
                 "columns with data.prompt_column and data.response_column, data.messages_column or data.text_column."
-            )
+            ).quoting(found)
         return next((columns for columns in present if any(row[name] is not None for name in columns)), present[0])
 
     def _leave(self, column: str, value: Any, kind: str, findings: Findings) -> None:
@@ -132,13 +150,12 @@ class Layouts:
             if column in token_rows.MASKS and kind != "tokens":
                 raise InputError(f"the column {column} needs input_ids beside it. {_BY_NAME}")
             if column in _CONTEXT and kind == "pair":
-                raise InputError(f"the reply may depend on the column {column}. Join it to the prompt. Or: {_BY_NAME}")
-            is_rejected = column in ("label", "kto_tag") and str(value).lower() == "false" and kind != "text"
-            if is_rejected or (column in ("weight", "sample_weight") and as_flag(value) is not True):
+                raise InputError(f"the reply may depend on the column {column}. Join it to the prompt. {_BY_NAME}")
+            if is_against_row(column, value, is_text=kind == "text"):
+                shown = f"{column} is {str(value)[:20]}"
                 raise InputError(
-                    f"the column {column} is {str(value)[:20]}, but every row is learned from alike. Filter the rows "
-                    f"by it first. Or: {_BY_NAME}"
-                )
+                    f"the column {shown}, but every row is learned from alike. Filter the rows by it first. {_BY_NAME}"
+                ).quoting(shown)
         findings.leave_unused(f"the column {column[:50]!r}")
 
 

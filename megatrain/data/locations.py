@@ -12,12 +12,14 @@ from megatrain.errors import InputError, listed
 TRAINING = ("train",)
 EVALUATION = ("validation", "test")
 
-FORMATS = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".txt", ".parquet", ".arrow")
+FORMATS = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".txt", ".md", ".parquet", ".arrow")
+DOCUMENTS = (".txt", ".md")
 COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".xz": "xz", ".zst": "zstd"}
 
 _HUB_NAME = re.compile(r"[\w-]+/[\w.-]+")
 _NOT_DATA = re.compile(
-    r"(readme|licen[cs]e|copying|notice|changelog|citation|requirements)([-_.].*)?\.txt|(dataset_(infos?|dict)|state)\.json"
+    r"(readme|licen[cs]e|copying|notice|changelog|citation|requirements)([-_.].*)?\.(txt|md)"
+    r"|(dataset_(infos?|dict)|state)\.json"
 )
 # The words by which the Hugging Face hub tells splits apart.
 _SPLIT_WORDS = {
@@ -140,7 +142,7 @@ def _files_under(folder: Path) -> list[Path]:
 def _data_files(located: Located, files: list[Path], shown: Path) -> list[Path]:
     """Beside files of any other format, plain text is taken for notes."""
     data = [file for file in files if format_of(file) in FORMATS and not _NOT_DATA.fullmatch(file.name.lower())]
-    data = [file for file in data if format_of(file) != ".txt"] or data
+    data = [file for file in data if format_of(file) not in DOCUMENTS] or data
     if not data:
         raise InputError(f"{shown} holds no data file ending in one of: {' '.join(FORMATS)}")
     located.left_out += sorted(set(files).difference(data))

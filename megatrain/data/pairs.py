@@ -4,7 +4,7 @@ from dataclasses import replace
 from itertools import takewhile
 from typing import Any
 
-from megatrain.data.cells import as_list, is_blank, parsed
+from megatrain.data.cells import as_list, as_turns, is_blank
 from megatrain.data.conversations import Conversation, Turn, read_turn
 from megatrain.errors import InputError, listed
 
@@ -20,8 +20,9 @@ def read_sides(row: dict[str, Any]) -> tuple[str | None, Any, list[Any]]:
     If the replies begin with the prompt themselves, it is None.
     """
     if not all(side in row for side in SIDES):
-        raise InputError(f"found the columns {listed(row, 20) or '(none)'}, but DPO needs chosen and rejected.")
-    replies = [_as_turns(row[side]) for side in SIDES]
+        found = listed(row, 20)
+        raise InputError(f"found the columns {found or '(none)'}, but DPO needs chosen and rejected.").quoting(found)
+    replies = [as_turns(row[side]) for side in SIDES]
     if isinstance(replies[0], list) != isinstance(replies[1], list) and not any(map(is_blank, replies)):
         raise InputError("chosen and rejected must both be text, or both be turns.")
     turns = [read_turn(turn) for turn in replies[0]] if isinstance(replies[0], list) else []
@@ -29,12 +30,12 @@ def read_sides(row: dict[str, Any]) -> tuple[str | None, Any, list[Any]]:
     column = next((name for name in _PROMPTS + _CONVERSATIONS * (not is_whole) if not is_blank(row.get(name))), None)
     if column is None:
         return None, None, replies
-    prompt = as_list(row[column], column) if column in _CONVERSATIONS else _as_turns(row[column])
+    prompt = as_list(row[column], column) if column in _CONVERSATIONS else as_turns(row[column])
     if is_whole and _repeats(turns, prompt):
         return column, None, replies
     if is_whole and not isinstance(prompt, list):
         raise InputError(
-            f"chosen begins with a user's turn, and none of its turns is the {column}. Remove one of them."
+            f"chosen begins with a user's turn, and none of its turns is the {column}. Make the two agree."
         )
     return column, prompt, replies
 
@@ -44,14 +45,6 @@ def without_shared_targets(first: Conversation, second: Conversation) -> list[Co
     pairs = zip(first.turns[:-1], second.turns[:-1], strict=False)
     prompt = [replace(one, trained=False) for one, _ in takewhile(lambda turns: turns[0] == turns[1], pairs)]
     return [replace(side, turns=[*prompt, *side.turns[len(prompt) :]]) for side in (first, second)]
-
-
-def _as_turns(cell: Any) -> Any:
-    """A CSV cell holds turns as JSON. A reply that is other JSON stays text."""
-    value = parsed(cell)
-    turns = value if isinstance(value, list) else [value]
-    are_turns = turns and all(isinstance(turn, dict) and turn.keys() & {"role", "from"} for turn in turns)
-    return turns if are_turns or isinstance(cell, dict | list) else cell
 
 
 def _repeats(turns: list[Turn], prompt: Any) -> bool:

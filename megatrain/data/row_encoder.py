@@ -45,10 +45,13 @@ class RowEncoder:
             if not isinstance(row, Mapping):
                 raise InputError(f"Row {number} must be a dictionary of columns, and not a {type(row).__name__}.")
             placed.append((f"Row {number}", named_fields(dict(row), f"Row {number}: two columns")))
-        stored, summary = self._encoding.encode(placed)
+        stored, _, summary = self._encoding.encode(placed)
         if unused := [what for what in summary.findings.unused if what not in self._findings.unused]:
             warnings.warn(f"Not used: {listed(unused, 30)}.", stacklevel=2)
         if summary.cut or summary.dropped:
-            warnings.warn(f"{summary.cut:,} rows were cut, and {summary.dropped:,} have no target.", stacklevel=2)
+            said = f"{summary.cut:,} rows were cut, and {summary.dropped:,} have no target or teach nothing."
+            warnings.warn(f"{said} That leaves out {summary.lost_tokens:,} tokens.", stacklevel=2)
         self._findings.add(summary.findings)
-        return Batch(*unpack(stored))
+        batch = Batch(*unpack(stored))
+        batch.size = min(batch.size, len(placed) * summary.sides)
+        return batch

@@ -1,16 +1,21 @@
 """Encoded rows in a file, so that they leave the memory to the model.
 
-The file holds each row's tokens and labels as int32, then where each row ends, then a summary as JSON and its length.
+The file holds each row's tokens and labels as int32. Three arrays of int64 follow: where each row ends, and the example
+and the digest of each row or pair. Last come a summary as JSON and its length.
+
+An example is what a holdout takes whole: a row of the data with all the rows that it makes, or one row of a document.
 """
 
+import copy
 import hashlib
 import json
 import os
 import weakref
 from array import array
-from collections.abc import Iterable
-from dataclasses import asdict, dataclass, field
+from collections.abc import Iterable, Iterator
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -18,81 +23,125 @@ from megatrain.batch import Batch, Tokens
 from megatrain.data.findings import Findings
 
 # Goes up when the same data gives other tokens or targets, so that a checkpoint can tell that from other data.
-# Encoding 1 searched for a reply's words, and read neither weights nor masks.
-ENCODING = 2
+# Encoding 1 searched for a reply's words, and read neither weights nor masks. Encoding 2 cut long text, among others.
+ENCODING = 3
 
 
 @dataclass
 class Summary:
     read: int = 0  # rows of the data
-    kept: int = 0  # rows to train on, of which one conversation may make several
+    examples: int = 0  # with those that were dropped
+    kept: int = 0  # rows to train on, of which one conversation or document may make several
     cut: int = 0
     dropped: int = 0
+    lost_tokens: int = 0  # of the rows that were cut, or dropped for their length
+    ties: int = 0  # of the dropped pairs, those whose sides are equal
     split: int = 0  # conversations that made several rows
+    divided: int = 0  # documents that did
     findings: Findings = field(default_factory=Findings)
     fingerprint: str = ""
     sides: int = 1  # 2 for preference pairs. The counts are then of pairs, and each is stored as two rows
 
     def counts(self) -> dict[str, int]:
         """For a record."""
-        return {name: getattr(self, name) for name in ("kept", "cut", "dropped")}
+        return {name: getattr(self, name) for name in ("kept", "cut", "dropped", "lost_tokens")}
 
     def add(self, other: "Summary") -> None:
-        for count in ("read", "kept", "cut", "dropped", "split"):
+        for count in ("read", "examples", "kept", "cut", "dropped", "lost_tokens", "ties", "split", "divided"):
             setattr(self, count, getattr(self, count) + getattr(other, count))
         self.sides = other.sides
         self.findings.add(other.findings)
 
 
-Chunk = tuple[list[bytes], Summary]
+class Chunk(NamedTuple):
+    rows: list[bytes]
+    examples: list[int]  # of each row or pair, counted from the chunk's first
+    summary: Summary
 
 
 def write_rows(path: Path, chunks: Iterable[Chunk]) -> None:
-    summary, ends, digest = Summary(), array("q", [0]), hashlib.sha256()
-    with path.open("wb") as file:
-        for rows, counted in chunks:
+    summary, ends, examples, digests = Summary(), array("q", [0]), array("q"), array("q")
+
+    def written() -> Iterator[bytes]:
+        for rows, numbers, counted in chunks:
+            examples.extend(summary.examples + number for number in numbers)
             summary.add(counted)
+            for first in range(0, len(rows), counted.sides):
+                digests.frombytes(hashlib.sha256(b"".join(rows[first : first + counted.sides])).digest()[:8])
             for stored in rows:
-                file.write(stored)
-                digest.update((len(stored) // 8).to_bytes(8) + stored)
-                ends.append(ends[-1] + len(stored))
-        summary.fingerprint = digest.hexdigest()[:16]
-        ends.tofile(file)
+                ends.append(ends[-1] + file.write(stored))
+                yield stored
+
+    with path.open("wb") as file:
+        summary.fingerprint = _fingerprint(written())
+        for numbers in (ends, examples, digests):
+            numbers.tofile(file)
         file.write(file.write(json.dumps(asdict(summary)).encode()).to_bytes(8))
         file.flush()
         os.fsync(file.fileno())
 
 
 class Rows:
-    """Raises ValueError if the file is not whole."""
+    """The rows or pairs of a file, or some of them. Raises ValueError if the file is not whole."""
 
     def __init__(self, path: Path) -> None:
-        self._file = os.open(path, os.O_RDONLY)
-        weakref.finalize(self, os.close, self._file)
-        end = os.fstat(self._file).st_size - 8
-        start = end - int.from_bytes(os.pread(self._file, 8, max(end, 0)))
+        self._file = path.open("rb", buffering=0)
+        weakref.finalize(self, self._file.close)
+        end = os.fstat(self._file.fileno()).st_size - 8
+        start = end - int.from_bytes(self._read(max(end, 0), max(end, 0) + 8))
         if not 0 < start < end:
             raise ValueError(f"{path} is damaged")
-        fields = json.loads(os.pread(self._file, end - start, start))
+        fields = json.loads(self._read(start, end))
         self.summary = Summary(**{**fields, "findings": Findings(**fields["findings"])})
-        count = self.summary.kept * self.summary.sides + 1
-        self._ends = np.fromfile(path, np.int64, count, offset=start - 8 * count)
-        if self._ends[-1] != start - 8 * count:
+        kept, sides = self.summary.kept, self.summary.sides
+        count = kept * (sides + 2) + 1
+        numbers = np.memmap(self._file, np.int64, "r", start - 8 * count, (count,))
+        ends, self.examples, self.digests = np.split(np.asarray(numbers), [count - 2 * kept, count - kept])
+        if ends[-1] != start - 8 * count:
             raise ValueError(f"{path} is damaged")
-        self.longest = int(np.diff(self._ends).max(initial=0)) // 8
+        self._starts, self._ends = ends[:-1].reshape(kept, sides), ends[1:].reshape(kept, sides)
+        self._whole: Rows | None = None  # of which this is a selection. It keeps the file open
 
     def __len__(self) -> int:
         return self.summary.kept
 
+    @property
+    def longest(self) -> int:
+        return int((self._ends - self._starts).max(initial=0)) // 8
+
     def lengths(self) -> Tokens:
         """Of a pair, both sides together."""
-        return np.diff(self._ends[:: self.summary.sides]) // 8
+        return (self._ends[:, -1] - self._starts[:, 0]) // 8
 
     def take(self, indices: Iterable[int]) -> "Taken":
-        indices, sides = [*map(int, indices)], self.summary.sides
-        places = (index * sides + side for index in indices for side in range(sides))
-        spans = (self._ends[place : place + 2] for place in places)
-        return Taken(self, indices, [os.pread(self._file, end - start, start) for start, end in spans])
+        indices = [*map(int, indices)]
+        return Taken(self, indices, list(self._stored(indices)))
+
+    def select(self, chosen: np.ndarray) -> "Rows":
+        """The rows at which `chosen` is true. Only `kept` and the fingerprint of its summary are its own."""
+        if chosen.all():
+            return self
+        part = copy.copy(self)
+        part._whole = self
+        part._starts, part._ends = self._starts[chosen], self._ends[chosen]
+        part.examples, part.digests = self.examples[chosen], self.digests[chosen]
+        kept = int(chosen.sum())
+        part.summary = replace(self.summary, kept=kept, fingerprint=_fingerprint(part._stored(range(kept))))
+        return part
+
+    def _stored(self, indices: Iterable[int]) -> Iterator[bytes]:
+        for index in indices:
+            yield from map(self._read, self._starts[index].tolist(), self._ends[index].tolist())
+
+    def _read(self, start: int, end: int) -> bytes:
+        return os.pread(self._file.fileno(), end - start, start)
+
+
+def _fingerprint(rows: Iterable[bytes]) -> str:
+    digest = hashlib.sha256()
+    for stored in rows:
+        digest.update((len(stored) // 8).to_bytes(8) + stored)
+    return digest.hexdigest()[:16]
 
 
 class Taken(Batch):

@@ -3,13 +3,16 @@
 import itertools
 import time
 from collections.abc import Callable, Iterator
-from fractions import Fraction
+from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 
-from megatrain.config import DataConfig
+import numpy as np
+
 from megatrain.data.cache import cached_rows
-from megatrain.data.files import Placed, read_rows
-from megatrain.data.locations import EVALUATION, TRAINING, HubData, Located, identity, locate
+from megatrain.data.files import read_rows
+from megatrain.data.holdout import held_out
+from megatrain.data.locations import EVALUATION, TRAINING, HubData, Located, format_of, identity, locate
 from megatrain.data.rows import Chunk, Rows
 from megatrain.data.workers import Encoding
 from megatrain.errors import InputError, listed
@@ -27,6 +30,7 @@ class Splits:
         self._encoding, self._cache, self._tell = encoding, cache, tell
         self._data = data = encoding.encoder.data
         self._named: set[str] = set()
+        self._evaluated: Rows | None = None  # the rows of `data.eval_path`, once they are read
         self._training = locate(data.path, TRAINING, data.subset) if data.path else Located([BUILT_IN])
         self._evaluation = locate(data.eval_path, EVALUATION, data.subset) if data.eval_path else self._training
         self.parts = [*self._training.parts, *self._evaluation.parts]
@@ -44,56 +48,111 @@ class Splits:
         left_out = dict.fromkeys(self._training.left_out + self._evaluation.left_out)
         if unread := [file for file in left_out if identity(file) not in used]:
             tell(warning=f"Not read: {listed(unread)}.")
+        if data.lines and not any(isinstance(part, Path) and format_of(part) == ".txt" for part in self.parts):
+            tell(warning="data.lines does not take effect: no file ends in .txt.")
 
     def training(self) -> Rows:
-        rows = self._load("Rows", self._training, held_out=False, most=None)
-        rows.summary.findings.revised |= self._training.from_folder
+        rows = self._whole
+        if self._data.holdout:
+            rows = rows.select(~self._held_out[0])
+        self._describe("Rows", rows, self._training)
+        if self._evaluated and (shared := np.isin(self._evaluated.digests, rows.digests).sum()):
+            self._tell(
+                warning=f"{shared:,} of the {len(self._evaluated):,} evaluation rows are also in data.path, so their "
+                "loss says little about new data."
+            )
         return rows
 
-    def evaluation(self) -> Rows:
-        return self._load("Evaluation rows", self._evaluation, bool(self._data.holdout), self._data.eval_rows)
+    def evaluation(self, seq_len: int | None = None) -> Rows:
+        """With `seq_len`, the same examples are cut there instead."""
+        most, encoding = self._data.eval_rows, self._encoding
+        encoding = replace(encoding, seq_len=seq_len) if seq_len else encoding
+        if not self._data.holdout:
+            rows = self._load(self._evaluation, encoding, most)
+            self._evaluated = rows = rows.select(rows.examples < (most or rows.summary.examples))
+            self._describe("Evaluation rows", rows, self._evaluation)
+            return rows
+        is_held, examples = self._held_out
+        rows = self._load(self._training, encoding) if seq_len else self._whole
+        is_held = np.isin(rows.examples, examples) if seq_len else is_held
+        rows = rows.select(is_held & (rows.examples <= examples[:most].max(initial=-1)) if most else is_held)
+        if not rows:
+            raise InputError(f"data.holdout={self._data.holdout:g} holds out only rows that were dropped.")
+        self._tell(said=f"Evaluation {_noun(rows)}: {len(rows):,} kept, held out of data.path")
+        return rows
 
-    def _load(self, title: str, located: Located, held_out: bool, most: int | None) -> Rows:
-        def encode() -> Iterator[Chunk]:
-            stored = read_rows(located.parts, self._encoding.encoder.layouts.columns)
-            return self._with_progress(
-                self._encoding.chunks(itertools.islice(one_side(stored, self._data, held_out), most))
+    @cached_property
+    def _whole(self) -> Rows:
+        return self._load(self._training, self._encoding)
+
+    @cached_property
+    def _held_out(self) -> tuple[np.ndarray, np.ndarray]:
+        rows, share = self._whole, self._data.holdout
+        assert share is not None
+        is_held, examples = held_out(rows.examples, rows.digests, rows.summary.examples, share)
+        distinct = len(np.unique(rows.digests))
+        if not len(examples) or is_held.all():
+            raise InputError(
+                f"data.holdout={share:g} holds out {'all' if len(examples) else 'none'} of the {distinct:,} "
+                f"{'rows' if distinct == len(rows) else 'different rows'} of {self._data.path}."
             )
+        rows.summary.findings.revise(3, distinct < len(rows))
+        return is_held, examples
 
-        rows, was_cached = cached_rows(self._cache, located.parts, [held_out, most], self._encoding, encode)
+    def _load(self, located: Located, encoding: Encoding, most: int | None = None) -> Rows:
+        def encode() -> Iterator[Chunk]:
+            stored = read_rows(
+                located.parts, encoding.encoder.layouts.columns, self._data.lines or located.parts == [BUILT_IN]
+            )
+            return self._with_progress(encoding.chunks(itertools.islice(stored, most)))
+
+        rows, was_cached = cached_rows(self._cache, located.parts, most, encoding, encode, self._tell)
         summary = rows.summary
+        if not summary.kept and summary.ties:
+            raise InputError(f"No pair is left: {summary.ties:,} have equal sides within {encoding.seq_len:,} tokens.")
         if not summary.kept:
-            seq_len = self._encoding.seq_len
-            limit = f"None of the {summary.dropped:,} rows has a target within train.seq_len={seq_len} tokens."
+            limit = f"None of the {summary.dropped:,} rows has a target within train.seq_len={encoding.seq_len} tokens."
             raise InputError(limit if summary.dropped else "The data has no rows.")
+        formats = {format_of(part) for part in located.parts if isinstance(part, Path) and part != BUILT_IN}
+        summary.findings.revise(2, located.from_folder)
+        summary.findings.revise(3, formats & {".md", ".tsv"} or (".txt" in formats and not self._data.lines))
         source = "the built-in text" if located.parts == [BUILT_IN] else listed(located.parts)
-        self._tell(said=f"Read {summary.read:,} rows of {source}" + " (tokenized by an earlier run)" * was_cached)
-        title = title.replace("Rows", "Pairs").replace("rows", "pairs") if summary.sides > 1 else title
-        counts = f"{title}: {summary.kept:,} kept ({summary.cut:,} of them cut), {summary.dropped:,} dropped"
-        split = f". {summary.split:,} conversations became several rows, since the chat template rewrites earlier turns"
-        self._tell(said=counts + split * bool(summary.split))
+        self._tell(
+            said=f"Read {summary.read:,} rows of {source}" + (" (tokenized by an earlier run)" if was_cached else "")
+        )
+        return rows
+
+    def _describe(self, title: str, rows: Rows, located: Located) -> None:
+        summary, seq_len = rows.summary, self._encoding.seq_len
+        title = title.replace("Rows", _noun(rows).title()).replace("rows", _noun(rows))
+        sentences = {
+            f"{title}: {summary.kept:,} kept ({summary.cut:,} of them cut), {summary.dropped:,} dropped": True,
+            f"{summary.ties:,} of those have two equal sides, and would teach nothing": summary.ties,
+            f"{summary.split:,} conversations became several rows, since the chat template rewrites earlier turns": (
+                summary.split
+            ),
+            f"{summary.divided:,} long texts go on in further rows": summary.divided,
+        }
+        self._tell(said=". ".join(sentence for sentence, applies in sentences.items() if applies))
+        if summary.lost_tokens:
+            self._tell(
+                warning=f"{summary.lost_tokens:,} tokens of {listed(located.parts)} are left out, from rows that are "
+                f"longer than {seq_len:,} tokens. train.seq_len sets that limit."
+            )
         if unused := [what for what in summary.findings.unused if what not in self._named]:
             self._named.update(unused)
             self._tell(warning=f"Not used: {listed(unused, 30)}.")
-        return rows
 
     def _with_progress(self, chunks: Iterator[Chunk]) -> Iterator[Chunk]:
         read = 0
         started = told = time.monotonic()
         for chunk in chunks:
-            read += chunk[1].read
+            read += chunk.summary.read
             if (now := time.monotonic()) - told > _PROGRESS_SECONDS:
                 told = now
                 self._tell(progress=f"Tokenizing: {read:,} rows, {read / (now - started):,.0f} a second")
             yield chunk
 
 
-def one_side(rows: Placed, data: DataConfig, held_out: bool) -> Placed:
-    """Held-out rows are spread evenly, so the share is exact without counting the rows first."""
-    part, whole = Fraction(str(data.holdout or 0)).as_integer_ratio()
-    count = 0
-    for count, row in enumerate(rows, start=1):
-        if (count * part % whole < part) == held_out:
-            yield row
-    if held_out and 0 < count * part < whole:
-        raise InputError(f"data.holdout={data.holdout:g} holds out none of the {count:,} rows of {data.path}.")
+def _noun(rows: Rows) -> str:
+    return "pairs" if rows.summary.sides > 1 else "rows"

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from megatrain.batch import IGNORED, Tokens
-from megatrain.data.cells import as_list, is_blank
+from megatrain.data.cells import TypedNumber, as_list, is_blank
 from megatrain.errors import InputError
 
 MASKS = ("attention_mask", "completion_mask", "assistant_masks", "loss_mask")
@@ -19,6 +19,8 @@ _PACKED = "Give each of them a row of its own, and set data.pack=true."
 class Encoded:
     input_ids: Tokens
     labels: Tokens
+    further_tokens: int = 0  # that follow these far past a row's limit, and were only counted
+    stands_alone: bool = False  # a part of a document, which a holdout may take without the other parts
 
 
 def read_tokens(row: dict[str, Any]) -> Encoded:
@@ -46,7 +48,7 @@ def read_tokens(row: dict[str, Any]) -> Encoded:
 
 def _numbers(row: dict[str, Any], column: str) -> Tokens:
     values = as_list(row[column], column)
-    kinds = (int, bool, float) if column in MASKS else (int,)
+    kinds = (int, bool, float, TypedNumber) if column in MASKS else (int,)
     if not all(type(value) in kinds and abs(value) < 2**31 and value % 1 == 0 for value in values):
         raise InputError(f"{column} must be a list of {'0 and 1' if column in MASKS else 'token ids'}.")
     return np.array(values, dtype=np.int64)

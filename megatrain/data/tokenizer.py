@@ -2,6 +2,8 @@
 
 import hashlib
 import json
+import string
+from datetime import date
 from pathlib import Path
 
 from transformers import AutoTokenizer, PreTrainedTokenizerBase, Qwen2Tokenizer
@@ -40,6 +42,20 @@ def read_template(path: str) -> str:
     if "messages" not in template:
         raise InputError(f"data.template={path} is no chat template: it never reads `messages`.")
     return template
+
+
+def with_date(template: str, today: date) -> str:
+    """The template with a `strftime_now` of its own, which writes `today`. transformers passes it no functions."""
+    if "strftime_now" not in template:
+        return template
+    directives = [flag + letter for flag in ("", "-") for letter in string.ascii_letters]
+    written = json.dumps({directive: today.strftime(f"%{directive}") for directive in directives}, ensure_ascii=False)
+    return (
+        "{% macro strftime_now(format) %}{% for stretch in format.split('%%') %}{{ '' if loop.first else '%' }}"
+        "{% for part in stretch.split('%') %}{% set length = 2 if part[:1] == '-' else 1 %}"
+        "{{ part if loop.first else " + written + ".get(part[:length], '%' ~ part[:length]) ~ part[length:] }}"
+        "{% endfor %}{% endfor %}{% endmacro %}\n" + template
+    )
 
 
 def tokenizer_digest(tokenizer: PreTrainedTokenizerBase) -> str:

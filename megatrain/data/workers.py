@@ -12,9 +12,11 @@ from typing import Any
 import numpy as np
 
 from megatrain.batch import check_vocabulary, count_targets
+from megatrain.data.documents import Text
 from megatrain.data.encoding import Encoder
-from megatrain.data.files import Placed
 from megatrain.data.rows import Chunk, Summary
+from megatrain.data.text_files import Placed
+from megatrain.data.token_rows import Encoded
 from megatrain.errors import InputError
 from megatrain.machine import usable_cores
 
@@ -26,11 +28,14 @@ _Read = list[tuple[str, dict[str, Any]]]
 
 @dataclass(frozen=True)
 class Encoding:
-    """Rows are cut to `seq_len`, and one that is left without a target is dropped."""
+    """Plain text is divided into rows of `text_len`. Any other row is cut to `seq_len`, or dropped if that leaves it
+    nothing to teach.
+    """
 
     encoder: Encoder
     seq_len: int
     vocabulary: int
+    text_len: int | None = None  # by default `seq_len`
 
     def chunks(self, rows: Placed) -> Iterator[Chunk]:
         """The first chunk is encoded here, so that a small file starts no process, and the others inherit its work."""
@@ -46,25 +51,46 @@ class Encoding:
             while running:
                 yield running.popleft().result()
 
-    def encode(self, chunk: _Read) -> Chunk:
-        sides, seq_len = 2 if self.encoder.pairs else 1, self.seq_len
-        stored, summary = [], Summary(read=len(chunk), sides=sides)
-        for place, columns in chunk:
+    def encode(self, read: _Read) -> Chunk:
+        chunk = Chunk([], [], Summary(sides=2 if self.encoder.pairs else 1))
+        for place, columns in read:
             try:
-                rows = self.encoder.encode(columns, seq_len, summary.findings)
+                rows = self.encoder.encode(columns, self.seq_len, chunk.summary.findings, self.text_len)
                 for row in rows:
                     check_vocabulary(row.input_ids, row.labels, self.vocabulary)
             except InputError as error:
-                raise InputError(f"{place}: {error}") from error
-            groups = [rows[first : first + sides] for first in range(0, len(rows), sides)]
-            useful = [group for group in groups if all(count_targets(row.labels[:seq_len]) for row in group)]
-            summary.kept += len(useful)
-            summary.cut += sum(any(len(row.input_ids) > seq_len for row in group) for group in useful)
-            summary.dropped += max(len(groups), 1) - len(useful)
-            summary.split += len(groups) > 1
-            for row in itertools.chain(*useful):
-                stored.append(np.array([row.input_ids[:seq_len], row.labels[:seq_len]], "<i4").tobytes())
-        return stored, summary
+                raise InputError(f"{place}: {error}").quoting(*error.quoted) from error
+            is_document = bool(rows) and rows[0].stands_alone
+            is_continued = isinstance(text := columns.get("text"), Text) and bool(text.before)
+            chunk.summary.read += not is_continued
+            chunk.summary.divided += is_document and len(rows) > 1 and not is_continued
+            for example in [[row] for row in rows] if is_document else [rows]:
+                self._add(example, chunk)
+        return chunk
+
+    def _add(self, example: list[Encoded], chunk: Chunk) -> None:
+        summary, seq_len = chunk.summary, self.seq_len
+        groups = [example[first : first + summary.sides] for first in range(0, len(example), summary.sides)]
+        summary.dropped += not groups
+        summary.split += len(groups) > 1
+        for group in groups:
+            stored = [np.array([row.input_ids[:seq_len], row.labels[:seq_len]], "<i4").tobytes() for row in group]
+            lengths = [len(row.input_ids) + row.further_tokens for row in group]
+            beyond = sum(max(0, length - seq_len) for length in lengths)
+            is_tie = len(set(stored)) < len(stored)
+            summary.ties += is_tie
+            # Encoding 2 kept ties, and cut at `text_len` too.
+            summary.findings.revise(3, is_tie or (self.text_len and max(lengths) > self.text_len))
+            if is_tie or not all(count_targets(row.labels[:seq_len]) for row in group):
+                summary.dropped += 1
+                summary.lost_tokens += sum(lengths) if beyond else 0
+                continue
+            summary.kept += 1
+            summary.cut += beyond > 0
+            summary.lost_tokens += beyond
+            chunk.rows.extend(stored)
+            chunk.examples.append(summary.examples)
+        summary.examples += 1
 
 
 def _in_chunks(rows: Placed) -> Iterator[_Read]:
@@ -81,6 +107,8 @@ def _in_chunks(rows: Placed) -> Iterator[_Read]:
 
 
 def _characters(value: Any, depth: int = 4) -> int:
+    if isinstance(value, Text):
+        return len(value.text)
     if isinstance(value, list) and value and isinstance(value[0], int):
         return 8 * len(value)
     if isinstance(value, dict | list) and depth:

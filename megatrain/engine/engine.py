@@ -65,7 +65,6 @@ class Engine:
     ) -> None:
         if isinstance(model, str | os.PathLike):
             model, weights = load_config(model), weights or model
-        self.settings = settings
         self._source = None if weights is None else os.fspath(weights)
         self.device = device = choose_device(settings.device)
         has_gpu = device.type == "cuda"
@@ -78,6 +77,7 @@ class Engine:
             model, dtype, settings.seq_len, settings.pack, sliced, settings.freeze, settings.ranks
         )
         decoder.check_length(settings.seq_len)
+        self.settings = settings = replace(settings, lr=settings.rate(decoder.structure.hidden_size))
         self._ranks = ranks = Ranks(settings.ranks)
         self._fitting = Fitting(decoder, settings, device, plan, ranks)
         if has_gpu and choices.uses_triton(self._work, self.plan):
@@ -309,6 +309,7 @@ class Engine:
 
     def _rate(self, lr: float | None) -> float:
         require_range("lr", lr, 0)
+        assert self.settings.lr is not None
         return 0 if self.settings.fold else self.settings.lr if lr is None else lr
 
     def _finish_update(self) -> None:
@@ -328,7 +329,7 @@ class Engine:
         settings = self.settings
         if needs_target and not batch.targets:
             raise InputError("The batch has no target to learn from.")
-        if len(batch.lengths) > settings.batch_size or max(batch.lengths, default=0) > settings.seq_len:
+        if batch.size > settings.batch_size or max(batch.lengths, default=0) > settings.seq_len:
             raise InputError(
                 f"The batch has {len(batch.lengths)} rows of up to {max(batch.lengths)} tokens, but the engine was "
                 f"planned for batch_size={settings.batch_size} and seq_len={settings.seq_len}."

@@ -16,7 +16,7 @@ from megatrain.machine import Resources, free_disk_bytes, free_host_bytes
 from megatrain.model.decoder import Decoder
 from megatrain.planning.timing import Rates
 from megatrain.projection.estimates import baseline_estimates, engine_estimate
-from megatrain.training.job import longest_row, open_decoder, open_model
+from megatrain.training.job import open_decoder, open_model, usual_length
 
 _START_SECONDS = 50  # to load, allocate and compile
 
@@ -24,7 +24,7 @@ _START_SECONDS = 50  # to load, allocate and compile
 def forecast(config: Config, free: Resources, decoders: dict[str, Decoder]) -> dict[str, Any]:
     """`obstacle` says why the job cannot run, if it cannot. `seconds` needs a GPU and a known number of steps."""
     model, _ = open_model(config)
-    seq_len, dtype = longest_row(config, model), config.train.dtype or "bf16"
+    seq_len, dtype = usual_length(config, model), config.train.dtype or "bf16"
     settings = replace(config, train=replace(config.train, seq_len=seq_len, dtype=dtype)).settings()
     if (key := repr((config.model, seq_len, dtype, settings.pack, settings.ranks))) not in decoders:
         decoders[key] = open_decoder(model, settings)

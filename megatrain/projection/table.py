@@ -1,4 +1,4 @@
-"""`task=plan`: prints what a model needs under each system. It reads no weights and no data, and needs no GPU."""
+"""`task=plan`: prints what a model needs under each system. It reads no weights, and needs no GPU."""
 
 import textwrap
 from dataclasses import replace
@@ -7,9 +7,10 @@ import pandas as pd
 import torch
 
 from megatrain.config import Config, RatesConfig, as_overrides
-from megatrain.data.sources import RandomTokens
 from megatrain.engine.formats import layout_for
+from megatrain.errors import InputError
 from megatrain.machine import Resources, free_disk_bytes, free_host_bytes
+from megatrain.model.families import abilities_of
 from megatrain.model.size import ModelSize
 from megatrain.planning.planner import Planner
 from megatrain.planning.search import KERNEL_BYTES
@@ -17,23 +18,34 @@ from megatrain.planning.timing import Rates
 from megatrain.planning.workload import compute_dtype
 from megatrain.projection.estimates import MOST_ROWS, Estimate, baseline_estimates, engine_estimates
 from megatrain.settings import Settings
-from megatrain.training.job import longest_row, open_decoder, open_model
+from megatrain.training.job import open_decoder, open_model, read_batches, usual_length
+from megatrain.training.preview import print_told
 
 _ASSUMED_GPU_GB = 80
 _ASSUMED_NETWORK_GB = 25  # a second, which is 200 Gbit
 
 
 def print_plan(config: Config) -> None:
-    model, _ = open_model(config)
-    seq_len, dtype = longest_row(config, model), compute_dtype(config.train.dtype, has_gpu=True)
+    model, encoder = open_model(config)
+    seq_len, dtype = usual_length(config, model), compute_dtype(config.train.dtype, has_gpu=True)
     system = replace(config.system, placement="host")  # every placement gets its row
     settings = replace(config, system=system, train=replace(config.train, seq_len=seq_len, dtype=dtype)).settings()
-    rows_a_step = settings.batch_size * (2 if config.train.loss == "dpo" else 1)
-    settings = replace(settings, batch_size=rows_a_step, gpu_gb=None, host_gb=None, disk_gb=None)
-    decoder, tokens = open_decoder(model, settings), settings.batch_size * seq_len
-    if config.data.lengths == "chat":
-        tokens = RandomTokens(decoder.vocabulary, rows_a_step, seq_len, settings.seed, "chat").most_tokens(1)
-        settings = replace(settings, pack=config.data.pack is not False, batch_tokens=tokens)
+    settings = replace(settings, gpu_gb=None, host_gb=None, disk_gb=None)
+    tokens, total, run = settings.batch_size * seq_len, 0, ""
+    if config.data.path or config.data.lengths == "chat":
+        batches = read_batches(config, model, encoder, print_told)
+        can_pack = abilities_of(model).replaceable_attention and batches.source.is_uneven
+        pack = can_pack if config.data.pack is None else config.data.pack
+        settings = batches.fitted(replace(settings, seq_len=max(seq_len, batches.longest), pack=pack))
+        steps, tokens = batches.steps, batches.source.most_tokens(batches.steps if batches.rows else 1)
+        if batches.rows:
+            total = int(batches.rows.lengths().sum()) * steps // batches.source.steps_per_epoch
+            run = f"The run has {steps:,} steps and about {total:,} tokens. Each figure is for its largest step.\n"
+    elif config.train.epochs:
+        raise InputError("train.epochs needs data.path, whose rows decide how many steps an epoch has.")
+    elif config.train.loss == "dpo":
+        settings, tokens = replace(settings, batch_size=2 * settings.batch_size), 2 * tokens
+    decoder, seq_len = open_decoder(model, settings), settings.seq_len
     resources, budgets = _budgets(config)
     rates = _rates(config.rates, config.parallel.machines)
 
@@ -42,6 +54,9 @@ def print_plan(config: Config) -> None:
     if settings.optimizer == "adamw" and not engine_alone:
         estimates += baseline_estimates(decoder, settings, resources, rates, config.system.offload_ratio)
     rows = [_cells(estimate, tokens) for estimate in estimates]
+    if run:
+        for row, estimate in zip(rows, estimates, strict=True):
+            row["Hours"] = f"{total / tokens * estimate.step_seconds / 3600:,.3g}" if estimate.step_seconds else "-"
     note = (
         "Every figure is projected, not measured. A system that lacks host memory is timed as if it had enough. The "
         "largest batch is for one pass through the model; a larger one is split. Times assume "
@@ -61,7 +76,7 @@ def print_plan(config: Config) -> None:
     ladder = "" if settings.fold else _ladder(decoder.size(), settings, config.system.placement, resources, rates)
     print(
         f"{config.model.name}: {decoder.parameters:,} parameters in {len(decoder.layers):,} layers, "
-        f"{settings.batch_size:,} rows of {seq_len:,} tokens a step, {dtype}\n{budgets}\n\n"
+        f"{settings.batch_size:,} rows of {seq_len:,} tokens a step, {dtype}\n{run}{budgets}\n\n"
         f"{pd.DataFrame(rows).set_index('System').rename_axis(None).to_string()}\n\n{ladder}{textwrap.fill(note, 110)}"
     )
 

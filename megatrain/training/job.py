@@ -29,13 +29,13 @@ from megatrain.planning.workload import compute_dtype
 from megatrain.saving.checkpoints import template_date
 from megatrain.saving.export import Origin
 from megatrain.saving.identity import DATE, Identity, identify
-from megatrain.settings import ROW_ALIGNMENT, Settings
+from megatrain.settings import RANGES, ROW_ALIGNMENT, Settings
 from megatrain.training.answers import check_scoring
 from megatrain.training.context import override_rope
 from megatrain.training.rates import share_of
 
 CACHE = ".cache"  # under `results_dir`, for encoded rows
-DEFAULT_SEQ_LEN = 2048  # for model.path, unless the model's own limit is lower
+DEFAULT_SEQ_LEN = 2048  # of rows that can have any length: plain text, and random tokens
 
 
 @dataclass(frozen=True)
@@ -70,8 +70,8 @@ class Job:
             "encoding": ENCODING,
             DATE: self.encoder.today.isoformat(),
         }
-        is_revised = rows is not None and rows.summary.findings.revised
-        return replace(identify(self.decoder, config.model.path, self.settings), data=data, revised=is_revised)
+        revised_in = rows.summary.findings.revised_in if rows else 0
+        return replace(identify(self.decoder, config.model.path, self.settings), data=data, revised=revised_in)
 
 
 def open_model(config: Config) -> tuple[PreTrainedConfig, Encoder]:
@@ -89,13 +89,56 @@ def open_model(config: Config) -> tuple[PreTrainedConfig, Encoder]:
     return model, encoder
 
 
-def open_splits(config: Config, encoder: Encoder, seq_len: int, vocabulary: int, tell: Tell) -> Splits:
-    return Splits(Encoding(encoder, seq_len, vocabulary), Path(config.results_dir).expanduser() / CACHE, tell)
+def open_splits(config: Config, model: PreTrainedConfig, encoder: Encoder, tell: Tell) -> Splits:
+    """Without `train.seq_len`, only the model's own limit cuts a row."""
+    vocabulary = model.get_text_config().vocab_size
+    encoding = Encoding(encoder, config.train.seq_len or _own_limit(model), vocabulary, usual_length(config, model))
+    return Splits(encoding, Path(config.results_dir).expanduser() / CACHE, tell)
 
 
-def longest_row(config: Config, model: PreTrainedConfig) -> int:
-    limit = getattr(model.get_text_config(), "max_position_embeddings", DEFAULT_SEQ_LEN)
-    return config.train.seq_len or min(DEFAULT_SEQ_LEN, limit)
+def usual_length(config: Config, model: PreTrainedConfig) -> int:
+    return config.train.seq_len or min(DEFAULT_SEQ_LEN, _own_limit(model))
+
+
+def _own_limit(model: PreTrainedConfig) -> int:
+    return getattr(model.get_text_config(), "max_position_embeddings", None) or int(RANGES["seq_len"][1])
+
+
+@dataclass(frozen=True)
+class Batches:
+    """What a run steps through."""
+
+    source: Source
+    rows: Rows | None  # None for random tokens
+    eval_rows: Rows | None
+    steps: int
+    longest: int  # of the rows, evaluated ones included
+
+    def fitted(self, settings: Settings) -> Settings:
+        """Memory is planned for the rows that there are, and not for a limit that none of them reaches."""
+        if self.rows is not None:
+            batch_size = min(settings.batch_size, len(self.rows)) * self.rows.summary.sides
+            seq_len = min(settings.seq_len, -(-self.longest // ROW_ALIGNMENT) * ROW_ALIGNMENT)
+            settings = replace(settings, seq_len=seq_len, batch_size=batch_size)
+        if self.source.is_uneven or settings.pack:
+            settings = replace(settings, batch_tokens=self.source.most_tokens(self.steps))
+        return settings
+
+
+def read_batches(config: Config, model: PreTrainedConfig, encoder: Encoder, tell: Tell) -> Batches:
+    data, train, splits = config.data, config.train, open_splits(config, model, encoder, tell)
+    assert train.batch_size is not None
+    # These come first, because they are fewer, and their faults should not wait for the others.
+    eval_rows = splits.evaluation() if data.eval_path or (data.holdout and data.path) else None
+    rows = None if config.has_random_tokens else splits.training()
+    source: Source
+    if rows is None:
+        vocabulary, longest = model.get_text_config().vocab_size, usual_length(config, model)
+        source = RandomTokens(vocabulary, train.batch_size, longest, train.seed, data.lengths)
+    else:
+        source, longest = Epochs(rows, train.batch_size, data.shuffle, train.seed), rows.longest
+    steps = train.steps or share_of(source.steps_per_epoch, train.epochs or 1)
+    return Batches(source, rows, eval_rows, steps, max(longest, eval_rows.longest if eval_rows else 0))
 
 
 def prepare(config: Config, tell: Tell) -> Job:
@@ -107,8 +150,8 @@ def prepare(config: Config, tell: Tell) -> Job:
     device = choose_device()
     dtype = compute_dtype(train.dtype, device.type == "cuda")
     check_gpu(device, DTYPES[dtype])
-    seq_len = longest_row(config, model)
-    config = replace(config, train=replace(train, seq_len=seq_len, dtype=dtype))
+    seq_len = usual_length(config, model)
+    asked, config = config, replace(config, train=replace(train, seq_len=seq_len, dtype=dtype))
     decoder = open_decoder(model, config.settings())
     check_settings(config.settings())
     if config.system.fp8:
@@ -116,42 +159,25 @@ def prepare(config: Config, tell: Tell) -> Job:
     if train.loss == "dpo" and routers.loss_coefficient(decoder.model):
         raise Unsupported("train.loss=dpo has no balancing loss. Set model.router_loss=0.")
 
-    rows = eval_rows = example = None
-    splits = open_splits(config, encoder, seq_len, decoder.vocabulary, tell)
-    if data.eval_path or data.holdout:  # first, because it is the smaller, and its faults should not wait for the other
-        eval_rows = splits.evaluation()
-        if config.measure.exact_match:
-            check_scoring(eval_rows, decoder, device)
-    source: Source
-    assert train.batch_size is not None
-    if not config.has_random_tokens:
-        rows = splits.training()
-        source = Epochs(rows, train.batch_size, data.shuffle, train.seed)
-        first = rows.take([0])
-        example = encoder.show(
-            first.input_ids[0].tolist(), first.labels[0].tolist(), rows.summary.findings.used_tokenizer
-        )
-    else:
-        source = RandomTokens(decoder.vocabulary, train.batch_size, seq_len, train.seed, data.lengths)
+    batches = read_batches(asked, model, encoder, tell)
+    source, rows, eval_rows, example = batches.source, batches.rows, batches.eval_rows, None
+    if eval_rows and config.measure.exact_match:
+        check_scoring(eval_rows, decoder, device)
+    if rows:
+        first, is_text = rows.take([0]), rows.summary.findings.used_tokenizer
+        example = encoder.show(first.input_ids[0].tolist(), first.labels[0].tolist(), is_text)
 
-    steps = train.steps or share_of(source.steps_per_epoch, train.epochs or 1)
     pack = source.is_uneven and packs_faster(decoder.config, device, DTYPES[dtype]) if data.pack is None else data.pack
     config = replace(
         config,
-        train=replace(config.train, steps=steps),
+        train=replace(config.train, steps=batches.steps, seq_len=max(seq_len, batches.longest)),
         model=replace(config.model, layers=len(decoder.layers)),
         data=replace(data, pack=pack),
+        optim=replace(config.optim, lr=config.settings().rate(decoder.structure.hidden_size)),
     )
-    settings = config.settings()
-    if rows is not None:
-        # Memory is planned for the rows that there are, and not for a limit that none of them reaches.
-        longest = max(rows.longest, eval_rows.longest if eval_rows else 0)
-        batch_size = min(settings.batch_size, len(rows)) * rows.summary.sides
-        settings = replace(
-            settings, seq_len=min(seq_len, -(-longest // ROW_ALIGNMENT) * ROW_ALIGNMENT), batch_size=batch_size
-        )
-    if source.is_uneven or pack:
-        settings = replace(settings, batch_tokens=source.most_tokens(steps))
+    settings = batches.fitted(config.settings())
+    if batches.longest > seq_len:  # such rows may need another attention
+        decoder = open_decoder(model, settings)
     origin, tokenizer = _origin(config, dtype, rows), None
     if config.export_dir and origin.has_tokenizer:
         with suppress(InputError):  # a model that trains on ready ids need not have one

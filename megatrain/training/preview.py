@@ -8,7 +8,7 @@ from megatrain.config import DEFAULT_ROWS_FILE, Config
 from megatrain.data.locations import identity
 from megatrain.errors import InputError
 from megatrain.saving.folders import writable
-from megatrain.training.job import longest_row, open_model, open_splits
+from megatrain.training.job import open_model, open_splits
 
 _SHOWN = 3
 
@@ -17,11 +17,13 @@ def write_rows(config: Config) -> None:
     if config.has_random_tokens:
         raise InputError(f"model={config.model.name} trains on random tokens. Give data.path to see its rows.")
     model, encoder = open_model(config)
-    splits = open_splits(config, encoder, longest_row(config, model), model.get_text_config().vocab_size, _tell)
+    splits = open_splits(config, model, encoder, print_told)
     path = Path(config.rows_path or Path(config.results_dir) / DEFAULT_ROWS_FILE).expanduser()
     if identity(path) in map(identity, splits.parts):
         raise InputError(f"The rows would overwrite {path}, which is the data. Choose another rows_path.")
     writable(path.parent, f"rows_path={path}")
+    if config.data.eval_path or config.data.holdout:
+        splits.evaluation()
     rows = splits.training()
     try:
         with path.open("w") as file:
@@ -39,6 +41,6 @@ def write_rows(config: Config) -> None:
     print(f"Wrote {len(rows) * rows.summary.sides:,} rows: {path}")
 
 
-def _tell(**lines: str) -> None:
+def print_told(**lines: str) -> None:
     for kind, line in lines.items():
         print(f"warning: {line}" if kind == "warning" else line, file=sys.stderr if kind == "warning" else sys.stdout)

@@ -17,7 +17,7 @@ from megatrain.model.skeleton import learned_positions
 from megatrain.planning.workload import compute_dtype
 from megatrain.settings import RANGES
 from megatrain.training.answers import check_scoring, same_answer, split_question
-from megatrain.training.job import longest_row, open_model, open_splits
+from megatrain.training.job import open_model, open_splits, usual_length
 
 _ROWS_AT_ONCE = 32
 
@@ -31,7 +31,9 @@ class Scorer:
             model.get_text_config().output_router_logits = False  # transformers cannot generate with it
         self._device = device = choose_device()
         dtype = compute_dtype(config.train.dtype, device.type == "cuda")
-        config = replace(config, train=replace(config.train, dtype=dtype, seq_len=longest_row(config, model)))
+        tell = (lambda **_: None) if tuned else tell  # training has said it all
+        splits = open_splits(config, model, self._encoder, tell)
+        config = replace(config, train=replace(config.train, dtype=dtype, seq_len=usual_length(config, model)))
         weights = str(tuned) if tuned else config.model.path
         setup = Setup(model, weights, config.settings(), device, DTYPES[dtype], scratch, None)
         self._model = PlainModel(setup, setup.dtype, generates=True)
@@ -40,8 +42,7 @@ class Scorer:
         self.parameters = decoder.parameters
         # Rows are not cut to train.seq_len, which would take their answers off.
         self._longest = learned_positions(decoder.model) or int(RANGES["seq_len"][1])
-        tell = (lambda **_: None) if tuned else tell  # training has said it all
-        self._rows = open_splits(config, self._encoder, self._longest, decoder.vocabulary, tell).evaluation()
+        self._rows = splits.evaluation(self._longest)
         self.questions = len(self._rows)
         check_scoring(self._rows, decoder, device)
 

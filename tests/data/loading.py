@@ -52,10 +52,10 @@ def shown(encoder, row, findings=None, seq_len=100_000):
     return texts
 
 
-def open_splits(path, seq_len=100, tokenizer=None, lines=None, cache=None, **data):
+def open_splits(path, seq_len=100, tokenizer=None, lines=None, cache=None, pairs=False, **data):
     """What the user is told goes to `lines`."""
     path = [str(each) for each in path] if isinstance(path, list) else str(path)
-    encoder = Encoder(DataConfig(path=path, **data), lambda: tokenizer or load_tokenizer(None))
+    encoder = Encoder(DataConfig(path=path, **data), lambda: tokenizer or load_tokenizer(None), pairs=pairs)
     lines = [] if lines is None else lines
     return Splits(Encoding(encoder, seq_len, 50_000), cache, lambda **told: lines.extend(told.values()))
 

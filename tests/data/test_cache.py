@@ -6,7 +6,7 @@ import tracemalloc
 import pytest
 
 from megatrain import InputError
-from megatrain.data import splits, workers
+from megatrain.data import documents, splits, workers
 from megatrain.data.encoding import Encoder
 from megatrain.data.tokenizer import load_tokenizer
 from tests.command import write_rows
@@ -75,15 +75,16 @@ def test_workers_keep_the_order_show_progress_and_name_a_bad_line(tmp_path, path
         load(write_rows(tmp_path / "bad.jsonl", [*ROWS[:30], {"other": 1}, *ROWS]))
 
 
-@pytest.mark.parametrize("row", [{"text": "ab " * 10**6}, {"question": "a", "answer": "ab " * 10**6}])
 @pytest.mark.parametrize("template", [None, PLAIN])
-def test_an_enormous_row_is_cut_before_it_is_tokenized(tmp_path, row, template):
-    tokenizer = load_tokenizer(None, template)
+def test_an_enormous_reply_is_counted_without_holding_its_tokens(tmp_path, monkeypatch, template):
+    monkeypatch.setattr(documents, "PIECE_CHARACTERS", 2**12)
+    tokenizer, row = load_tokenizer(None, template), {"question": "a", "answer": "ab " * 10**5}
+    short = load(write_rows(tmp_path / "short.jsonl", [{**row, "answer": "ab " * 100}]), tokenizer=tokenizer)
     path = write_rows(tmp_path / "long.jsonl", [row])
     tracemalloc.start()
     rows = load(path, tokenizer=tokenizer)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    short = write_rows(tmp_path / "short.jsonl", [{key: value[:200] for key, value in row.items()}])
-    assert (contents(rows), rows.summary.cut) == (contents(load(short, tokenizer=tokenizer)), 1)
-    assert peak < 15 * 3 * 10**6  # some copies of the text, where its tokens would take over 100 bytes a character
+    assert (contents(rows), rows.summary.cut) == (contents(short), 1)
+    assert rows.summary.lost_tokens == short.summary.lost_tokens + 3 * (10**5 - 100)
+    assert peak < 15 * 3 * 10**5  # some copies of the text, where its tokens would take over 100 bytes a character

@@ -4,6 +4,7 @@ import csv
 import io
 import json
 import tracemalloc
+from types import SimpleNamespace
 
 import fsspec
 import pandas as pd
@@ -39,6 +40,9 @@ def as_csv(rows=ROWS, delimiter=",", newline="\n", header=("question", "answer")
 SAVED = {
     "array.json": json.dumps(ROWS, indent=2),
     "lines.json": "\n".join(map(json.dumps, ROWS)),
+    "wrapped.json": json.dumps({"version": 2, "items": ROWS}, indent=1),
+    "wrapped_in_a_line.json": json.dumps({"data": ROWS}),
+    "one_after_another.json": "\n".join(json.dumps(row, indent=2) for row in ROWS),
     "plain.csv": as_csv(),
     "EXCEL.CSV": "\ufeff" + as_csv(delimiter=";", newline="\r\n", header=("Question", " ANSWER ")),
     "tabs.tsv": as_csv(delimiter="\t"),
@@ -120,9 +124,75 @@ def test_a_hub_name_is_streamed_through_datasets(tmp_path, monkeypatch, expected
         read("folder/missing.jsonl")
 
 
-def test_plain_text_has_a_row_a_line(tmp_path):
-    (tmp_path / "rows.txt").write_bytes(b"ab\r\n\r\nc")
-    assert read(tmp_path / "rows.txt") == [{"text": "ab"}, {"text": "c"}]
+def test_a_text_file_is_one_document_unless_lines_are_asked_for(tmp_path):
+    for name in ("rows.txt", "rows.MD"):
+        (tmp_path / name).write_bytes(b"ab\r\n\r\nc")
+        assert read(tmp_path / name) == [{"text": "ab\n\nc"}]
+    assert [row for _, row in read_rows([tmp_path / "rows.txt"], lines=True)] == [{"text": "ab"}, {"text": "c"}]
+
+
+@pytest.mark.parametrize(
+    ("content", "ending"),
+    [
+        (as_csv(delimiter="\t"), ".tsv"),
+        ("Export of May\n" + as_csv(delimiter=";"), ".csv"),
+        ("city\tfact\nAyr\tWet\n", ".tsv"),
+        (SAVED["lines.json"], ".jsonl"),
+        (SAVED["array.json"], ".json"),
+    ],
+)
+def test_rows_under_the_ending_of_plain_text_are_refused_with_the_right_one(tmp_path, content, ending):
+    (tmp_path / "rows.txt").write_text(content)
+    with pytest.raises(InputError, match=f"Give it the ending {ending},"):
+        load(tmp_path / "rows.txt")
+
+
+@pytest.mark.parametrize(
+    "prose", ["She read the\ntext, and then she went out,\nat last.", '{"a": 1} is an object.', "\tOne.\n\tTwo.\n"]
+)
+def test_prose_is_not_taken_for_rows(tmp_path, prose):
+    (tmp_path / "book.txt").write_text(prose)
+    assert bytes(contents(load(tmp_path / "book.txt"))[0][0][:-1]).decode() == prose
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "utf-32"])
+@pytest.mark.parametrize("name", ["lines.json", "tabs.tsv"])
+def test_windows_encodings(tmp_path, expected, name, encoding):
+    (tmp_path / name).write_bytes(SAVED[name].encode(encoding))
+    assert contents(load(tmp_path / name)) == expected
+
+
+def test_several_wrapped_lists_are_refused(tmp_path):
+    (tmp_path / "rows.json").write_text(json.dumps({"train": ROWS, "test": ROWS}))
+    with pytest.raises(InputError, match=r"several lists of rows \(train, test\)"):
+        load(tmp_path / "rows.json")
+
+
+@pytest.mark.parametrize("typed", ["2.50", "0.00003", "1E3", "12345678901234567890.10", "7.0"])
+def test_a_number_is_trained_as_it_was_typed(tmp_path, typed):
+    (tmp_path / "rows.jsonl").write_text(f'{{"question": "?", "answer": {typed}}}')
+    assert bytes(contents(load(tmp_path / "rows.jsonl"))[0][0][2:-1]).decode() == typed
+
+
+def test_a_tab_separated_file_that_can_be_read_in_two_ways_is_refused(tmp_path):
+    (tmp_path / "rows.tsv").write_text('question\tanswer\na\tb\nMotto?\t"Onward\nc\td\nWidth?\t3"\n')
+    with pytest.raises(InputError, match=r"line 3: .* two ways"):
+        load(tmp_path / "rows.tsv")
+    (tmp_path / "rows.tsv").write_text('question\tanswer\nMotto?\t"Onward"\n')
+    assert read(tmp_path / "rows.tsv")[0]["answer"] == '"Onward"'
+
+
+def test_without_the_hub_a_data_set_is_read_from_the_cache(tmp_path, monkeypatch, expected):
+    import datasets
+
+    monkeypatch.setattr("huggingface_hub.dataset_info", lambda *_, **__: SimpleNamespace(sha="abc"))
+    monkeypatch.setattr(datasets, "load_dataset", lambda *_, **__: {"train": ROWS})
+    assert contents(load("owner/questions", tmp_path)) == expected
+    monkeypatch.setattr("huggingface_hub.dataset_info", None)
+    monkeypatch.setattr(datasets, "load_dataset", None)
+    assert contents(load("owner/questions", tmp_path, lines=(lines := []))) == expected
+    assert "revision abc" in lines[0]
+    assert len(list(tmp_path.glob("*.rows"))) == 1
 
 
 CELLS = st.text(st.sampled_from('ab ,;\t|"\n'), min_size=1).filter(str.strip)
@@ -132,7 +202,10 @@ CELLS = st.text(st.sampled_from('ab ,;\t|"\n'), min_size=1).filter(str.strip)
 def test_any_cell_survives_any_separator(tmp_path_factory, rows, delimiter):
     path = tmp_path_factory.mktemp("csv") / "rows.csv"
     path.write_text(as_csv(rows, delimiter))
-    assert read(path, [("question", "answer")]) == rows
+    try:
+        assert read(path, [("question", "answer")]) == rows
+    except InputError as error:
+        assert delimiter == "\t" and "two ways" in str(error)
 
 
 @pytest.mark.parametrize(

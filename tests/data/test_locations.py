@@ -11,10 +11,11 @@ from tests.data.loading import load, open_splits
 
 
 def lay_out(folder, names):
-    """Each file has two rows."""
+    """Each file has two rows, or is one document."""
     for name in names.split():
         (folder / name).parent.mkdir(exist_ok=True)
         text = "".join(json.dumps({"text": f"{name} {number}"}) + "\n" for number in range(2)).encode()
+        text = name.encode() if name.endswith(".txt") else text
         (folder / name).write_bytes(gzip.compress(text) if name.endswith(".gz") else text)
 
 

@@ -5,7 +5,7 @@ import pytest
 from transformers import ByT5Tokenizer
 
 from megatrain import InputError
-from megatrain.data import files
+from megatrain.data import text_files
 from megatrain.data.sources import Epochs, RandomTokens
 from megatrain.data.tokenizer import load_tokenizer
 from tests.command import write_rows
@@ -67,7 +67,7 @@ def test_a_file_as_people_save_it_reads_the_same(tmp_path):
         (b'{"input_ids": [1, 2.5]}', "list of token ids"),
         (b'{"input_ids": [1, 2], "labels": [1]}', "2 input_ids but 1 labels"),
         (b'{"input_ids": [1, 50000]}', "Token 50000 is outside"),
-        ('{"text": "a"}'.encode("utf-16"), "not UTF-8"),
+        ('{"text": "é"}'.encode("latin-1"), "not UTF-8"),
         (b'{"text": "' + b"a" * 200 + b'"}', "100 characters at most"),
         (b"\n", "no rows"),
         (b'[{"text": "a"},\n{"text": }]', "line 2: not valid JSON"),
@@ -77,7 +77,7 @@ def test_a_file_as_people_save_it_reads_the_same(tmp_path):
     ],
 )
 def test_a_bad_file_gets_a_message_that_names_the_cause(tmp_path, monkeypatch, content, message):
-    monkeypatch.setattr(files, "MOST_ROW_CHARACTERS", 100)
+    monkeypatch.setattr(text_files, "MOST_ROW_CHARACTERS", 100)
     (tmp_path / "rows.jsonl").write_bytes(content)
     with pytest.raises(InputError, match=message):
         load(tmp_path / "rows.jsonl")

@@ -122,7 +122,6 @@ def test_calls_out_of_order_are_refused():
 
 WRONG_TYPES = [
     ("lr", "1e-4"),
-    ("lr", None),
     ("batch_size", 2.5),
     ("seq_len", True),
     ("pack", "false"),

@@ -4,23 +4,11 @@ import csv
 
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 from megatrain import InputError
-from megatrain.config import DataConfig
-from megatrain.data.splits import one_side
 from megatrain.report.report import write_report
 from megatrain.training.answers import same_answer, split_question
 from tests.command import composed, read_records, run_command, run_in_process, write_rows
-
-
-@given(count=st.integers(100, 400), percent=st.integers(1, 99))
-def test_a_holdout_takes_its_exact_share_and_no_training_row(count, percent):
-    data = DataConfig(holdout=percent / 100)
-    trained, held = (list(one_side(iter(range(count)), data, held_out)) for held_out in (False, True))
-    assert sorted(trained + held) == list(range(count))
-    assert len(held) == count * percent // 100
 
 
 @pytest.mark.parametrize(
@@ -54,7 +42,7 @@ def test_what_cannot_be_scored_is_refused_before_training(tmp_path):
         ({"text": "abc"}, 0.5, "a prompt and a reply"),
         ({"text": "abc"}, 0.1, "none of the 4"),
     ):
-        path = write_rows(tmp_path / "rows.jsonl", [row] * 4)
+        path = write_rows(tmp_path / "rows.jsonl", [{"text": row["text"] + str(number)} for number in range(4)])
         record = run_in_process(f"data.path={path}", f"data.holdout={holdout}", "measure.exact_match=true")
         assert (cause in record.error, record.losses) == (True, [])
 
