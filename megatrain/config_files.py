@@ -116,13 +116,21 @@ def _replay(record: dict[Any, Any], typed: set[str]) -> list[str]:
     if values.get("train.epochs"):
         values.pop("train.steps", None)
     left_out = [key for key in values if key.startswith(_NOT_REPLAYED) and values[key] != defaults[key]]
+    left_out = [key for key in left_out if (key, values[key]) != ("checkpoint.keep", 2)]  # what a run keeps unasked
     if unnamed := [key for key in left_out if key not in typed]:
         print(f"warning: A replay starts afresh, and leaves out {listed(unnamed)}.", file=sys.stderr)
     system, label = values.get("system.name"), values.pop("experiment", None)
     unread = [key for key in values if system in SYSTEMS and key.startswith("system.") and not reads(system, key[7:])]
-    dropped = {*left_out, *unread, "results_dir", "skip_done", "measure.repeats", "measure.repeat", _SHAPE} - {
-        "system.name"
-    }
+    dropped = {
+        *left_out,
+        *unread,
+        "checkpoint.keep",
+        "results_dir",
+        "skip_done",
+        "measure.repeats",
+        "measure.repeat",
+        _SHAPE,
+    } - {"system.name"}
     overrides = [
         _override(key, value) for key, value in values.items() if key not in dropped and key.split(".")[0] not in typed
     ]

@@ -218,7 +218,11 @@ class Dialect:
         rounds = self._try([_USER, _REPLY, Turn("user", _VALUE)])
         asking = self._try([_USER], ask=True).partition(_ASKED)[2]
         user = rounds.partition(_ANSWERED)[2].partition(_VALUE)[0].strip().removeprefix(self.closing.token)
-        reply = shared_start(asking, rounds.partition(_ASKED)[2]).partition(self.tags[0].strip())[0].strip()
+        reply = (
+            shared_start(asking, rounds.partition(_ASKED)[2])
+            .partition(self.tags[0].strip() or THINK_TAGS[0])[0]
+            .strip()
+        )
         reply = reply.removeprefix(self.after_user).strip() or reply
         return user.strip(), reply
 

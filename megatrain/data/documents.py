@@ -14,21 +14,22 @@ _CONTEXT_CHARACTERS = 256
 
 @dataclass(frozen=True)
 class Text:
-    """A document, or a piece of one."""
+    """A document, or a piece of one. The text on either side lets a piece be tokenized as it would be in its place."""
 
     text: str
-    before: str = ""  # the end of the piece before, so that this one is tokenized as it would be in its place
-    continues: bool = False  # whether another piece follows
+    before: str = ""
+    after: str = ""
 
 
 def in_pieces(blocks: Iterable[str]) -> Iterator[Text]:
-    """One document, given as consecutive blocks. A piece ends where a line does, or else before a space."""
+    """One document, given as consecutive blocks. A piece ends before a space, if there is one."""
     rest = before = ""
     for block in blocks:
         rest, start = rest + block, 0
-        while len(rest) - start > PIECE_CHARACTERS:
-            end = _last_break(rest, start + PIECE_CHARACTERS // 2, start + PIECE_CHARACTERS)
-            yield Text(rest[start:end], before, continues=True)
+        while len(rest) > (latest := start + PIECE_CHARACTERS) + _CONTEXT_CHARACTERS:
+            end = rest.rfind(" ", latest - PIECE_CHARACTERS // 2, latest)
+            end = latest if end < 0 else end
+            yield Text(rest[start:end], before, rest[end : end + _CONTEXT_CHARACTERS])
             before, start = rest[end - _CONTEXT_CHARACTERS : end], end
         rest = rest[start:]
     yield Text(rest, before)
@@ -46,12 +47,3 @@ def divide(tokens: list[int], start: list[int], length: int) -> list[Encoded]:
         labels = input_ids if first == 1 else np.append(IGNORED, input_ids[1:])
         rows.append(Encoded(input_ids, labels, stands_alone=True))
     return rows
-
-
-def _last_break(text: str, earliest: int, latest: int) -> int:
-    """A place between the two at which tokenizers end a token."""
-    end = latest
-    while (end := text.rfind("\n", earliest, end)) >= 0:
-        if text[end + 1].isalnum():
-            return end + 1
-    return space if (space := text.rfind(" ", earliest, latest)) >= 0 else latest

@@ -4,6 +4,7 @@ import bisect
 import itertools
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from datetime import UTC, date, datetime
 from functools import cached_property
 from typing import Any
@@ -115,20 +116,14 @@ class Encoder:
 
     def _document(self, document: Text, length: int, findings: Findings) -> list[Encoded]:
         findings.used_tokenizer = True
-        is_whole = not (document.before or document.continues)
+        is_whole = not (document.before or document.after)
         if is_whole and not document.text.strip():
             return []
         rows: list[Encoded] = []
         for piece in in_pieces([document.text]) if is_whole else [document]:
-            text, end = (piece.text, []) if piece.continues else self._without_end(piece.text, findings)
-            whole = piece.before + text
-            row = self._tokenized(Marked(whole, [(len(piece.before), len(whole))]), len(whole))
-            is_own = row.labels != IGNORED
-            tokens = row.input_ids[is_own].tolist()
-            if piece.before:
-                opening = self._start or row.input_ids[~is_own][-1:].tolist()
-            else:
-                opening = self._opening(tokens, findings)
+            text, end = (piece.text, []) if piece.after else self._without_end(piece.text, findings)
+            earlier, tokens = self._piece_tokens(replace(piece, text=text))
+            opening = (self._start or earlier[-1:]) if piece.before else self._opening(tokens, findings)
             rows += divide([*opening, *tokens, *end], self._start, length)
         findings.revise(3, len(rows) > 1)
         return rows
@@ -172,9 +167,22 @@ class Encoder:
                 return encoded, characters
             characters *= 2
 
+    def _piece_tokens(self, piece: Text) -> tuple[list[int], list[int]]:
+        """Those before the piece, and those that start in it."""
+        text, start = piece.before + piece.text + piece.after, len(piece.before)
+        encoded, _ = self._first_tokens(text, len(text))
+        first, last = (self._reaching(encoded, text, 0, end).stop for end in (start, start + len(piece.text)))
+        return encoded["input_ids"][:first], encoded["input_ids"][first : last if piece.after else None]
+
     def _count(self, text: str) -> int:
-        pieces = (piece.text for piece in in_pieces([text]) if piece.text)
-        return sum(len(self.tokenizer(piece, add_special_tokens=False, verbose=False)["input_ids"]) for piece in pieces)
+        return sum(len(self._piece_tokens(piece)[1]) for piece in in_pieces([text]))
+
+    def _reaching(self, encoded: Any, text: str, start: int, end: int) -> slice:
+        """The tokens that reach into these characters."""
+        if not self.tokenizer.is_fast:
+            return slice(*(len(self.tokenizer.tokenize(text[:place])) for place in (start, end)))
+        first = bisect.bisect_right(encoded["offset_mapping"], start, key=lambda offsets: offsets[1])
+        return slice(first, bisect.bisect_left(encoded["offset_mapping"], end, key=lambda offsets: offsets[0]))
 
     def _tokenized(self, marked: Marked, seq_len: int) -> Encoded:
         """Tokenize the text in one piece, as inference does. A token that reaches into a span is a target."""
@@ -182,13 +190,8 @@ class Encoder:
         text = marked.text[:characters]
         input_ids = np.array(encoded["input_ids"], dtype=np.int64)
         labels = np.full_like(input_ids, IGNORED)
-        for start, end in marked.spans:
-            if self.tokenizer.is_fast:
-                first = bisect.bisect_right(encoded["offset_mapping"], start, key=lambda offsets: offsets[1])
-                last = bisect.bisect_left(encoded["offset_mapping"], end, key=lambda offsets: offsets[0])
-            else:
-                first, last = (len(self.tokenizer.tokenize(text[:place])) for place in (start, end))
-            labels[first:last] = input_ids[first:last]
+        for targets in (self._reaching(encoded, text, *span) for span in marked.spans):
+            labels[targets] = input_ids[targets]
         is_whole = len(text) == len(marked.text) and not marked.further
         further = 0 if is_whole else max(0, self._count(marked.text + marked.further) - len(input_ids))
         return Encoded(input_ids, labels, further)

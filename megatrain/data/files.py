@@ -5,7 +5,6 @@ import json
 import math
 import re
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -67,11 +66,13 @@ def _read(part: Part, layouts: Columns, lines: bool) -> Placed:
 def _check_plain(path: Path, layouts: Columns, lines: bool) -> None:
     """Rows that were saved under the wrong ending would be trained with their header and their syntax."""
     head = head_of(path)
-    start, ending = "".join(head).lstrip(), looks_like_table(head, layouts, lines)
-    if re.match(r'(\[\s*)?\{\s*"[^"\n]*"\s*:', start):
-        with suppress(ValueError, RecursionError):  # an object may be longer than the head
-            ending = ending if start[_DECODER.raw_decode(start)[1] :].lstrip()[:1] not in ("", "{") else ".jsonl"
-        ending = ending or (".json" if start.startswith("[") or len(start) > 1000 or len(head) >= 20 else None)
+    start = "".join(head).lstrip()
+    if re.match(r'\{\s*"[^"\n]*"\s*:.*\}\s*$', start.partition("\n")[0]):
+        ending: str | None = ".jsonl"
+    elif re.match(r'(\[\s*\{|\{\s*\n)\s*"[^"\n]*"\s*:', start):
+        ending = ".json"
+    else:
+        ending = looks_like_table(head, layouts, lines)
     if ending:
         raise InputError(
             f"{path} holds {'JSON' if 'json' in ending else 'a table'}, and not plain text. Give it the ending "
@@ -82,7 +83,7 @@ def _check_plain(path: Path, layouts: Columns, lines: bool) -> None:
 def _read_document(path: Path) -> Placed:
     with opened(path) as file:
         for piece in in_pieces(iter(lambda: file.read(PIECE_CHARACTERS), "")):
-            yield str(path), {"text": piece if piece.before or piece.continues else piece.text}
+            yield str(path), {"text": piece if piece.before or piece.after else piece.text}
 
 
 def _read_json(path: Path, layouts: Columns) -> Placed:

@@ -79,9 +79,10 @@ class Engine:
         decoder.check_length(settings.seq_len)
         self.settings = settings = replace(settings, lr=settings.rate(decoder.structure.hidden_size))
         self._ranks = ranks = Ranks(settings.ranks)
-        self._fitting = Fitting(decoder, settings, device, plan, ranks)
-        if has_gpu and choices.uses_triton(self._work, self.plan):
-            check_triton()
+        with on_device(device):
+            self._fitting = Fitting(decoder, settings, device, plan, ranks)
+            if has_gpu and choices.uses_triton(self._work, self.plan):
+                check_triton()
         if slow_path := decoder.structure.kernels.slow_path(device, dtype):
             warnings.warn(slow_path, SpeedWarning, stacklevel=2)
         group_experts(decoder.model)
@@ -123,8 +124,7 @@ class Engine:
             self.update(lr)
             return result
         self._check(batch)
-        self._pipeline.optimizer.begin(self._rate(lr), grad_norm=0)
-        with self._pipeline.updating():
+        with self._pipeline.updating_in_backward(self._rate(lr)):
             result = self._backward(batch)
         self._finish_update()
         return result
@@ -217,6 +217,8 @@ class Engine:
     def load_state(self, read: Callable[[str], Tensor | parts.Pieces], *, steps: int, updates: int) -> None:
         """Take over a state that was saved under any plan. `read` gives the tensor for a key of `state_parts`."""
         self._pipeline.is_torn = False
+        self._require_open()
+        self._pipeline.optimizer.abandon()
         self.flush()
         with self._pipeline.updating():
             parts.load_parts(self._states, read)
@@ -231,11 +233,14 @@ class Engine:
         origin = replace(
             self._origin, tokenizer=os.fspath(tokenizer) if tokenizer else None, stop_tokens=[*map(int, stop_tokens)]
         )
-        weights = self.named_weights(self._decoder.dtype, self.device)
+        weights = self.named_weights(None, self.device)
         self._ranks.on_first(lambda: export_model(os.fspath(folder), self._decoder, origin, weights), weights)
 
-    def save(self, folder: Folder, keep: int = 2) -> Path:
-        """Add a checkpoint to the folder and return its path. Only the last `keep` stay."""
+    def save(self, folder: Folder, keep: int | None = None) -> Path:
+        """Add a checkpoint to the folder and return its path. Only the last `keep` stay.
+
+        By default that is 2, beside any that an earlier call chose to keep.
+        """
         require_range("keep", keep, 1)
         if self._pending:
             raise MegaTrainError("A checkpoint cannot hold a waiting gradient. Call update first.")
@@ -251,7 +256,7 @@ class Engine:
 
     def resume(self, folder: Folder) -> int:
         """Go on from the folder's latest checkpoint. Returns the steps that it had taken, or 0 if there is none."""
-        with self._checkpoints(folder, 1) as checkpoints:
+        with self._checkpoints(folder, None) as checkpoints:
             if checkpoints.latest:
                 checkpoints.latest.verify(self._ranks)
                 checkpoints.restore(self)
@@ -297,7 +302,7 @@ class Engine:
         return identify(self._decoder, self._source, self.settings)
 
     @contextmanager
-    def _checkpoints(self, folder: Folder, keep: int) -> Iterator[Checkpoints]:
+    def _checkpoints(self, folder: Folder, keep: int | None) -> Iterator[Checkpoints]:
         with claimed(os.fspath(folder), f"the folder {folder}", self._ranks) as path:
             yield Checkpoints(path, keep, self._identity, self._origin, self._ranks)
 

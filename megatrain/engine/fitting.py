@@ -7,6 +7,7 @@ from dataclasses import replace
 import torch
 
 from megatrain.devices import free_resources
+from megatrain.disks import LocalDisk, find_local_disk
 from megatrain.engine.formats import layout_for
 from megatrain.engine.kernels import Kernels
 from megatrain.engine.measuring import Trial
@@ -30,8 +31,7 @@ class Fitting:
     ) -> None:
         self._decoder, self._settings, self._device, self._given = decoder, settings, device, given
         self._ranks = ranks
-        free = ranks.least(free_resources(device, settings.disk_dir), device)
-        self._planner = Planner(decoder.size(), free, layout_for)
+        self._planner = planner_for(decoder, settings, device, ranks)
         self.retreats = 0
         self._make_plan()
 
@@ -99,6 +99,21 @@ class Fitting:
     def _trial_rows(self) -> int:
         rows = self.plan.policy.micro_batch_size
         return rows if self.work.has_gpu else min(rows, _CPU_TOKENS // self._trial_length())
+
+
+def planner_for(decoder: Decoder, settings: Settings, device: torch.device, ranks: Ranks) -> Planner:
+    """For what every rank can count on, so that all of them make the same plan."""
+
+    def common_disk() -> LocalDisk | None:
+        own = find_local_disk()
+        free_bytes = min(ranks.gather(own.free_bytes if own else 0))
+        if own is None or not free_bytes:
+            return None
+        # Ranks that share a disk measure it together, so each sees its share of the rate.
+        return LocalDisk(own.folder, free_bytes, lambda: min(ranks.gather(own.measure() * len(ranks.neighbours))))
+
+    free = ranks.least(free_resources(device, settings.disk_dir), device)
+    return Planner(decoder.size(), free, layout_for, common_disk)
 
 
 def is_out_of_memory(error: BaseException) -> bool:

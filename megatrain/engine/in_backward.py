@@ -59,6 +59,8 @@ class AppliedGradients(Gradients):
             self._earlier[unit] = total.to(self._dtype, copy=True)
             return
         if not math.isfinite(self.norm()):
+            if not self.has_updated:  # the norm stays so for the rest of the step, which is therefore skipped
+                return
             raise MegaTrainError(
                 f"The gradient of the {unit.name} is not finite, and with update_in_backward the step cannot be "
                 "skipped: later layers have taken it. Resume from a checkpoint, with a lower learning rate."

@@ -15,7 +15,6 @@ from megatrain.engine.transfer.gradients import Gradients
 from megatrain.engine.transfer.prefetch import Prefetcher
 from megatrain.engine.transfer.streams import Streams
 from megatrain.engine.update.optimizer import Optimizer
-from megatrain.machine import usable_cores
 from megatrain.model.decoder import Decoder
 from megatrain.model.weights import Weights
 from megatrain.planning.plan import Plan
@@ -29,12 +28,13 @@ class Pipeline:
     ) -> None:
         settings, rule = work.settings, rule_for(work.settings)
         self.is_torn = False  # an update reached only some of the units
-        self.disk = disk = Disk(settings.disk_dir) if settings.disk_dir and plan.disk_bytes else None
+        folder = settings.disk_dir or plan.disk_dir
+        self.disk = disk = Disk(folder) if folder and plan.disk_bytes else None
         self.states = states = build_states(decoder, source, work, plan.policy, device, disk, rule.statistics, ranks)
         self.streams = streams = Streams(device, has_disk=disk is not None)
-        self.threads = threads = update_threads(usable_cores() // len(ranks.neighbours), device, plan.shares_update)
+        self.threads = threads = update_threads(ranks.own_cores(), device, plan.shares_update)
         self.optimizer = optimizer = Optimizer(
-            states, rule, settings, threads, streams.timeline, device if plan.shares_update else None
+            states, rule, settings, threads, streams.timeline, device if plan.shares_update else None, device
         )
         streams.drain()  # or another stream could use a buffer before this one has finished with its memory
         cached = [*decoder.layers[-count:], decoder.head] if (count := plan.policy.cached_layers) else []
@@ -63,6 +63,20 @@ class Pipeline:
         except BaseException:
             self.is_torn = True
             raise
+
+    @contextmanager
+    def updating_in_backward(self, lr: float) -> Iterator[None]:
+        """Around a step that stores no gradient. Until its first unit is updated, an error leaves the state whole."""
+        self.gradients.has_updated = False
+        self.optimizer.begin(lr, grad_norm=0)
+        try:
+            yield
+        except BaseException:
+            self.is_torn = self.gradients.has_updated
+            raise
+        finally:
+            if not self.gradients.has_updated:
+                self.optimizer.steps -= 1
 
     @contextmanager
     def streaming(self) -> Iterator[None]:

@@ -81,6 +81,11 @@ def last_resorts(policy: Policy) -> tuple[bool, bool]:
     return bool(policy.optimizer_on_disk), bool(policy.slice_tokens)
 
 
+def may_find_disk(settings: Settings) -> bool:
+    """Whether state that fits nowhere else may go to a local disk that the settings do not name."""
+    return settings.placement == "auto" and not settings.disk_dir and settings.disk_gb != 0
+
+
 def may_accumulate(settings: Settings) -> bool:
     """Whether the search may divide a step into gradient accumulation steps."""
     return not (settings.accumulation_size or settings.update_in_backward)
@@ -133,7 +138,7 @@ def notices(work: Workload, plan: Plan, is_replayed: bool = False) -> Iterator[s
         ("checkpoint_interval", not checkpointed, "no layer is checkpointed"),
         ("disk_dir", not plan.disk_bytes, "everything fits in memory"),
         *((name, settings.optimizer != "adamw", "it is AdamW's") for name in ("beta1", "beta2", "eps")),
-        ("disk_gb", not settings.disk_dir, "it needs disk_dir"),
+        ("disk_gb", settings.disk_gb and settings.placement == "host" and not settings.disk_dir, "it needs disk_dir"),
         ("share_update", settings.share_update and not streams, all_resident),
         *((name, streams and work.layout.whole_tensors, on_device) for name in ("share_update", "overlap_update")),
         ("gradient_slots", streams and work.layout.whole_tensors and settings.update_in_backward, on_device),

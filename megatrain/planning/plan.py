@@ -38,6 +38,7 @@ class Plan:
     offloaded_bytes: int = 0  # of the host's, for offloaded inputs
     shares_update: bool = False
     disk_bytes: int = 0
+    disk_dir: str | None = None  # the folder that the plan found, if the settings name none
 
     @classmethod
     def from_record(cls, recorded: Mapping[str, Any]) -> "Plan":

@@ -1,9 +1,11 @@
 """Plans for one model on one machine, under any settings."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
+from megatrain.disks import LocalDisk
 from megatrain.errors import Alternative, DoesNotFit
 from megatrain.machine import Resources
 from megatrain.model.size import ModelSize
@@ -11,10 +13,11 @@ from megatrain.planning import choices, ladder
 from megatrain.planning.layout import Layout
 from megatrain.planning.plan import Plan
 from megatrain.planning.search import Search, halvings, largest
-from megatrain.planning.timing import Rates, deferred_parameters, step_time
+from megatrain.planning.timing import CPU_RATES, Rates, deferred_parameters, step_time
 from megatrain.planning.workload import Workload, compute_dtype
 from megatrain.settings import Settings
 
+_MOST_ON_DISK = 0.25  # of the state, on a disk that the user did not name
 _PLANNED = (
     *("host_gb", "gpu_gb", "accumulation_size", "checkpoint_interval"),
     *("uncheckpointed_layers", "offloaded_layers", "slice_tokens"),
@@ -23,11 +26,15 @@ _PLANNED = (
 
 @dataclass(frozen=True)
 class Planner:
-    """`layout_for` says what a parameter stores, given the settings and the type of the arithmetic."""
+    """`layout_for` says what a parameter stores, given the settings and the type of the arithmetic.
+
+    `find_disk` is asked only when the state does not fit in memory, and the settings name no folder for it.
+    """
 
     size: ModelSize
     resources: Resources
     layout_for: Callable[[Settings, str], Layout]
+    find_disk: Callable[[], LocalDisk | None] = lambda: None
 
     def workload(self, settings: Settings) -> Workload:
         choices.check_settings(settings)
@@ -38,16 +45,27 @@ class Planner:
     def search(self, settings: Settings) -> Search:
         return Search(self.workload(settings), self.resources)
 
+    def best(self, settings: Settings) -> Plan | None:
+        """The fastest plan that fits, among those that the settings allow."""
+        return self.search(settings).best() or self._spilling(settings)[0]
+
     def plan(self, settings: Settings) -> Plan:
-        """The fastest plan that fits, among those that the settings allow. Raises DoesNotFit if there is none."""
+        """As `best`, but raises DoesNotFit if there is none."""
         search = self.search(settings)
-        if (plan := search.best()) is None:
-            raise DoesNotFit(search.shortfall(search.closest()), *self._remedies(settings))
+        if plan := search.best():
+            return plan
+        plan, obstacle = self._spilling(settings)
+        if plan is None:
+            raise DoesNotFit(search.shortfall(search.closest()) + obstacle, *self._remedies(settings))
         return plan
 
     def replay(self, plan: Plan, settings: Settings) -> Plan:
         """The same choices, with the memory that they need here."""
-        search = self.search(replace(settings, compile=plan.compiled, share_update=plan.shares_update))
+        settings = replace(settings, compile=plan.compiled, share_update=plan.shares_update)
+        if plan.policy.optimizer_on_disk and choices.may_find_disk(settings) and (disk := self.find_disk()):
+            planner, settings = self._with_disk(disk, settings)
+            return replace(planner.replay(plan, settings), disk_dir=disk.folder)
+        search = self.search(settings)
         choices.check_policy(search.work, plan.policy)
         if not search.fits(plan.policy):
             raise DoesNotFit(
@@ -72,6 +90,28 @@ class Planner:
                 rate = work.ranks * work.batch_size * work.seq_len / seconds if work.has_gpu else None
                 found.append(Alternative(saving.changes, changed.is_exact, saving.gives_up, rate, plan.disk_bytes))
         return sorted(found, key=lambda alternative: not alternative.exact)
+
+    def _with_disk(self, disk: LocalDisk, settings: Settings) -> tuple["Planner", Settings]:
+        resources = replace(self.resources, disk_bytes=disk.free_bytes)
+        return replace(self, resources=resources), replace(settings, disk_dir=disk.folder)
+
+    def _spilling(self, settings: Settings) -> tuple[Plan | None, str]:
+        """A plan with a small part of the state on a local disk, or else a sentence on why a disk would not do."""
+        if not choices.may_find_disk(settings) or not (disk := self.find_disk()):
+            return None, ""
+        work = self.workload(settings)
+        small_bytes = int(_MOST_ON_DISK * work.layout.host_bytes * work.size.trained.streamed(0)[0])
+        small_bytes = small_bytes * self.resources.ranks // work.ranks
+        planner, settings = self._with_disk(disk._replace(free_bytes=min(disk.free_bytes, small_bytes)), settings)
+        if not (plan := planner.search(settings).best()):
+            return None, ""
+        rates = Rates() if work.has_gpu else CPU_RATES
+        slow, unhindered = (
+            step_time(work, plan.policy, replace(rates, disk_bytes=rate)).step for rate in (disk.measure(), math.inf)
+        )
+        if slow > 2 * unhindered:
+            return None, f" The local disk would make a step {slow / unhindered:,.1f} times as long."
+        return replace(plan, disk_dir=disk.folder), ""
 
     def _remedies(self, settings: Settings) -> tuple[list[dict[str, Any]], list[Alternative]]:
         """Changes that would fit: freeing what was set by hand, the longest rows, a smaller batch or fewer layers."""

@@ -33,6 +33,7 @@ class Search:
         gpu_bytes = resources.gpu_bytes
         self.work = work
         self._settings = settings = work.settings
+        self._is_one_memory = resources.is_unified or not work.has_gpu
         self._most_tokens = 32768 if work.has_gpu else 4096  # more at once is no faster
         self._most_targets = 8192 if work.has_gpu else 512
         self._host_budget = _budget(resources.host_bytes, settings.host_gb) / resources.ranks
@@ -62,6 +63,7 @@ class Search:
         if (least := min(needs.values(), default=math.inf)) >= plan.device_bytes:
             return None
         smaller = copy.copy(self)
+        smaller._disk_budget = math.inf  # what is on disk has its space already
         smaller._device_budget = budget = least + _RETREAT * (plan.device_bytes - least)
         fitting = [smaller._saving_more(option) for option, need in needs.items() if need <= budget]
         policy = min(fitting, key=self._rank)
@@ -97,7 +99,8 @@ class Search:
 
     def needs(self, policy: Policy) -> Needs:
         on_device, on_host = device_bytes(self.work, policy), host_bytes(self.work, policy)
-        return on_device, on_host + (int(_WORKER_BYTES) if self.work.has_gpu else on_device)
+        on_host += int(_WORKER_BYTES) if self.work.has_gpu else 0
+        return on_device, on_host + (on_device if self._is_one_memory else 0)
 
     def fits(self, policy: Policy) -> bool:
         on_device, on_host = self.needs(policy)
@@ -116,7 +119,7 @@ class Search:
         on_device, on_host = needs
         needed, present = f"{_gb(on_host)} of host memory", _gb(self._host_budget)
         if self._device_budget < math.inf:
-            needed += f" and {_gb(on_device)} of GPU memory"
+            needed += f"{', with' if self._is_one_memory else ' and'} {_gb(on_device)} of GPU memory"
             present += f" and {_gb(self._device_budget)}"
         else:
             present += ", and there is no GPU"

@@ -26,7 +26,10 @@ def _state(work: Workload, plan: Plan) -> str:
     if frozen := total - work.size.trained.streamed(0)[0]:
         words += f" {frozen / total:.0%} of the parameters are frozen, and have only weights."
     if plan.disk_bytes:
-        words += f" Of that, {plan.disk_bytes / 1e9:,.3g} GB are on disk."
+        size, folder = f"{plan.disk_bytes / 1e9:,.3g} GB", work.settings.disk_dir or plan.disk_dir
+        words += f" Of that, {size} are on disk in {folder}, and each step writes those {size} again."
+        if plan.disk_dir:
+            words += " They fit nowhere else. system.disk_dir names another folder, and memory.disk_gb=0 forbids it."
     return (
         words + " Each layer is updated during backward, and no gradient is stored." * work.settings.update_in_backward
     )

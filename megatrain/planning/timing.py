@@ -28,6 +28,9 @@ class Rates:
     int8_speed_up: float = 1.4  # of `updates`, with int8 moments
 
 
+CPU_RATES = Rates(flops=1e11, link_bytes=1e10, updates=3e8, memory_bytes=2e10)  # of a few cores without a GPU
+
+
 @dataclass(frozen=True)
 class StepTime:
     """Seconds of a steady step, and of the kinds of work that overlap in it."""
@@ -165,7 +168,7 @@ def _depth_first_wait(work: Workload, policy: Policy, rates: Rates, layer_second
 def relative_seconds(work: Workload, policy: Policy) -> float:
     """Ranks policies. It assumes a slow host and slow links, since that errs at the lower cost."""
     updates = 4.3e9 if work.shares_update else 2.3e9
-    rates = Rates(link_bytes=3e10, updates=updates, peer_bytes=2e10) if work.has_gpu else Rates(1e11, 1e10, 3e8, 2e10)
+    rates = Rates(link_bytes=3e10, updates=updates, peer_bytes=2e10) if work.has_gpu else CPU_RATES
     times = step_time(work, policy, replace(rates, int8_speed_up=1))  # which a CPU without AVX-512 may not give
     unhidden = 0.1 * (times.update + offloaded_bytes(work, policy) / rates.link_bytes)  # neither hides entirely
     # Depth-first order brings smaller micro-batches and more visits, so a gain within our error does not choose it.

@@ -107,7 +107,8 @@ def _budgets(config: Config) -> tuple[Resources, str]:
         f"and {disk_gb:,.1f} GB of disk ({disk_source})"
     )
     budgets = (host_gb * 1e9, gpu_gb * 1e9 + KERNEL_BYTES, disk_gb * 1e9, config.parallel.ranks or 1)
-    return Resources(*map(int, budgets)), words
+    is_unified = gpu_source == "free here" and bool(torch.cuda.get_device_properties().is_integrated)
+    return replace(Resources(*map(int, budgets)), is_unified=is_unified), words
 
 
 def _rates(stated: RatesConfig, machines: int) -> Rates:

@@ -179,7 +179,7 @@ def prepare(config: Config, tell: Tell) -> Job:
     if batches.longest > seq_len:  # such rows may need another attention
         decoder = open_decoder(model, settings)
     origin, tokenizer = _origin(config, dtype, rows), None
-    if config.export_dir and origin.has_tokenizer:
+    if config.exports and origin.has_tokenizer:
         with suppress(InputError):  # a model that trains on ready ids need not have one
             tokenizer = encoder.tokenizer
     return Job(config, settings, model, decoder, device, encoder, source, rows, eval_rows, example, tokenizer, origin)

@@ -9,6 +9,7 @@ from megatrain.baselines.plain import Setup
 from megatrain.config import as_overrides
 from megatrain.devices import free_resources
 from megatrain.engine.engine import Engine
+from megatrain.engine.fitting import planner_for
 from megatrain.engine.formats import layout_for
 from megatrain.errors import DoesNotFit
 from megatrain.planning.choices import conflict
@@ -47,8 +48,7 @@ def check_fits(job: Job, ranks: Ranks = ALONE) -> None:
     """Refuse a model that cannot fit from its shapes alone, before any of its weights is downloaded."""
     if job.config.system.name == "megatrain" and job.config.model.path:
         with _naming_keys(job):
-            free = ranks.least(free_resources(job.device, job.settings.disk_dir), job.device)
-            planner = Planner(job.decoder.size(), free, layout_for)
+            planner = planner_for(job.decoder, job.settings, job.device, ranks)
             if not planner.fits(job.settings):
                 planner.plan(job.settings)
 
@@ -69,7 +69,7 @@ def _naming_keys(job: Job) -> Iterator[None]:
 
 
 def _fits_folded(job: Job) -> bool:
-    if job.settings.fold or job.config.export_dir or job.config.checkpoint.dir:
+    if job.settings.fold or job.config.exports or job.config.checkpoint.dir:
         return False
     folded = replace(job.settings, placement="host", fold=2)
     return not conflict(folded) and Planner(job.decoder.size(), free_resources(job.device), layout_for).fits(folded)

@@ -8,7 +8,7 @@ from megatrain import InputError
 from megatrain.config import DataConfig
 from megatrain.data.encoding import Encoder
 from megatrain.data.findings import Findings
-from megatrain.data.tokenizer import load_tokenizer
+from megatrain.data.tokenizer import load_tokenizer, with_date
 from tests.data.loading import encoder_for, real_templates, shown, tokenizer_for
 
 ASK = "{% if add_generation_prompt %}assistant {% endif %}"
@@ -177,6 +177,13 @@ def test_what_changes_nothing_is_named():
         "the template variable 'tone'",
         "turns after a conversation's last reply",
     ]
+
+
+@pytest.mark.parametrize("form", ["%d %b %Y", "%-d %B, 100%% on %A", "%Y-%m-%d %H:%M", "no date"])
+def test_a_date_is_written_as_python_would(form):
+    template = with_date("\n{{ strftime_now is defined and strftime_now(messages[0].content) }}", date(2031, 3, 4))
+    written = load_tokenizer(None, template).apply_chat_template([user(form)], tokenize=False)
+    assert written == "\n" + date(2031, 3, 4).strftime(form)
 
 
 def test_the_template_is_told_the_runs_date():

@@ -61,9 +61,9 @@ def test_by_default_only_the_models_own_limit_cuts_a_conversation(tmp_path, mode
     keys = (f"model.path={model}", f"data.path={write_rows(tmp_path / 'rows.jsonl', rows)}")
     command_in_process(tmp_path, "task=rows", *keys)
     written = [json.loads(line)["input_ids"] for line in (tmp_path / "results/rows.jsonl").read_text().splitlines()]
-    assert [len(row) for row in written] == [2519, 3000, 2048, 454]
+    assert [len(row) for row in written] == [2518, 3000, 2048, 454]
     record = run_in_process(*keys)
-    assert (record.step_tokens, record.rows["lost_tokens"]) == ([sum(map(len, written))], 519)
+    assert (record.step_tokens, record.rows["lost_tokens"]) == ([sum(map(len, written))], 518)
 
 
 def test_a_plan_reads_the_rows(tmp_path, model):

@@ -103,11 +103,19 @@ def test_in_backward_keeps_no_gradient_with_the_state():
 
 
 @pytest.mark.parametrize("rule", RULES)
-def test_in_backward_a_gradient_that_is_not_finite_stops_the_run_before_it_is_applied(rule):
+def test_in_backward_a_gradient_that_is_not_finite_is_never_applied(rule):
     with cpu_engine(small_config(), placement="host", clip=0, update_in_backward=True, **RULES[rule]) as engine:
         *others, head = engine._states.values()
         head.weights[0] = torch.inf
         before = [state.master() for state in others]
+        assert (engine.step(uneven_batch(0)).skipped, engine.updates) == (True, 0)
+        head.weights[0] = 0
+
+        def spoil(place):
+            if place.startswith("backward"):
+                engine._pipeline.gradients._square_sum.fill_(torch.inf)
+
+        engine.watch = spoil
         with pytest.raises(MegaTrainError, match="is not finite"):
             engine.step(uneven_batch(0))
         assert all(map(torch.equal, before, (state.master() for state in others)))

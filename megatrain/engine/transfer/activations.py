@@ -19,10 +19,8 @@ class OffloadedInputs:
 
     def __init__(self, elements: int, dtype: torch.dtype, streams: Streams) -> None:
         self._streams = streams
-        self._memory = torch.empty(0, dtype=dtype)
-        if elements:
-            self._memory = allocate_host(elements * dtype.itemsize, streams.device.type == "cuda").view(dtype)
-        self._used = 0
+        self._blocks = [self._allocate(elements, dtype)] if elements else []  # a step above the plan's adds more
+        self._block = self._used = 0
         self._stored: dict[int, deque[_Moving]] = defaultdict(deque)
         self._leaving: _Moving | None = None
         self._arriving: _Moving | None = None
@@ -34,9 +32,7 @@ class OffloadedInputs:
 
     def put(self, layer: int, hidden: Tensor) -> None:
         self._let_go()
-        start = self._used if self._stored else 0
-        self._used = start + hidden.numel()
-        place = self._memory[start : self._used].view(hidden.shape)
+        place = self._place_for(hidden)
         stored = self._streams.download(place, hidden, self._streams.computed(), name=f"input of layer {layer}")
         self._stored[layer].append((place, stored))
         self._leaving = (hidden, stored)
@@ -47,6 +43,20 @@ class OffloadedInputs:
         self._arriving = self._fetch() if self._stored else None
         self._streams.compute_after(arrived)  # or the layer would read memory that is still being filled
         return hidden
+
+    def _place_for(self, hidden: Tensor) -> Tensor:
+        if not self._stored:
+            self._block = self._used = 0
+        size = hidden.numel()
+        while self._block < len(self._blocks) and self._used + size > len(self._blocks[self._block]):
+            self._block, self._used = self._block + 1, 0
+        if self._block == len(self._blocks):
+            self._blocks.append(self._allocate(size, hidden.dtype))
+        self._used += size
+        return self._blocks[self._block][self._used - size : self._used].view(hidden.shape)
+
+    def _allocate(self, elements: int, dtype: torch.dtype) -> Tensor:
+        return allocate_host(elements * dtype.itemsize, self._streams.device.type == "cuda").view(dtype)
 
     def _let_go(self) -> None:
         if self._leaving:

@@ -11,6 +11,7 @@ from torch import Tensor
 from megatrain.engine.state.disk import DiskArray
 from megatrain.engine.state.host_memory import allocate_host
 from megatrain.engine.state.unit_state import chunks
+from megatrain.engine.threads import bind_thread
 from megatrain.planning.workload import DISK_BUFFER_BYTES, DISK_THREADS
 
 
@@ -30,7 +31,7 @@ class Pending:
 class DiskCopies:
     def __init__(self, device: torch.device) -> None:
         is_cuda = device.type == "cuda"
-        self._pool = futures.ThreadPoolExecutor(DISK_THREADS, "disk")
+        self._pool = futures.ThreadPoolExecutor(DISK_THREADS, "disk", bind_thread, (device,))
         self._jobs: list[futures.Future[None]] = []
         self._free: SimpleQueue[tuple[Tensor, torch.cuda.Stream | None]] = SimpleQueue()
         for _ in range(DISK_THREADS):

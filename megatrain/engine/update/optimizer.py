@@ -6,8 +6,9 @@ Of a table that is only looked up, a forward pass needs just its batch's rows. T
 import math
 import threading
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from functools import partial
+from itertools import chain
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -83,7 +84,10 @@ class _TableUpdate:
 
 
 class Optimizer:
-    """Applies a rule, after clipping by the global norm. The device `sharing` takes a share of the CPU's work."""
+    """Applies a rule, after clipping by the global norm. The device `sharing` takes a share of the CPU's work.
+
+    `device` is the one from which gradients arrive.
+    """
 
     def __init__(
         self,
@@ -93,6 +97,7 @@ class Optimizer:
         threads: int,
         timeline: Timeline | None = None,
         sharing: torch.device | None = None,
+        device: torch.device | None = None,
     ) -> None:
         self.steps = 0
         self._states = states
@@ -107,9 +112,8 @@ class Optimizer:
         self._disk_staging = (
             DiskStaging(DISK_THREADS, on_disk, layout, rule) if on_disk and not rule.whole_tensors else None
         )
-        self._workers = Workers(
-            threads, STAGING_BUFFERS if sharing else 0, DISK_THREADS if self._disk_staging else 0, numa.cores_by_node()
-        )
+        gpu_threads, disk_threads = STAGING_BUFFERS if sharing else 0, DISK_THREADS if self._disk_staging else 0
+        self._workers = Workers(threads, gpu_threads, disk_threads, numa.cores_by_node(), device or sharing)
         self._steps: dict[Unit, Step] = {}
 
     def start(self, lr: float, grad_norm: float) -> None:
@@ -175,7 +179,7 @@ class Optimizer:
     def wait(self, unit: Unit, whole: bool = True) -> float:
         """Block until the unit is updated, or only until it `is_done`. Returns the time at which that came true.
 
-        A worker's error is raised here, and again at every later call.
+        A worker's error is raised here, and again at every later call until `abandon`.
         """
         ends = [self._finish(unit.name, task) for task in self._tasks[unit]]
         self._tasks[unit] = []
@@ -191,6 +195,14 @@ class Optimizer:
     def flush(self) -> None:
         for unit in self._states:
             self.wait(unit)
+
+    def abandon(self) -> None:
+        """Let the running updates end, and forget their errors. The caller must then replace the whole state."""
+        for task in chain(*self._tasks.values(), (rest for _, rest in self._tables.values())):
+            with suppress(Exception):
+                self._workers.wait(task)
+        self._tasks = {unit: [] for unit in self._states}
+        self._tables.clear()
 
     def close(self) -> None:
         self._workers.close()

@@ -20,6 +20,8 @@ from dataclasses import dataclass, field
 
 import torch
 
+from megatrain.engine.threads import bind_thread
+
 Work = Callable[[int], None]  # is given the number of a part
 
 _CPU, _GPU, _DISK = range(3)  # the kinds of thread
@@ -55,7 +57,12 @@ class Task:
 
 class Workers:
     def __init__(
-        self, threads: int, gpu_threads: int = 0, disk_threads: int = 0, nodes: Sequence[set[int]] = ()
+        self,
+        threads: int,
+        gpu_threads: int = 0,
+        disk_threads: int = 0,
+        nodes: Sequence[set[int]] = (),
+        device: torch.device | None = None,
     ) -> None:
         self._nodes = nodes
         self._lock = threading.Lock()
@@ -68,8 +75,7 @@ class Workers:
         self._awaited = threading.Event()
         self._pause_ends = 0.0
         self._is_queueing = False
-        # Moments of rarely used rows decay into denormal numbers, which slow the kernel tenfold.
-        self._pool = ThreadPoolExecutor(len(self._resting), "update", torch.set_flush_denormal, (True,))
+        self._pool = ThreadPoolExecutor(len(self._resting), "update", _prepare_thread, (device,))
 
     def submit(self, *tasks: Task) -> None:
         """Each must have at least one part."""
@@ -148,3 +154,8 @@ class Workers:
                         return task, work, part
             self._resting.append((kind, node))
             return None
+
+
+def _prepare_thread(device: torch.device | None) -> None:
+    torch.set_flush_denormal(True)  # moments of rarely used rows decay into denormals, which slow the kernel tenfold
+    bind_thread(device)

@@ -26,7 +26,7 @@ def hold_updates_until_a_batch_comes(patch):
         optimizer.Optimizer.start,
     )
     patch.setattr(optimizer, "CHUNK", 500)
-    patch.setattr(pipeline, "usable_cores", lambda: 2)
+    patch.setattr(pipeline.Ranks, "own_cores", lambda _: 2)
     patch.setattr(adamw_cpu, "update", lambda *given: gate.wait(60) and update(*given))
     patch.setattr(optimizer.Optimizer, "start", lambda *given: gate.clear() or start(*given))
     patch.setattr(optimizer.Optimizer, "prioritize", lambda *given: prioritize(*given) or gate.set())
