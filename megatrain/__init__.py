@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING, Any
 
 from megatrain.batch import Batch
-from megatrain.errors import DoesNotFit, InputError, MegaTrainError, SettingWarning, SpeedWarning, Unsupported
+from megatrain.errors import DoesNotFit, InputError, MegaTrainError, Notice, SettingWarning, SpeedWarning, Unsupported
 from megatrain.planning.plan import Plan
 from megatrain.settings import Settings
 from megatrain.system import StepResult
@@ -18,6 +18,7 @@ __all__ = [
     "Engine",
     "InputError",
     "MegaTrainError",
+    "Notice",
     "Plan",
     "RowEncoder",
     "SettingWarning",

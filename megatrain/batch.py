@@ -75,11 +75,12 @@ def split_for(
     has_gpu: bool,
     most_tokens: int = 0,
     own: Sequence[int] | None = None,
+    one_width: bool = False,
 ) -> list[MicroBatch]:
     """How every system splits a step, given the rows of `seq_len` tokens that it can compute at once.
 
     `most_tokens` sets a lower limit instead, and a row that is longer than that stands alone.
-    With `own`, only those rows of the batch are taken.
+    With `own`, only those rows of the batch are taken. With `one_width`, all are padded to the batch's longest.
     """
     limits = {
         "most_rows": settings.micro_batch_size or settings.batch_size,
@@ -87,6 +88,9 @@ def split_for(
     }
     if settings.pack:
         return pack(batch, **limits, own=own)
+    if one_width:
+        width = max(batch.lengths)
+        return split(batch, **limits, seq_len=width, align=width, own=own)
     return split(batch, **limits, seq_len=settings.seq_len, align=ROW_ALIGNMENT if has_gpu else 4, own=own)
 
 

@@ -48,6 +48,8 @@ def test_the_command_lines_steps_replace_a_files_epochs(tmp_path):
         ("train:\n  stpes: 3", "Did you mean train.steps"),
         ("train.steps: 3\ntrain:\n  steps: 4", "sets train.steps twice"),
         ("train.steps: 3\ntrain.steps: 4", "duplicate key"),
+        ("optim:\n  schedule:", "optim.schedule is empty"),
+        ("data.shuffle:", "data.shuffle is empty"),
         ("- a list", "holds no settings"),
         ("", "holds no settings"),
         ("train: [", "Cannot read"),

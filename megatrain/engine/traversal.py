@@ -57,7 +57,9 @@ class Traversal:
     def accumulation_steps(self, batch: Batch) -> list[list[InFlight]]:
         settings, policy, ranks = self.settings, self.fitting.plan.policy, self.ranks
         own, has_gpu = ranks.own_rows(batch.lengths), self.device.type == "cuda"
-        parts = split_for(batch, settings, policy.micro_batch_size, has_gpu, policy.slice_tokens, own)
+        parts = split_for(
+            batch, settings, policy.micro_batch_size, has_gpu, policy.slice_tokens, own, self.decoder.depends_on_width
+        )
         micro_batches = [
             InFlight.start(number * ranks.count + ranks.index, part, self.device, settings.seq_len)
             for number, part in enumerate(parts)

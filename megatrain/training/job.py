@@ -23,7 +23,7 @@ from megatrain.errors import InputError, Unsupported, first_line
 from megatrain.model import mxfp4, routers
 from megatrain.model.attention.selection import packs_faster
 from megatrain.model.decoder import Decoder
-from megatrain.model.skeleton import build_skeleton, load_config, with_depth
+from megatrain.model.skeleton import load_config, with_depth
 from megatrain.planning.choices import check_settings
 from megatrain.planning.workload import compute_dtype
 from megatrain.saving.checkpoints import template_date
@@ -225,18 +225,8 @@ def _model_config(model: ModelConfig) -> PreTrainedConfig:
             raise InputError(f"Bad model.shape: {first_line(error)[:200]}") from error
     override_rope(config, model)
     if model.router_loss is not None:
-        _set_router_loss(config, model.router_loss)
+        routers.set_coefficient(config, model.router_loss)
     return with_depth(config, model.layers) if model.layers else config
-
-
-def _set_router_loss(config: PreTrainedConfig, coefficient: float) -> None:
-    text = config.get_text_config()
-    if not (routers.has_loss(build_skeleton(config, torch.float32)) and hasattr(text, "router_aux_loss_coef")):
-        raise InputError(
-            "model.router_loss is for mixtures of experts with a balancing loss, and transformers has none for "
-            f"{config.model_type!r}."
-        )
-    text.router_aux_loss_coef, text.output_router_logits = coefficient, bool(coefficient)
 
 
 def _widened(shape: dict[str, Any], width: float) -> dict[str, Any]:
