@@ -13,6 +13,7 @@ from tests.data.test_chat import CALLING, LOOKUP, PLAIN, TWO_ROUNDS, reply, user
 
 EXCHANGE = [user("a\n\nb"), reply("c")]
 TOOL = {"name": "fare", "parameters": {}}
+THOUGHT = "{% if m.reasoning_content %}<think>{{ m.reasoning_content }}</think>{% endif %}"
 LISTING = "{% for tool in tools %}{{ tool.function.name }}; {% endfor %}" + CALLING
 
 
@@ -176,7 +177,7 @@ def test_a_row_that_is_marked_as_bad_is_refused(mark):
     ],
 )
 def test_reasoning_and_calls_may_be_parts_of_a_turn(thought):
-    encoder = encoder_for(CALLING.replace("{{ m.content", "{{ m.reasoning_content }}{{ m.content"))
+    encoder = encoder_for(CALLING.replace("{{ m.content", THOUGHT + "{{ m.content"))
     parts = reply([thought, {"type": "tool_use", "name": "fare", "input": {"to": "Ayr"}}])
     fields = reply("", reasoning="Hm.", tool_calls=[{"name": "fare", "arguments": {"to": "Ayr"}}])
     (row,) = shown(encoder, {"messages": [user("a"), parts]})
@@ -221,9 +222,7 @@ def test_a_formatted_prompt_is_not_wrapped_again(template):
 
 
 def test_the_sides_of_a_pair_follow_one_prompt(tmp_path):
-    template = "{{ 'slow' if enable_thinking else 'fast' }}" + PLAIN.replace(
-        "{{ m.content", "{{ m.reasoning_content }}{{ m.content"
-    )
+    template = "{{ 'slow' if enable_thinking else 'fast' }}" + PLAIN.replace("{{ m.content", THOUGHT + "{{ m.content")
     for sides in (("chosen", "rejected"), ("rejected", "chosen")):
         pair = dict(zip(sides, ([reply("b", reasoning="Hm.")], [reply("c")]), strict=True))
         path = write_rows(tmp_path / "pairs.jsonl", [{"prompt": [user("a")], **pair}])

@@ -41,7 +41,7 @@ def test_a_folder_is_read_whole_and_what_is_left_out_is_named(tmp_path, read, ot
     located = locate(str(tmp_path))
     assert (names(tmp_path, located.parts), names(tmp_path, sorted(located.left_out))) == (read, others)
     lines = []
-    assert len(load(tmp_path, lines=lines)) == 2 * len(read.split())
+    assert len(load(tmp_path, lines=lines)) == (1 if ".txt" in read else 2) * len(read.split())
     assert all(name in " ".join(lines) for name in f"{read} {others}".split())
 
 

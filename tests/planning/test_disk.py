@@ -16,7 +16,7 @@ from megatrain.planning.planner import Planner
 from tests.planning.test_search import REFERENCE, decoder
 from tests.reference import cpu_engine, small_config, uneven_batch, whole_state
 
-H100 = Resources(131 * 10**9, 84 * 10**9)
+H100 = Resources(131 * 10**9, 84 * 10**9, 60 * 10**9)
 SETTINGS = replace(REFERENCE, batch_size=96, placement="auto")
 
 
@@ -79,7 +79,8 @@ def test_an_engine_says_what_it_put_on_the_disk_keeps_the_bits_and_leaves_no_fil
     same = {"micro_batch_size": 6, "accumulation_size": 6, "checkpoint_interval": 1, "uncheckpointed_layers": 0}
     with cpu_engine(small_config(), **same) as engine:
         engine.step(uneven_batch(0))
-        expected, planned = whole_state(engine), engine._fitting._planner.search(engine.settings).closest()[1]
+        expected, search = whole_state(engine), engine._fitting._planner.search(engine.settings)
+        planned = min(search.needs(policy)[1] for policy in search.policies())
     with cpu_engine(small_config(), **same, host_gb=(planned - 1000) / 1e9) as engine:
         engine.step(uneven_batch(0))
         assert f"on disk in {tmp_path}, and each step writes" in engine.summary()
