@@ -2,8 +2,9 @@
 
 import bisect
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from functools import cache
 from pathlib import Path
 
 import torch
@@ -11,6 +12,7 @@ import torch
 from megatrain.baselines import sizing
 from megatrain.baselines.plain import Setup
 from megatrain.config import TUNED_BASELINES, SystemConfig
+from megatrain.disks import LocalDisk, find_local_disk
 from megatrain.engine.formats import layout_for
 from megatrain.machine import Resources
 from megatrain.model.decoder import Decoder
@@ -39,19 +41,34 @@ class Estimate:
 
 
 def engine_estimates(size: ModelSize, settings: Settings, resources: Resources, rates: Rates) -> Iterator[Estimate]:
+    @cache
+    def find_disk() -> LocalDisk | None:
+        """With the room that the budgets state, since they may describe another machine."""
+        disk = find_local_disk()
+        return disk and LocalDisk(disk.folder, resources.disk_bytes, cache(disk.measure))
+
     for weights in ("fp32", "bf16"):
         for placement in ("host",) if settings.fold else ("host", "auto"):
             chosen = replace(settings, weights=weights, placement=placement)
             name = f"megatrain {placement}" + ", weights=bf16" * (weights == "bf16") + ", folded" * bool(settings.fold)
-            yield engine_estimate(name, size, chosen, resources, rates)
+            yield engine_estimate(name, size, chosen, resources, rates, find_disk)
 
 
 def engine_estimate(
-    name: str, size: ModelSize, settings: Settings, resources: Resources, rates: Rates, finds_largest: bool = True
+    name: str,
+    size: ModelSize,
+    settings: Settings,
+    resources: Resources,
+    rates: Rates,
+    find_disk: Callable[[], LocalDisk | None],
+    finds_largest: bool = True,
 ) -> Estimate:
-    planner = Planner(size, resources, layout_for)
+    planner = Planner(size, resources, layout_for, find_disk)
+    plan = planner.best(settings)
+    if plan and plan.disk_dir and not settings.disk_dir:  # the plan found a disk by itself
+        planner = replace(planner, resources=replace(resources, disk_bytes=plan.disk_bytes))
+        settings = replace(settings, disk_dir=plan.disk_dir)
     search = planner.search(settings)
-    plan = search.best()
     lacking: tuple[str, ...] = () if plan else ("host",)
     plan = plan or Search(search.work, replace(resources, host_bytes=_ANY_HOST_BYTES)).best()
     if plan is None:
@@ -67,7 +84,8 @@ def engine_estimate(
 
     largest = 0 if lacking or not finds_largest else bisect.bisect_left(range(1, MOST_ROWS + 1), True, key=overflows)
     times = step_time(search.work, plan.policy, rates, deferred_parameters(search.work, plan.policy))
-    return Estimate(name, plan.host_bytes, plan.device_bytes, lacking, largest, times.step, times.limit)
+    limit = f"{times.limit}, with {plan.disk_bytes / 1e9:,.3g} GB on disk" if plan.disk_bytes else times.limit
+    return Estimate(name, plan.host_bytes, plan.device_bytes, lacking, largest, times.step, limit, plan.disk_bytes)
 
 
 def baseline_estimates(

@@ -11,6 +11,7 @@ import torch
 
 from megatrain.config import Config, parse_config
 from megatrain.data.sources import RandomTokens
+from megatrain.disks import find_local_disk
 from megatrain.errors import MegaTrainError
 from megatrain.machine import Resources, free_disk_bytes, free_host_bytes
 from megatrain.model.decoder import Decoder
@@ -37,7 +38,7 @@ def forecast(config: Config, free: Resources, decoders: dict[str, Decoder]) -> d
     disk_bytes = free_disk_bytes(settings.disk_dir or config.results_dir)
     budgets = replace(free, gpu_bytes=gpu_bytes, disk_bytes=disk_bytes, ranks=config.parallel.ranks or 1)
     if config.system.name == "megatrain":
-        estimate = engine_estimate("", decoder.size(), settings, budgets, Rates(), finds_largest=False)
+        estimate = engine_estimate("", decoder.size(), settings, budgets, Rates(), find_local_disk, finds_largest=False)
     else:
         budgets = replace(budgets, host_bytes=int(min(free.host_bytes, 1e9 * (settings.host_gb or 1e9))))
         estimates = baseline_estimates(decoder, settings, budgets, Rates(), config.system.offload_ratio)

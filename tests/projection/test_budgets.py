@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import pytest
 
+from megatrain.disks import LocalDisk
 from megatrain.machine import Resources
 from megatrain.planning.timing import Rates
 from megatrain.projection import forecast
@@ -43,3 +44,12 @@ def test_a_baseline_has_one_budget_where_the_gpu_shares_the_hosts_memory(decoder
         )
         assert not any(each.lacking for each in estimates)
         assert all(each.host_bytes + each.gpu_bytes <= 120 * GB for each in estimates) == is_unified
+
+
+@pytest.mark.parametrize(
+    ("rate", "overrides", "fits"), [(3e9, (), True), (1e7, (), False), (3e9, ("memory.disk_gb=0",), False)]
+)
+def test_a_preview_finds_a_local_disk_as_a_run_does(monkeypatch, tmp_path, rate, overrides, fits):
+    monkeypatch.setattr(forecast, "find_local_disk", lambda: LocalDisk(str(tmp_path), 100 * GB, lambda: rate))
+    found = forecast.forecast(composed("model=14b", *overrides), Resources(130 * GB, 80 * GB), {})
+    assert (found["obstacle"] is None) == fits

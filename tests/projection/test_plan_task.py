@@ -70,7 +70,7 @@ def test_int8_moments_shorten_a_step_that_the_update_limits(capsys):
 
 
 def test_a_gpu_that_is_too_small_is_named(capsys):
-    print_plan(composed("model=72b", "model.layers=4", "memory.gpu_gb=8", "memory.host_gb=1000"))
+    print_plan(composed("memory.disk_gb=5000", "model=72b", "model.layers=4", "memory.gpu_gb=8", "memory.host_gb=1000"))
     assert {row[0] for row in rows_of(capsys.readouterr().out).values()} == {"no: GPU"}
 
 
