@@ -75,6 +75,18 @@ def test_a_random_start_is_the_same_for_every_system(tmp_path):
 
 
 @pytest.mark.slow
+def test_every_system_trains_a_mixture_from_the_same_random_start(tmp_path):
+    shape = {"num_hidden_layers": 2, "hidden_size": 32, "moe_intermediate_size": 16, "num_experts": 16}
+    shape |= {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 8, "vocab_size": 320}
+    small = ("model=qwen3_30b_a3b", *(f"model.shape.{key}={value}" for key, value in shape.items()))
+    systems = "system=megatrain,zero3,fsdp,native"
+    command_in_process(tmp_path, "-m", systems, *small, *TRAINING, "train.dtype=fp32", "train.seq_len=16")
+    engine, *others = read_records(tmp_path)
+    assert len(others) == 3
+    assert_agree(engine, others, loss=2e-6, norm=2e-5)
+
+
+@pytest.mark.slow
 def test_infinity_equals_the_engine_or_names_libaio(tmp_path):
     engine, (infinity,) = sweep(tmp_path, "infinity", "train.dtype=fp32", intermediate_size=16384)
     if infinity["status"] == "unsupported":

@@ -13,6 +13,7 @@ from megatrain.errors import Notice
 from megatrain.model import stored
 from megatrain.model.decoder import Decoder
 from megatrain.model.weights import RandomWeights
+from tests.engine.test_exactness import force_policy
 from tests.model import survey
 from tests.model.small import small
 from tests.reference import cpu_engine, saved_model, small_config, uneven_batch
@@ -77,15 +78,16 @@ def test_parameters_have_the_types_that_transformers_loads_them_in(tmp_path, mod
     [
         {"placement": "auto"},
         {"placement": "host", "uncheckpointed_layers": 4},
-        {"placement": "disk"},
+        {"placement": "host", "policy": {"optimizer_on_disk": 5, "weights_on_disk": 5}},
         {"placement": "host", "freeze": ["*.gate.weight"]},
     ],
 )
-def test_an_fp32_router_is_never_rounded(tmp_path, settings):
+def test_an_fp32_router_is_never_rounded(tmp_path, monkeypatch, settings):
     source = tmp_path / "model"
     survey.save(small("ernie4_5_moe"), source)
     start, seen = survey.tensors_in(source)[ROUTER], []
     settings = settings | {"dtype": "bf16", "lr": 1e-3, "disk_dir": str(tmp_path)}
+    force_policy(monkeypatch, **settings.pop("policy", {}))
     with cpu_engine(source, **settings) as engine:
         router = engine._decoder.model.get_submodule(ROUTER.removesuffix(".weight"))
         router.register_forward_pre_hook(lambda module, _: seen.append(module.weight.detach().clone()))
@@ -100,3 +102,5 @@ def test_an_fp32_router_is_never_rounded(tmp_path, settings):
         engine.load_state(state.__getitem__, steps=1, updates=1)
         engine.step(uneven_batch(1))
         assert torch.equal(seen[-1], weights[ROUTER])
+        engine.export(tmp_path / "tuned")
+        assert torch.equal(survey.tensors_in(tmp_path / "tuned")[ROUTER], dict(engine.named_weights())[ROUTER])

@@ -14,6 +14,7 @@ from megatrain.engine.transfer.streams import Streams
 from megatrain.ranks import Ranks, join
 from tests.engine.test_exactness import force_policy
 from tests.engine.test_freezing import frozen_model
+from tests.model.small import small
 from tests.reference import (
     ROWS,
     WIDTH,
@@ -64,6 +65,17 @@ class Cases:
                 force_policy(patch, **policy)
                 with self.engine(self.model, **settings) as engine:
                     assert_trains_like(engine, model, batches=batches)
+
+    def an_fp32_router_is_joined_from_all_ranks_without_rounding(self):
+        config = small("ernie4_5_moe", hidden_size=64, moe_num_experts=64, num_hidden_layers=2)
+        name, seen = "model.layers.1.mlp.gate", []
+        for freeze in ([], ["*.gate.weight"]):
+            with self.engine(config, dtype="bf16", freeze=freeze, **HOST) as engine:
+                router = engine._decoder.model.get_submodule(name)
+                router.register_forward_pre_hook(lambda module, _: seen.append(module.weight.detach().cpu().clone()))
+                master = dict(engine.named_weights())[f"{name}.weight"]
+                engine.step(batches(0))
+                assert torch.equal(seen[-1], master) and not torch.equal(master, master.bfloat16().float())
 
     def the_update_in_backward_trains_like_pytorch(self):
         plain = PlainTrainer(self.saved("qwen2"), 1e-2, 0.1, clip=0, eps=1e-4)
