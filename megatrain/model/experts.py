@@ -4,20 +4,23 @@ Unlike transformers' own grouped path, its backward pass has no scattered additi
 that thousands of tokens share, lose digits in bf16.
 """
 
+import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.functional import grouped_mm
 from transformers import PreTrainedModel
-from transformers.integrations.moe import ExpertsInterface
+from transformers.integrations.moe import ExpertsInterface, use_experts_implementation
 
-from megatrain.model.hooks import overwrite
+from megatrain.model.hooks import overwrite, require_hook
 from megatrain.model.units import Entry
 
 _uncompiled_grouped_mm = torch.compiler.disable(grouped_mm)  # the compiler knows it only for bf16
+# What `apply_experts` follows of the options that a model's experts can declare. `_apply_gate` handles the last.
+_KNOWN_OPTIONS = ("has_gate", "has_bias", "has_post_expert_norm", "is_transposed", "is_concatenated")
 
 
 def is_stack_of_experts(entry: Entry) -> bool:
@@ -46,8 +49,16 @@ def _choose(model: PreTrainedModel, name: str, function: Callable[..., Tensor]) 
     earlier = []
     for module in model.modules():
         if hasattr(module, "has_gate"):
+            _check_options(module)
             earlier.append((module.config, overwrite(module.config, "_experts_implementation", name)))
     return earlier
+
+
+def _check_options(experts: nn.Module) -> None:
+    """An option that is new in transformers would otherwise be left out of the arithmetic in silence."""
+    for name, option in inspect.signature(use_experts_implementation).parameters.items():
+        is_usual = name in _KNOWN_OPTIONS or getattr(experts, name, option.default) == option.default
+        require_hook(is_usual, f"its interface for experts ({name})")
 
 
 def apply_experts(experts: Any, hidden: Tensor, chosen: Tensor, shares: Tensor) -> Tensor:
@@ -71,6 +82,8 @@ def apply_experts(experts: Any, hidden: Tensor, chosen: Tensor, shares: Tensor) 
     else:
         activated = experts.act_fn(project(by_expert, "up_proj"))
     results = project(activated, "down_proj")
+    if getattr(experts, "has_post_expert_norm", False):
+        results = experts._apply_post_expert_norm(results, numbers)
     by_token = _Permute.apply(results, undo, order).unflatten(0, chosen.shape)
     return (by_token * shares[..., None]).sum(dim=1).to(hidden.dtype)
 

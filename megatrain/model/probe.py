@@ -157,8 +157,7 @@ class _Probe:
 
         output = run(1, self.shared)
         if structure.kinds[index] == index:
-            with torch.no_grad():
-                changed = run(-3, dict(earlier))
+            changed = run(-3, dict(earlier))  # with gradients too, or attention may take a kernel that rounds otherwise
             if not torch.allclose(_hidden(output)[:, :-1], _hidden(changed)[:, :-1], 1e-4, 1e-4, equal_nan=True):
                 refuse(self.model.config, _NOT_CAUSAL)
         if any(buffer._version != version for buffer, version in versions):

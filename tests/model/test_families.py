@@ -10,6 +10,7 @@ from torch._dynamo.utils import counters
 from transformers import AutoConfig, AutoModelForImageTextToText, AutoTokenizer
 
 from megatrain import Batch, Unsupported
+from megatrain.model import experts
 from megatrain.model.decoder import Decoder
 from megatrain.model.families import FAMILIES
 from megatrain.model.skeleton import with_depth
@@ -51,6 +52,18 @@ def test_every_model_agrees_or_is_refused_as_the_docs_say(tmp_path, model_type):
         stated = FOUND["models"][model_type]
         assert found.keys() == stated.keys()
         assert found == stated or "untried" in found  # whose cause is in another library's words
+
+
+@pytest.mark.skipif("ergo" not in survey.MODEL_TYPES, reason="older versions of transformers have no such experts")
+def test_a_norm_after_each_expert_is_applied_and_an_unknown_option_is_refused(saved, monkeypatch):
+    survey.assert_agrees(saved("ergo"))
+    monkeypatch.setattr(experts, "_KNOWN_OPTIONS", ("has_gate", "is_transposed"))
+    with pytest.raises(Unsupported, match=r"interface for experts \(has_post_expert_norm\)"):
+        Decoder(small("ergo"), torch.float32)
+
+
+def test_attention_with_a_learned_bias_is_found_causal_in_bf16():
+    assert Decoder(small("inkling_text"), torch.bfloat16).layers
 
 
 def test_an_unlisted_mixture_of_experts_trains(saved):
