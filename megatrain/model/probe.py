@@ -39,6 +39,7 @@ class Structure:
     wiring: Wiring = field(default_factory=Wiring)
     output_length: int | None = None  # of the tuple that a layer returns; None for a bare tensor
     hidden_size: int = 0
+    hidden_in_fp32: bool = False  # between layers, which some models have even in bf16
     linked_width: int = 0  # values for each token that reach layers beside the hidden state
     chosen_experts: int = 0  # for each token
     kernels: Calls = field(default_factory=Calls)
@@ -162,6 +163,7 @@ class _Probe:
                 refuse(self.model.config, _NOT_CAUSAL)
         if any(buffer._version != version for buffer, version in versions):
             refuse(self.model.config, "its layers change their buffers as they run, which recomputing would repeat")
+        structure.hidden_in_fp32 |= torch.float32 in (hidden.dtype, _hidden(output).dtype)
         structure.output_length = None if isinstance(output, Tensor) else len(output)
         written = {key: value for key, value in self.shared.items() if value is not earlier.get(key)}
         tensors = tree_leaves(written)

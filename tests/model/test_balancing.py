@@ -51,3 +51,9 @@ def test_a_loss_that_differs_from_ours_is_refused_and_zero_turns_it_off(monkeypa
 def test_a_coefficient_is_refused_where_there_is_no_loss():
     with pytest.raises(InputError, match="has none for 'llama'"):
         balanced("llama")
+
+
+def test_the_loss_of_a_model_whose_indexer_has_ties_does_not_depend_on_micro_batches(tmp_path):
+    survey.save(balanced("qwen4_exp", 0.5), tmp_path)
+    with cpu_engine(tmp_path, micro_batch_size=2, accumulation_size=4) as engine:
+        assert_same_loss_and_gradients(engine, survey.load(tmp_path), uneven_batch(0))
