@@ -24,12 +24,12 @@ from megatrain.bench.profile import TIMELINE_STEPS, step_split, timeline_rows
 from megatrain.config import Config, parse_config
 from megatrain.engine.engine import Engine
 from megatrain.errors import DoesNotFit, MegaTrainError, Unsupported, first_line
+from megatrain.notices import telling_notices
 from megatrain.ranks import Ranks, join
 from megatrain.system import Limits, Profiled, System
 from megatrain.training.context import context_warning
 from megatrain.training.job import Job, prepare
 from megatrain.training.loop import Step
-from megatrain.training.notices import telling_notices
 from megatrain.training.run import Evaluation, Progress, Run
 from megatrain.training.scoring import Scorer
 from megatrain.training.systems import check_fits, start_system

@@ -3,7 +3,6 @@
 import secrets
 import shutil
 import tempfile
-import warnings
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -12,12 +11,13 @@ from safetensors import SafetensorError
 from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
-from megatrain.errors import InputError, MegaTrainError, Notice, first_line, listed
+from megatrain.errors import InputError, MegaTrainError, first_line, listed
 from megatrain.model import mxfp4
 from megatrain.model.decoder import Decoder
 from megatrain.model.skeleton import is_local, load_config
 from megatrain.model.stored import StoredModel
 from megatrain.model.weights import open_stored
+from megatrain.notices import notify
 from megatrain.saving.checkpoint import Checkpoint
 from megatrain.saving.folders import claimed, require_disk
 from megatrain.saving.listing import LISTING, Listing, beside
@@ -126,7 +126,7 @@ class Exporter:
         try:
             if names := Listing(folder).disagreeing(self._model_files):  # they came after `check`
                 (folder := folder / f"model-{secrets.token_hex(3)}").mkdir()
-                _warn(f"To leave your {listed(names)} alone, the model goes into {folder}.")
+                notify(f"To leave your {listed(names)} alone, the model goes into {folder}.")
             with staging(folder) as new:
                 write_shards(new, self._tensors(weights), SHARD_BYTES)
                 shutil.copytree(self._model_files, new, copy_function=shutil.copyfile, dirs_exist_ok=True)
@@ -136,7 +136,7 @@ class Exporter:
                 swap(folder, listing.ours)
             for name in kept:
                 ours = f" The export's own is {beside(name)}." if (folder / beside(name)).exists() else ""
-                _warn(f"{folder / name} is yours, and stays as it is.{ours}")
+                notify(f"{folder / name} is yours, and stays as it is.{ours}")
             return folder
         except (OSError, SafetensorError) as error:
             raise MegaTrainError(f"Could not export to {folder}: {first_line(error)}") from error
@@ -182,7 +182,3 @@ def export_model(
         exporter.check(folder)
         require_disk({folder: exporter.size_bytes})
         exporter.write(folder, weights)
-
-
-def _warn(message: str) -> None:
-    warnings.warn(message, Notice, stacklevel=2)

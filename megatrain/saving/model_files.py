@@ -8,7 +8,6 @@ import copy
 import fnmatch
 import json
 import shutil
-import warnings
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -17,10 +16,11 @@ from huggingface_hub import model_info, snapshot_download, try_to_load_from_cach
 from huggingface_hub.utils.tqdm import disable_progress_bars
 from transformers import AutoTokenizer, GenerationConfig, PreTrainedConfig, PreTrainedTokenizerBase
 
-from megatrain.errors import InputError, Notice, first_line, listed
+from megatrain.errors import InputError, first_line, listed
 from megatrain.model import fp8, mxfp4
 from megatrain.model.decoder import Decoder
 from megatrain.model.skeleton import is_local, load_config, without_quantization
+from megatrain.notices import notify
 from megatrain.saving.card import write_card
 
 _CONFIG, _GENERATION, _TOKENIZER, _TEMPLATE = (
@@ -129,9 +129,10 @@ def _special_ids(fields: dict[str, Any], tokenizer: PreTrainedTokenizerBase) -> 
 def _fetch(source: str, expected: tuple[str, ...]) -> Path:
     """The folder of a hub repository's side files. Offline, it says which of the `expected` the cache lacks."""
     try:
-        model_info(source)  # without the hub, `snapshot_download` would return a part of the files in silence
+        files = model_info(source).siblings or []  # without the hub, a download would return a part in silence
         with disable_progress_bars():
-            snapshot_download(source, allow_patterns=f"{_TEMPLATES}/*.jinja")
+            if any(file.rfilename.startswith(f"{_TEMPLATES}/") for file in files):
+                snapshot_download(source, allow_patterns=f"{_TEMPLATES}/*.jinja")
             return Path(snapshot_download(source, ignore_patterns=[*_NOT_SIDE_FILES, "*/*"]))
     except Exception as error:  # of the hub or the network
         cached = {name: try_to_load_from_cache(source, name) for name in expected}
@@ -139,11 +140,9 @@ def _fetch(source: str, expected: tuple[str, ...]) -> Path:
             raise InputError(f"Cannot fetch the files of {source} for the export: {first_line(error)}") from error
     # A file that the hub is known not to have is marked so in the cache, and is not None.
     if missing := [name for name in expected if cached[name] is None]:
-        warnings.warn(
+        notify(
             f"The hub cannot be reached, so the export lacks the files of {source} that are not in the cache. "
-            f"If it has them, those include {listed(missing)}. Run once online to fetch them.",
-            Notice,
-            stacklevel=2,
+            f"If it has them, those include {listed(missing)}. Run once online to fetch them."
         )
     return Path(first).parent
 

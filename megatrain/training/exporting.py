@@ -13,12 +13,12 @@ from megatrain.errors import InputError
 from megatrain.model import mxfp4
 from megatrain.model.decoder import Decoder
 from megatrain.model.skeleton import is_local, load_config
+from megatrain.notices import telling_notices
 from megatrain.saving.checkpoint import Checkpoint
 from megatrain.saving.checkpoints import find
 from megatrain.saving.export import Origin, export_model, saved_weights
 from megatrain.saving.identity import Identity, describe_model
 from megatrain.training.job import open_model, prepare
-from megatrain.training.notices import telling_notices
 
 
 def export_checkpoint(config: Config) -> None:

@@ -2,14 +2,14 @@
 
 import re
 import secrets
-import warnings
 from collections import Counter
 from contextlib import suppress
 from datetime import UTC, datetime
 from pathlib import Path
 
 from megatrain.engine.formats import layout_for
-from megatrain.errors import InputError, Notice
+from megatrain.errors import InputError
+from megatrain.notices import notify
 from megatrain.ranks import Ranks
 from megatrain.saving.checkpoints import DEFAULT_KEEP, Checkpoints
 from megatrain.saving.export import Exporter, check_export_folder, weights_bytes
@@ -56,7 +56,7 @@ class Outputs:
             self._open_checkpoints(given)
         self.require_room()
         if self.checkpoints and self._is_optional and (lack := self.lack_for_checkpoint()):
-            _warn(f"There is no room for a checkpoint, so a stop will save only the weights. {lack}")
+            notify(f"There is no room for a checkpoint, so a stop will save only the weights. {lack}")
 
     def require_room(self) -> None:
         """For the model, and for the checkpoints that the user asked for."""
@@ -120,13 +120,13 @@ class Outputs:
         job, config, ranks = self._job, self._config, self._ranks
         folder = self._claims.claim(path, f"checkpoint.dir={config.checkpoint.dir or path}")
         if self._is_optional and not config.checkpoint.dir and not all(ranks.gather(folder.exists())):
-            _warn("The machines do not share results_dir, so a stop will save only the weights. Set checkpoint.dir.")
+            notify("The machines do not share results_dir, so a stop will save only the weights. Set checkpoint.dir.")
             return
         default_keep = 1 if self.is_automatic else DEFAULT_KEEP
         checkpoints = Checkpoints(folder, config.checkpoint.keep, job.identity(), job.origin, ranks, default_keep)
         assert config.train.steps is not None
         if checkpoints.warning:
-            _warn(checkpoints.warning)
+            notify(checkpoints.warning)
         if checkpoints.step > config.train.steps:
             raise InputError(
                 f"{path} is at step {checkpoints.step}, past train.steps={config.train.steps}. Give more train.steps "
@@ -137,7 +137,7 @@ class Outputs:
             checkpoints.latest.verify(ranks)
         best, rows = checkpoints.best, job.eval_rows
         if best and rows and config.checkpoint.keep_best and best.rows != rows.summary.fingerprint:
-            _warn(
+            notify(
                 f"Step {best.step} was the best on other rows than data.eval_path or data.holdout now gives. "
                 "It stays, and these rows get a best checkpoint of their own."
             )
@@ -162,7 +162,3 @@ class Outputs:
         intervals = [config.checkpoint.every, config.train.eval_every] if keep_best else [config.checkpoint.every]
         saves = sum(-(-(steps - checkpoints.step) // (every or steps)) for every in intervals)
         return min(saves, max(1, checkpoints.keep + keep_best + 1 - len(checkpoints.replaceable())))
-
-
-def _warn(message: str) -> None:
-    warnings.warn(message, Notice, stacklevel=2)

@@ -1,10 +1,10 @@
 """Compares a resumed run's settings with those of the run that saved. `Identity` has those that may never change."""
 
-import warnings
 from typing import Any
 
 from megatrain.config import Config, dotted
-from megatrain.errors import InputError, Notice
+from megatrain.errors import InputError
+from megatrain.notices import notify
 from megatrain.saving.checkpoint import Checkpoint
 
 _OF_TRAINING = (
@@ -36,16 +36,14 @@ def check_resumed(latest: Checkpoint, config: Config) -> None:
                 "another checkpoint.dir to train anew, more train.steps to go on, or task=export for its model."
             )
     if changed:
-        _warn(f"Settings have changed since {latest.path.name} was saved: {'; '.join(changed.values())}.")
+        notify(f"Settings have changed since {latest.path.name} was saved: {'; '.join(changed.values())}.")
     elif not before and latest.manifest.step == config.train.steps:
-        _warn(f"{latest.path} has finished, and does not hold its settings. This run's train and optim keys never ran.")
+        notify(
+            f"{latest.path} has finished, and does not hold its settings. This run's train and optim keys never ran."
+        )
     if latest.notes.diverged:
-        _warn(f"The run had diverged by {latest.path.name}. Move that checkpoint away to resume from an earlier one.")
+        notify(f"The run had diverged by {latest.path.name}. Move that checkpoint away to resume from an earlier one.")
 
 
 def _shown(value: object) -> object:
     return "not set" if value is None else value
-
-
-def _warn(message: str) -> None:
-    warnings.warn(message, Notice, stacklevel=2)

@@ -2,7 +2,6 @@
 
 import math
 import time
-import warnings
 from collections import defaultdict
 from collections.abc import Generator, Iterator
 from contextlib import ExitStack
@@ -12,7 +11,8 @@ from pathlib import Path
 
 from megatrain.data.sources import Epochs
 from megatrain.engine.engine import Engine
-from megatrain.errors import MegaTrainError, Notice
+from megatrain.errors import MegaTrainError
+from megatrain.notices import notify
 from megatrain.ranks import ALONE, Ranks
 from megatrain.saving.checkpoint import Checkpoint, Notes
 from megatrain.saving.checkpoints import Best, complete
@@ -169,14 +169,14 @@ class Run:
         """A checkpoint that nobody asked for must not end the run."""
         self._saved_at = time.monotonic()
         if self.outputs.lack_for_checkpoint():
-            _warn("A checkpoint was left out, because its disk has no room for it.")
+            notify("A checkpoint was left out, because its disk has no room for it.")
             return
         try:
             yield from self._save(system, objective)
         except MegaTrainError as error:
             if self._ranks.count > 1:  # the others may not know of it, and would wait for this rank
                 raise
-            _warn(str(error))
+            notify(str(error))
 
     def _save_at_stop(self, system: System, objective: Objective) -> Iterator[Saved]:
         checkpoints = self._checkpoints
@@ -194,7 +194,7 @@ class Run:
         if verdict := self._divergence(objective):
             if not (best and folder):
                 raise MegaTrainError(f"{verdict} No model was saved or replaced. Try a lower optim.lr.")
-            _warn(f"{verdict} The best checkpoint is from before that.")
+            notify(f"{verdict} The best checkpoint is from before that.")
         if folder is None:
             return
         earlier = None
@@ -259,7 +259,3 @@ class Run:
     def _wants_pause(self, step: int) -> bool:
         intervals = (self._config.checkpoint.every, self._config.train.eval_every)
         return self._is_stopping() or any(self._is_due(step, every) for every in intervals) or self._is_hour_over()
-
-
-def _warn(message: str) -> None:
-    warnings.warn(message, Notice, stacklevel=2)

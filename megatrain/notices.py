@@ -8,6 +8,10 @@ from typing import Any
 from megatrain.errors import Notice
 
 
+def notify(message: str) -> None:
+    warnings.warn(message, Notice, stacklevel=2)
+
+
 @contextmanager
 def telling_notices(tell: Callable[[str], object]) -> Iterator[None]:
     """Each is told once."""
