@@ -30,8 +30,8 @@ class LocalDisk(NamedTuple):
 
 def find_local_disk(mounts: Path = Path("/proc/mounts")) -> LocalDisk | None:
     """The roomiest of the usual places for temporary files."""
-    places = (tempfile.gettempdir(), "/var/tmp", Path.cwd(), os.path.expanduser("~/.cache"))  # noqa: PTH111
-    folders = [str(folder) for place in places if _is_local(folder := Path(place).resolve(), mounts)]
+    places = (tempfile.gettempdir(), "/var/tmp", ".", os.path.expanduser("~/.cache"))  # noqa: PTH111
+    folders = [folder for folder in map(os.path.realpath, places) if _is_local(Path(folder), mounts)]
     if not folders:
         return None
     folder = max(folders, key=lambda folder: free_disk_bytes(folder) >> 30)

@@ -106,9 +106,9 @@ def _budgets(config: Config) -> tuple[Resources, str]:
         f"Budgets: {host_gb:,.1f} GB on the host ({host_source}), {gpu_gb:,.1f} GB on the GPU ({gpu_source}) "
         f"and {disk_gb:,.1f} GB of disk ({disk_source})"
     )
-    budgets = (host_gb * 1e9, gpu_gb * 1e9 + KERNEL_BYTES, disk_gb * 1e9, config.parallel.ranks or 1)
     is_unified = gpu_source == "free here" and bool(torch.cuda.get_device_properties().is_integrated)
-    return replace(Resources(*map(int, budgets)), is_unified=is_unified), words
+    host_bytes, gpu_bytes, disk_bytes = (int(size * 1e9) for size in (host_gb, gpu_gb + KERNEL_BYTES / 1e9, disk_gb))
+    return Resources(host_bytes, gpu_bytes, disk_bytes, config.parallel.ranks or 1, is_unified), words
 
 
 def _rates(stated: RatesConfig, machines: int) -> Rates:
