@@ -107,7 +107,14 @@ class PlainModel:
         settings, device, ranks = self._setup.settings, self._setup.device, self._setup.ranks
         if batch.weights is not None:
             raise Unsupported("Only the engine takes a batch with weights.")
-        own = split_for(batch, settings, rows, self._setup.has_gpu, own=ranks.own_rows(batch.lengths))
+        own = split_for(
+            batch,
+            settings,
+            rows,
+            self._setup.has_gpu,
+            own=ranks.own_rows(batch.lengths),
+            one_width=self.decoder.depends_on_width,
+        )
         # Every rank must make as many passes. One that has run out of rows makes them on two tokens that count nothing.
         idle = split_for(Batch([[1, 1]]), settings, rows, self._setup.has_gpu)
         parts = own + idle * (ranks.most(len(own)) - len(own))

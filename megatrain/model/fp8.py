@@ -78,7 +78,7 @@ def _weight_schemes(quantization: dict[str, Any]) -> list[dict[str, Any]]:
 
 def _quantization(config: PreTrainedConfig) -> dict[str, Any]:
     found = (getattr(part, key, None) for part in (config, config.get_text_config()) for key in STATED_IN)
-    stated = next(filter(None, found), {})
+    stated: Any = next(filter(None, found), {})
     if isinstance(stated, str):
         return {"quant_method": stated}
     stated = dict(stated)
