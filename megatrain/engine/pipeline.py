@@ -45,7 +45,7 @@ class Pipeline:
             if settings.update_in_backward
             else Gradients(settings.gradient_slots, states, streams, ranks, plan.compiled)
         )
-        self.offloaded = OffloadedInputs(plan.offloaded_bytes // decoder.dtype.itemsize, decoder.dtype, streams)
+        self.offloaded = OffloadedInputs(plan.offloaded_bytes, streams)
 
     def apply_stored_gradients(self, lr: float, grad_norm: float) -> None:
         if self._on_device is None:

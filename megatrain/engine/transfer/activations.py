@@ -17,9 +17,9 @@ class OffloadedInputs:
     Each copy runs beside one micro-batch's arithmetic. GPU memory is taken and freed in the compute stream's order.
     """
 
-    def __init__(self, elements: int, dtype: torch.dtype, streams: Streams) -> None:
+    def __init__(self, size_bytes: int, streams: Streams) -> None:
         self._streams = streams
-        self._blocks = [self._allocate(elements, dtype)] if elements else []  # a step above the plan's adds more
+        self._blocks = [self._allocate(size_bytes)] if size_bytes else []  # a step above the plan's adds more
         self._block = self._used = 0
         self._stored: dict[int, deque[_Moving]] = defaultdict(deque)
         self._leaving: _Moving | None = None
@@ -47,16 +47,17 @@ class OffloadedInputs:
     def _place_for(self, hidden: Tensor) -> Tensor:
         if not self._stored:
             self._block = self._used = 0
-        size = hidden.numel()
+        size = hidden.nbytes  # some models keep their hidden state in fp32 under bf16
+        self._used += -self._used % hidden.itemsize
         while self._block < len(self._blocks) and self._used + size > len(self._blocks[self._block]):
             self._block, self._used = self._block + 1, 0
         if self._block == len(self._blocks):
-            self._blocks.append(self._allocate(size, hidden.dtype))
+            self._blocks.append(self._allocate(size))
         self._used += size
-        return self._blocks[self._block][self._used - size : self._used].view(hidden.shape)
+        return self._blocks[self._block][self._used - size : self._used].view(hidden.dtype).view(hidden.shape)
 
-    def _allocate(self, elements: int, dtype: torch.dtype) -> Tensor:
-        return allocate_host(elements * dtype.itemsize, self._streams.device.type == "cuda").view(dtype)
+    def _allocate(self, size_bytes: int) -> Tensor:
+        return allocate_host(size_bytes, self._streams.device.type == "cuda")
 
     def _let_go(self) -> None:
         if self._leaving:
