@@ -285,7 +285,7 @@ def parse_config(values: Any) -> Config:
     """Check a nested mapping against the schema, and fill in the defaults that depend on the kind of model."""
     try:
         # A fresh schema also catches the keys that Hydra lets a user add with "+".
-        plain = OmegaConf.to_container(values, resolve=True) if OmegaConf.is_config(values) else values
+        plain: Any = OmegaConf.to_container(values, resolve=True) if OmegaConf.is_config(values) else values
         config = OmegaConf.to_object(OmegaConf.merge(OmegaConf.structured(Config), plain))
     except ConfigKeyError as error:
         raise InputError(f"Bad setting {error.full_key}: {unknown_key(str(error.full_key))}") from error

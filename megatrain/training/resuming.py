@@ -38,9 +38,7 @@ def check_resumed(latest: Checkpoint, config: Config) -> None:
     if changed:
         notify(f"Settings have changed since {latest.path.name} was saved: {'; '.join(changed.values())}.")
     elif not before and latest.manifest.step == config.train.steps:
-        notify(
-            f"{latest.path} has finished, and does not hold its settings. This run's train and optim keys never ran."
-        )
+        notify(f"{latest.path} has finished, and holds no settings. This run's train and optim keys never ran.")
     if latest.notes.diverged:
         notify(f"The run had diverged by {latest.path.name}. Move that checkpoint away to resume from an earlier one.")
 
