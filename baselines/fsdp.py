@@ -15,9 +15,9 @@ from megatrain.baselines.process_group import join_alone
 from megatrain.baselines.sizing import size_baseline
 from megatrain.baselines.tuning import tune
 from megatrain.batch import Batch
-from megatrain.config import SystemConfig
+from megatrain.config.schema import SystemConfig
+from megatrain.hardware.timeline import Span
 from megatrain.system import StepResult
-from megatrain.timeline import Span
 
 
 class Fsdp:

@@ -5,8 +5,8 @@ from contextlib import AbstractContextManager, contextmanager
 
 import torch
 
-from megatrain.lanes import COMPUTE, UPDATE_WAIT
-from megatrain.timeline import Span, Timeline
+from megatrain.hardware.lanes import COMPUTE, UPDATE_WAIT
+from megatrain.hardware.timeline import Span, Timeline
 
 
 class Phases:

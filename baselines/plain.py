@@ -11,15 +11,15 @@ from transformers import PreTrainedConfig
 
 from megatrain.batch import IGNORED, Batch, split_for
 from megatrain.errors import Unsupported
-from megatrain.model.attention.backends import fastest_attention
-from megatrain.model.attention.selection import packed_arguments
+from megatrain.hardware.ranks import ALONE, Ranks
+from megatrain.kernels.attention.backends import fastest_attention
+from megatrain.model.attention import packed_arguments
 from megatrain.model.decoder import Decoder
 from megatrain.model.hybrid import suitable_kernels
 from megatrain.model.routers import loss_coefficient
 from megatrain.model.skeleton import move_buffers
 from megatrain.model.units import Entry, Unit
 from megatrain.model.weights import open_weights
-from megatrain.ranks import ALONE, Ranks
 from megatrain.settings import Settings
 
 

@@ -7,9 +7,9 @@ from typing import NamedTuple
 from megatrain.baselines.plain import Setup
 from megatrain.baselines.tuning import compiles
 from megatrain.baselines.zero_config import BUCKET, PREFETCH
-from megatrain.config import SystemConfig
-from megatrain.devices import free_resources
-from megatrain.machine import Resources
+from megatrain.config.schema import SystemConfig
+from megatrain.hardware.devices import free_resources
+from megatrain.hardware.machine import Resources
 from megatrain.model.decoder import Decoder
 from megatrain.planning.memory import process_bytes
 from megatrain.planning.search import even_share, largest

@@ -4,7 +4,7 @@ import inspect
 from typing import Any
 
 from megatrain.baselines.plain import PlainModel, Setup
-from megatrain.config import TUNED_BASELINES, SystemConfig
+from megatrain.config.schema import TUNED_BASELINES, SystemConfig
 from megatrain.errors import Unsupported
 
 

@@ -21,10 +21,10 @@ from megatrain.baselines.zero_config import zero_config
 from megatrain.baselines.zero_long_rows import offloading_inputs, tile_mlps
 from megatrain.baselines.zero_operators import build_operators
 from megatrain.batch import Batch
-from megatrain.config import SystemConfig
+from megatrain.config.schema import SystemConfig
 from megatrain.errors import Unsupported
+from megatrain.hardware.timeline import Span
 from megatrain.system import StepResult
-from megatrain.timeline import Span
 
 _LOCKED_BYTES = 2  # for a parameter, at the least: every ZeRO baseline pins its weights or its gradients
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from megatrain.baselines.plain import Setup
-from megatrain.config import SystemConfig
+from megatrain.config.schema import SystemConfig
 
 BUCKET = 400_000_000  # elements
 PREFETCH = 500_000_000

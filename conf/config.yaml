@@ -1,4 +1,4 @@
-# The keys, their types and their defaults are the dataclasses in megatrain/config.py.
+# The keys, their types and their defaults are the dataclasses in megatrain/config/schema.py.
 defaults:
   - schema
   - repeats
@@ -21,7 +21,7 @@ hydra:
     subdir: .
   callbacks:
     sweep:
-      _target_: megatrain.sweep.Sweep
+      _target_: megatrain.cli.sweep.Sweep
   help:
     app_name: megatrain
     template: |

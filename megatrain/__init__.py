@@ -10,7 +10,7 @@ from megatrain.system import StepResult
 
 if TYPE_CHECKING:
     from megatrain.data.row_encoder import RowEncoder
-    from megatrain.engine.engine import Engine
+    from megatrain.engine import Engine
 
 __all__ = [
     "Batch",
@@ -32,7 +32,7 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     # PyTorch takes seconds to import, and the process that supervises a run never needs it.
     if name == "Engine":
-        from megatrain.engine.engine import Engine
+        from megatrain.engine import Engine
 
         return Engine
     if name == "RowEncoder":

@@ -2,8 +2,10 @@
 
 import functools
 import math
-from collections.abc import Collection, Iterable, Mapping, Sequence
-from typing import NamedTuple, Self
+import warnings
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple, Self
 
 
 class MegaTrainError(Exception):
@@ -109,3 +111,27 @@ def listed(names: Iterable[object], most: int = 8) -> str:
     """The first few of `names` for a message, and a count of the rest."""
     shown = [str(name)[:200] for name in names]
     return ", ".join(shown[:most]) + (f" and {len(shown) - most:,} more" if len(shown) > most else "")
+
+
+def notify(message: str) -> None:
+    warnings.warn(message, Notice, stacklevel=2)
+
+
+@contextmanager
+def telling_notices(tell: Callable[[str], object]) -> Iterator[None]:
+    """Tell each notice once, as a plain sentence. Python would show it with a line of our source."""
+    show, said = warnings.showwarning, set()
+
+    def telling(message: Warning | str, category: type[Warning], *place: Any, **more: Any) -> None:
+        if not issubclass(category, Notice):
+            show(message, category, *place, **more)
+        elif str(message) not in said:
+            said.add(str(message))
+            tell(str(message))
+
+    warnings.simplefilter("always", Notice)
+    warnings.showwarning = telling
+    try:
+        yield
+    finally:
+        warnings.showwarning = show

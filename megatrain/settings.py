@@ -9,8 +9,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from megatrain.config.former_names import accepts_former_names
 from megatrain.errors import InputError, require_choice, require_range
-from megatrain.former_names import accepts_former_names
 
 BETAS = (0.9, 0.999)
 EPSILON = 1e-8

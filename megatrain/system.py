@@ -9,7 +9,7 @@ from megatrain.batch import Batch
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from megatrain.timeline import Span
+    from megatrain.hardware.timeline import Span
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,6 @@
 from contextlib import redirect_stdout
 
-from megatrain.report.report import write_report
+from megatrain.bench.report.report import write_report
 from publishing.pages import PAGES, with_current_tables
 from publishing.records import PUBLISHED
 

@@ -5,9 +5,9 @@ from typing import Any
 
 import pandas as pd
 
-from megatrain.report.cells import GROUP, cell, ratio, ratio_with_range
-from megatrain.report.headline import leads
-from megatrain.report.pooling import pooled
+from megatrain.bench.report.cells import GROUP, cell, ratio, ratio_with_range
+from megatrain.bench.report.headline import leads
+from megatrain.bench.report.pooling import pooled
 from publishing.records import PUBLISHED, SUPPORTING, clipped_leads, reference_runs, runs_under
 from publishing.tables import Rows, memory_cells
 

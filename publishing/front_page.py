@@ -2,8 +2,8 @@
 
 import pandas as pd
 
-from megatrain.report.cells import ratio_with_range
-from megatrain.report.headline import fastest_peer, leads
+from megatrain.bench.report.cells import ratio_with_range
+from megatrain.bench.report.headline import fastest_peer, leads
 from publishing.records import (
     PUBLISHED,
     clipped_leads,

@@ -7,15 +7,15 @@ from typing import NamedTuple
 
 import torch
 
-from megatrain.bench.rates import rates
-from megatrain.config import parse_config
-from megatrain.engine.formats import layout_for
+from megatrain.bench.forecasts.peers import PEERS
+from megatrain.config.schema import parse_config
+from megatrain.launch.rates import rates
 from megatrain.model.decoder import Decoder
+from megatrain.optim.formats import layout_for
 from megatrain.planning.memory import device_bytes, host_bytes, process_bytes
 from megatrain.planning.plan import Plan
 from megatrain.planning.timing import Rates, deferred_parameters, step_time
 from megatrain.planning.workload import Workload
-from megatrain.projection.peers import PEERS
 from megatrain.training.job import open_model
 from publishing.records import Record, host_of, records_in, steady_seconds
 

@@ -7,10 +7,10 @@ from typing import Any
 
 import pandas as pd
 
-from megatrain.config import parse_config
-from megatrain.report.headline import leads_over_offloading
-from megatrain.report.pooling import pooled
-from megatrain.report.runs import find_files, read_runs
+from megatrain.bench.report.headline import leads_over_offloading
+from megatrain.bench.report.pooling import pooled
+from megatrain.bench.report.runs import find_files, read_runs
+from megatrain.config.schema import parse_config
 
 ROOT = Path(__file__).parents[1]
 PUBLISHED = ROOT / "results/published"

@@ -4,10 +4,10 @@ from dataclasses import replace
 
 from hydra import compose, initialize_config_module
 
-from megatrain.cli import register_schema
-from megatrain.config import parse_config
-from megatrain.engine.formats import layout_for
-from megatrain.machine import Resources
+from megatrain.cli.main import register_schema
+from megatrain.config.schema import parse_config
+from megatrain.hardware.machine import Resources
+from megatrain.optim.formats import layout_for
 from megatrain.planning.planner import Planner
 from megatrain.planning.timing import Rates, step_time
 from megatrain.training.job import open_decoder, open_model

@@ -8,7 +8,7 @@ from typing import Any
 
 import pandas as pd
 
-from megatrain.report.cells import ratio, speed_ups, system_order
+from megatrain.bench.report.cells import ratio, speed_ups, system_order
 from publishing import projections
 from publishing.records import Record, gpu_of, precision_of, records_in, runs, steady_seconds
 
@@ -219,7 +219,7 @@ def _paper(experiment: str, case: str, system: str = "megatrain host") -> dict[s
 
 
 def _paper_value(experiment: str, case: str, system: str, figure: str, hardware: str = "GH200") -> str:
-    with files("megatrain.report").joinpath("paper.csv").open() as file:
+    with files("megatrain.bench.report").joinpath("paper.csv").open() as file:
         values = pd.read_csv(file, dtype={"case": str}).dropna(subset=figure)
     for row in values.itertuples():
         if (row.experiment, row.case, row.hardware) == (experiment, case, hardware) and row.system.startswith(system):

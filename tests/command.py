@@ -14,10 +14,10 @@ from unittest.mock import patch
 
 from hydra import compose, initialize_config_module
 
-from megatrain import cli
-from megatrain.bench import child, process, supervisor
-from megatrain.bench.record import Record
-from megatrain.config import parse_config
+from megatrain.cli import main as cli
+from megatrain.config.schema import parse_config
+from megatrain.launch import child, process, supervisor
+from megatrain.launch.record import Record
 
 ROOT = Path(__file__).parents[1]
 QUICK = ("train.steps=3", "train.batch_size=4", "train.seq_len=32")

@@ -33,7 +33,7 @@ def job(tmp_path, monkeypatch):
     """A model with dropout, and ten rows that make epochs of three steps."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("megatrain.training.job.choose_device", lambda: torch.device("cpu"))
-    monkeypatch.setattr("megatrain.engine.engine.choose_device", lambda _: torch.device("cpu"))
+    monkeypatch.setattr("megatrain.engine.choose_device", lambda _: torch.device("cpu"))
     saved_model(tmp_path / "model", "gpt2", resid_pdrop=0.2)
     write_rows(tmp_path / "rows.jsonl", [{"input_ids": row.tolist()} for row in uneven_batch(0, rows=10).input_ids])
     common = ("model.path=model", "data.path=rows.jsonl", "train.batch_size=4", "train.steps=7", "optim.lr=1e-3")

@@ -14,8 +14,8 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from megatrain import cli
-from megatrain.config import SystemConfig
+from megatrain.cli import main as cli
+from megatrain.config.schema import SystemConfig
 from tests.command import ROOT, command_in_process, composed, read_records, write_rows
 from tests.data.loading import tokenizer_for
 from tests.reference import assert_same_gradients, cpu_engine, saved_model, uneven_batch
@@ -75,7 +75,7 @@ def shrunk(config, tiny):
 def test_every_command_runs(folder, monkeypatch, page):
     supervise, tiny = cli.supervise, composed().model
     monkeypatch.setattr(cli, "supervise", lambda config, in_sweep: supervise(shrunk(config, tiny), in_sweep))
-    monkeypatch.setattr("megatrain.preview._is_small", lambda _: True)
+    monkeypatch.setattr("megatrain.cli.sweep_preview._is_small", lambda _: True)
     for text in blocks(page, "yaml"):
         (folder / text.splitlines()[0].removeprefix("# ")).write_text(text)
     for words in commands(page):

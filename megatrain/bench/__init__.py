@@ -1,1 +1,1 @@
-"""Runs a configuration in a child process, measures it, and writes its record."""
+"""The benchmark: forecasts for every system, and the report."""

@@ -13,7 +13,7 @@ import numpy as np
 from transformers import PreTrainedTokenizerBase
 
 from megatrain.batch import IGNORED
-from megatrain.config import DataConfig
+from megatrain.config.schema import DataConfig
 from megatrain.data.chat import ChatTemplate, Marked
 from megatrain.data.conversations import Conversation, Turn
 from megatrain.data.documents import Text, divide, in_pieces

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
-from megatrain.config import DataConfig
+from megatrain.config.schema import DataConfig
 from megatrain.data import token_rows
 from megatrain.data.cells import TypedNumber, as_flag, as_list, as_object, as_text, as_turns, is_blank
 from megatrain.data.conversations import Conversation, Turn, read_tools, read_turn

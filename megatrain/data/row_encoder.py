@@ -8,7 +8,7 @@ from typing import Any
 from transformers import PreTrainedTokenizerBase
 
 from megatrain.batch import Batch
-from megatrain.config import DataConfig
+from megatrain.config.schema import DataConfig
 from megatrain.data.encoding import Encoder
 from megatrain.data.files import named_fields
 from megatrain.data.findings import Findings

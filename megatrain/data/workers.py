@@ -18,7 +18,7 @@ from megatrain.data.rows import Chunk, Summary
 from megatrain.data.text_files import Placed
 from megatrain.data.token_rows import Encoded
 from megatrain.errors import InputError
-from megatrain.machine import usable_cores
+from megatrain.hardware.machine import usable_cores
 
 CHUNK_ROWS = 256
 _CHUNK_CHARACTERS = 2**21  # about; long rows make short chunks, so that few of them are in memory at once

@@ -8,7 +8,7 @@ from torch import nn
 from transformers import PreTrainedConfig
 
 from megatrain.model import routers
-from megatrain.model.attention.selection import MASK_FREE, PACKED, key_size
+from megatrain.model.attention import MASK_FREE, PACKED, key_size
 from megatrain.model.experts import is_stack_of_experts
 from megatrain.model.size import ModelSize
 from megatrain.model.units import Entry, Unit

@@ -11,7 +11,7 @@ from transformers import PreTrainedConfig
 
 from megatrain.errors import InputError, Unsupported
 from megatrain.model import counting, routers
-from megatrain.model.attention.selection import choose_attention, packed_arguments
+from megatrain.model.attention import choose_attention, packed_arguments
 from megatrain.model.experts import is_stack_of_experts
 from megatrain.model.families import abilities_of
 from megatrain.model.freezing import freeze

@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_leaves
 from transformers import PreTrainedModel
 
 from megatrain.errors import MegaTrainError, first_line
-from megatrain.model.attention.selection import Window
+from megatrain.model.attention import Window
 from megatrain.model.experts import computing_experts
 from megatrain.model.hybrid import Calls, noting_calls, short_chunks
 from megatrain.model.imitation import Imitation, imitate_experts

@@ -14,12 +14,12 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from megatrain.errors import InputError, first_line
+from megatrain.hardware.ranks import ALONE, Ranks
 from megatrain.model.experts import computing_experts
 from megatrain.model.hybrid import noting_calls, short_chunks
 from megatrain.model.imitation import Imitation, imitate_experts
 from megatrain.model.skeleton import build_skeleton, refuse, text_model
 from megatrain.model.units import list_entries
-from megatrain.ranks import ALONE, Ranks
 
 _COEFFICIENTS = ("router_aux_loss_coef", "aux_loss_coef", "moe_loss_weight")
 _REMEDY = "model.router_loss=0 trains without it"

@@ -3,7 +3,8 @@
 import math
 
 from megatrain.planning.plan import Policy
-from megatrain.planning.workload import (
+from megatrain.planning.workload import Workload
+from megatrain.state.buffers import (
     DISK_BUFFER_BYTES,
     DISK_CHUNK,
     DISK_SLOTS,
@@ -12,7 +13,6 @@ from megatrain.planning.workload import (
     STAGING_BUFFERS,
     UPDATE_CHUNK,
     WHOLE_TENSOR_BLOCK,
-    Workload,
 )
 
 _TIED_HEAD_BYTES = 400_000_000  # that the allocator reserves beside a tied head, beyond its tensors

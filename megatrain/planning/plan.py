@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass, fields
 from typing import Any
 
+from megatrain.config.former_names import accepts_former_names, with_both_names, with_current_names
 from megatrain.errors import InputError
-from megatrain.former_names import accepts_former_names, with_both_names, with_current_names
 
 
 @accepts_former_names

@@ -5,17 +5,17 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
-from megatrain.disks import LocalDisk
 from megatrain.errors import Alternative, DoesNotFit
-from megatrain.machine import Resources
+from megatrain.hardware.disks import LocalDisk
+from megatrain.hardware.machine import Resources
 from megatrain.model.size import ModelSize
 from megatrain.planning import choices, ladder
-from megatrain.planning.layout import Layout
 from megatrain.planning.plan import Plan
 from megatrain.planning.search import Search, halvings, largest
 from megatrain.planning.timing import CPU_RATES, Rates, deferred_parameters, step_time
 from megatrain.planning.workload import Workload, compute_dtype
 from megatrain.settings import Settings
+from megatrain.state.layout import Layout
 
 _MOST_ON_DISK = 0.25  # of the state, on a disk that the user did not name
 _PLANNED = (

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 
-from megatrain.machine import Resources
+from megatrain.hardware.machine import Resources
 from megatrain.model.size import SMALLEST_SLICE
 from megatrain.planning import choices
 from megatrain.planning.memory import device_bytes, disk_bytes, host_bytes, input_bytes, offloaded_bytes, resident_bytes

@@ -5,17 +5,8 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from megatrain.model.size import ModelSize
-from megatrain.planning.layout import ITEM_BYTES, Layout
 from megatrain.settings import Settings
-
-UPDATE_CHUNK = 2**22  # elements in a part: long against the hand-over, yet so few that all threads share a layer
-STAGING_BUFFERS = 3  # for the GPU's share of the update: one uploading, one downloading and one between
-GRADIENT_BUFFERS = 2  # on the host, for an update in backward: one being filled and one being read
-WHOLE_TENSOR_BLOCK = 2**25  # elements that a whole-tensor rule works on at once
-DISK_CHUNK = 2**21  # elements read or written at once
-DISK_SLOTS = 2  # for remainders from the disk, which works on one while the other awaits its update
-DISK_THREADS = 8  # fewer leave a solid-state disk idle
-DISK_BUFFER_BYTES = 2**25  # copied between the disk and the compute device at once
+from megatrain.state.layout import ITEM_BYTES, Layout
 
 _LARGE_LAYER = 2_000_000  # parameters; below this, launching kernels takes longer than running them
 

@@ -17,7 +17,7 @@ from torch import Tensor
 from transformers import PreTrainedConfig
 
 from megatrain.errors import InputError
-from megatrain.ranks import ALONE, Ranks
+from megatrain.hardware.ranks import ALONE, Ranks
 from megatrain.saving.folders import following_umask, sync
 
 FORMAT_VERSION = 2

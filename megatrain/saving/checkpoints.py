@@ -17,7 +17,7 @@ from safetensors import SafetensorError
 from torch import Tensor
 
 from megatrain.errors import InputError, MegaTrainError, first_line, listed
-from megatrain.ranks import ALONE, Ranks
+from megatrain.hardware.ranks import ALONE, Ranks
 from megatrain.saving.checkpoint import (
     FORMAT_VERSION,
     MANIFEST,

@@ -11,13 +11,12 @@ from safetensors import SafetensorError
 from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
-from megatrain.errors import InputError, MegaTrainError, first_line, listed
+from megatrain.errors import InputError, MegaTrainError, first_line, listed, notify
 from megatrain.model import mxfp4
 from megatrain.model.decoder import Decoder
 from megatrain.model.skeleton import is_local, load_config
 from megatrain.model.stored import StoredModel
 from megatrain.model.weights import open_stored
-from megatrain.notices import notify
 from megatrain.saving.checkpoint import Checkpoint
 from megatrain.saving.folders import claimed, require_disk
 from megatrain.saving.listing import LISTING, Listing, beside

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 from megatrain.errors import InputError
 
 if TYPE_CHECKING:  # the supervising process never loads PyTorch
-    from megatrain.ranks import Ranks
+    from megatrain.hardware.ranks import Ranks
 
 
 def writable(path: str | Path, setting: str) -> Path:

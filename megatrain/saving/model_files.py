@@ -16,11 +16,10 @@ from huggingface_hub import model_info, snapshot_download, try_to_load_from_cach
 from huggingface_hub.utils.tqdm import disable_progress_bars
 from transformers import AutoTokenizer, GenerationConfig, PreTrainedConfig, PreTrainedTokenizerBase
 
-from megatrain.errors import InputError, first_line, listed
+from megatrain.errors import InputError, first_line, listed, notify
 from megatrain.model import fp8, mxfp4
 from megatrain.model.decoder import Decoder
 from megatrain.model.skeleton import is_local, load_config, without_quantization
-from megatrain.notices import notify
 from megatrain.saving.card import write_card
 
 _CONFIG, _GENERATION, _TOKENIZER, _TEMPLATE = (

@@ -8,8 +8,8 @@ import torch
 
 from megatrain.batch import IGNORED, Tokens
 from megatrain.data.rows import Rows
-from megatrain.devices import free_resources
 from megatrain.errors import InputError, Unsupported
+from megatrain.hardware.devices import free_resources
 from megatrain.model.decoder import Decoder
 
 _STATED = re.compile(r"(?:^|\s)(?:####|The answer is:)[ \t]*(\S.*)")  # as GSM8K and MetaMathQA write it

@@ -5,7 +5,7 @@ from typing import Any
 from transformers import PreTrainedConfig
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
-from megatrain.config import ModelConfig
+from megatrain.config.schema import ModelConfig
 from megatrain.errors import InputError, require_choice
 
 _STRETCHES = ("default", "linear", "yarn")

@@ -6,14 +6,13 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from megatrain.config import Config
+from megatrain.config.schema import Config
 from megatrain.data.tokenizer import load_tokenizer, read_template
-from megatrain.devices import DTYPES
-from megatrain.errors import InputError
+from megatrain.errors import InputError, telling_notices
+from megatrain.hardware.devices import DTYPES
 from megatrain.model import mxfp4
 from megatrain.model.decoder import Decoder
 from megatrain.model.skeleton import is_local, load_config
-from megatrain.notices import telling_notices
 from megatrain.saving.checkpoint import Checkpoint
 from megatrain.saving.checkpoints import find
 from megatrain.saving.export import Origin, export_model, saved_weights

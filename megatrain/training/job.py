@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from transformers import AutoConfig, PreTrainedConfig, PreTrainedTokenizerBase
 
-from megatrain.config import Config, ModelConfig
+from megatrain.config.schema import Config, ModelConfig
 from megatrain.data.encoding import Encoder
 from megatrain.data.findings import Findings
 from megatrain.data.rows import ENCODING, Rows, Taken
@@ -17,22 +17,22 @@ from megatrain.data.sources import Epochs, RandomTokens, Source
 from megatrain.data.splits import Splits, Tell
 from megatrain.data.tokenizer import load_tokenizer, read_template
 from megatrain.data.workers import Encoding
-from megatrain.devices import DTYPES, check_gpu, choose_device
-from megatrain.engine import fp8_products
 from megatrain.errors import InputError, Unsupported, first_line
+from megatrain.hardware.devices import DTYPES, check_gpu, choose_device
 from megatrain.model import mxfp4, routers
-from megatrain.model.attention.selection import packs_faster
+from megatrain.model.attention import packs_faster
 from megatrain.model.decoder import Decoder
 from megatrain.model.skeleton import load_config, with_depth
 from megatrain.planning.choices import check_settings
 from megatrain.planning.workload import compute_dtype
+from megatrain.runtime import fp8_products
 from megatrain.saving.checkpoints import template_date
 from megatrain.saving.export import Origin
 from megatrain.saving.identity import DATE, Identity, identify
 from megatrain.settings import RANGES, ROW_ALIGNMENT, Settings
 from megatrain.training.answers import check_scoring
 from megatrain.training.context import override_rope
-from megatrain.training.rates import share_of
+from megatrain.training.schedules import share_of
 
 CACHE = ".cache"  # under `results_dir`, for encoded rows
 DEFAULT_SEQ_LEN = 2048  # of rows that can have any length: plain text, and random tokens

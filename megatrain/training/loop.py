@@ -5,12 +5,12 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from megatrain.batch import Batch
-from megatrain.config import Config
+from megatrain.config.schema import Config
 from megatrain.data.sources import Source
 from megatrain.errors import MegaTrainError
 from megatrain.system import StepResult, System
 from megatrain.training.objectives import Objective
-from megatrain.training.rates import learning_rate
+from megatrain.training.schedules import learning_rate
 
 MOST_SKIPPED_IN_A_ROW = 3
 

@@ -10,7 +10,7 @@ from torch.nn.functional import logsigmoid
 
 from megatrain.batch import Batch, count_targets
 from megatrain.data.rows import Rows, Taken
-from megatrain.engine.engine import Engine
+from megatrain.engine import Engine
 from megatrain.saving.checkpoint import Checkpoint
 from megatrain.system import StepResult, System
 

@@ -7,10 +7,9 @@ from contextlib import suppress
 from datetime import UTC, datetime
 from pathlib import Path
 
-from megatrain.engine.formats import layout_for
-from megatrain.errors import InputError
-from megatrain.notices import notify
-from megatrain.ranks import Ranks
+from megatrain.errors import InputError, notify
+from megatrain.hardware.ranks import Ranks
+from megatrain.optim.formats import layout_for
 from megatrain.saving.checkpoints import DEFAULT_KEEP, Checkpoints
 from megatrain.saving.export import Exporter, check_export_folder, weights_bytes
 from megatrain.saving.folders import Claims, lack_of_disk, require_disk, writable

@@ -2,9 +2,8 @@
 
 from typing import Any
 
-from megatrain.config import Config, dotted
-from megatrain.errors import InputError
-from megatrain.notices import notify
+from megatrain.config.schema import Config, dotted
+from megatrain.errors import InputError, notify
 from megatrain.saving.checkpoint import Checkpoint
 
 _OF_TRAINING = (

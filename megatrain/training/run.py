@@ -10,14 +10,12 @@ from itertools import chain
 from pathlib import Path
 
 from megatrain.data.sources import Epochs
-from megatrain.engine.engine import Engine
-from megatrain.errors import MegaTrainError
-from megatrain.notices import notify
-from megatrain.ranks import ALONE, Ranks
+from megatrain.engine import Engine
+from megatrain.errors import MegaTrainError, notify
+from megatrain.hardware.ranks import ALONE, Ranks
 from megatrain.saving.checkpoint import Checkpoint, Notes
 from megatrain.saving.checkpoints import Best, complete
 from megatrain.saving.export import saved_weights
-from megatrain.stops import handling_stop_signals
 from megatrain.system import System
 from megatrain.training.divergence import Start, divergence
 from megatrain.training.job import Job
@@ -25,6 +23,7 @@ from megatrain.training.loop import Step, train
 from megatrain.training.objectives import Figures, Objective, Preferences, Supervised
 from megatrain.training.outputs import Outputs
 from megatrain.training.resuming import noted_settings
+from megatrain.training.stops import handling_stop_signals
 
 SAVE_EVERY_SECONDS = 3600  # without checkpoint.every
 

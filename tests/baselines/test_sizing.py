@@ -11,7 +11,7 @@ from megatrain import Unsupported
 from megatrain.baselines import locked_memory
 from megatrain.baselines.plain import Setup
 from megatrain.baselines.sizing import size_native, size_zero
-from megatrain.config import TUNED_BASELINES, parse_config
+from megatrain.config.schema import TUNED_BASELINES, parse_config
 from megatrain.model.decoder import Decoder
 from megatrain.training.job import open_model
 from tests.command import ROOT, composed

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from megatrain.config import DataConfig
+from megatrain.config.schema import DataConfig
 from megatrain.data.encoding import Encoder
 from megatrain.data.findings import Findings
 from megatrain.data.splits import Splits

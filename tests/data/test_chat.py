@@ -5,7 +5,7 @@ from datetime import date
 import pytest
 
 from megatrain import InputError
-from megatrain.config import DataConfig
+from megatrain.config.schema import DataConfig
 from megatrain.data.encoding import Encoder
 from megatrain.data.findings import Findings
 from megatrain.data.tokenizer import load_tokenizer, with_date

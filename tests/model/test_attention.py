@@ -9,10 +9,10 @@ from hypothesis import strategies as st
 
 from megatrain import Batch, Unsupported
 from megatrain.batch import pack
-from megatrain.engine.passes import InFlight
-from megatrain.model.attention import blocks as block_attention
-from megatrain.model.attention import rows as kernel
+from megatrain.kernels.attention import blocks as block_attention
+from megatrain.kernels.attention import rows as kernel
 from megatrain.model.families import families_with
+from megatrain.programs.passes import InFlight
 from tests.command import QUICK, run_in_process
 from tests.model import survey
 from tests.model.small import small_whole

@@ -11,12 +11,11 @@ from transformers import AutoModelForCausalLM
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from megatrain import Batch, InputError
-from megatrain.bench.flops import FlopCounter
 from megatrain.model import mxfp4
 from megatrain.model.decoder import Decoder
 from megatrain.model.experts import apply_experts
+from megatrain.model.flops import FlopCounter
 from tests.command import run_in_process, write_rows
-from tests.engine.test_compiled import fresh_compiler, full_batch, without_code_generation  # noqa: F401
 from tests.reference import (
     FAMILIES,
     PlainTrainer,
@@ -28,6 +27,7 @@ from tests.reference import (
     small_config,
     uneven_batch,
 )
+from tests.runtime.test_compiled import fresh_compiler, full_batch, without_code_generation  # noqa: F401
 
 
 def run_on_rows(folder, *overrides):

@@ -15,10 +15,10 @@ from megatrain.model.decoder import Decoder
 from megatrain.model.families import FAMILIES
 from megatrain.model.skeleton import with_depth
 from tests.command import run_in_process, write_rows
-from tests.engine.test_compiled import fresh_compiler, full_batch, without_code_generation  # noqa: F401
 from tests.model import survey
 from tests.model.small import small
 from tests.reference import assert_same_gradients, assert_same_loss_and_gradients, cpu_engine, uneven_batch
+from tests.runtime.test_compiled import fresh_compiler, full_batch, without_code_generation  # noqa: F401
 
 COMMON = """qwen3_5 qwen3_5_moe qwen3_next qwen3_vl qwen4_exp gemma3 gemma4 mistral3 llama4 glm4_moe glm4_moe_lite
     deepseek_v2 deepseek_v3 nemotron_h granitemoehybrid lfm2_moe""".split()  # noqa: SIM905

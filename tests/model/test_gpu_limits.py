@@ -5,8 +5,9 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from megatrain import Unsupported, devices
-from megatrain.model.attention.rows import has_flash
+from megatrain import Unsupported
+from megatrain.hardware import devices
+from megatrain.kernels.attention.rows import has_flash
 
 GPU = torch.device("cuda", 0)
 

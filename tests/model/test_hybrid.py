@@ -15,10 +15,10 @@ from megatrain import SpeedWarning, Unsupported
 from megatrain.model import hybrid
 from megatrain.model.decoder import Decoder
 from megatrain.model.skeleton import with_depth
-from tests.engine.test_compiled import fresh_compiler, full_batch, with_the_real_partitioner  # noqa: F401
 from tests.model import survey
 from tests.model.small import small
 from tests.reference import PlainTrainer, assert_same_gradients, cpu_engine, uneven_batch
+from tests.runtime.test_compiled import fresh_compiler, full_batch, with_the_real_partitioner  # noqa: F401
 
 
 def _plain_scan():

@@ -13,9 +13,9 @@ from megatrain.errors import Notice
 from megatrain.model import stored
 from megatrain.model.decoder import Decoder
 from megatrain.model.weights import RandomWeights
-from tests.engine.test_exactness import force_policy
 from tests.model import survey
 from tests.model.small import small
+from tests.programs.test_exactness import force_policy
 from tests.reference import cpu_engine, saved_model, small_config, uneven_batch
 
 TABLE, HEAD, ROUTER = "model.embed_tokens.weight", "lm_head.weight", "model.layers.2.mlp.gate.weight"

@@ -7,12 +7,12 @@ import pytest
 import torch
 
 from megatrain import DoesNotFit
-from megatrain.disks import LocalDisk, find_local_disk
-from megatrain.engine import fitting
-from megatrain.engine.formats import layout_for
-from megatrain.machine import Resources
+from megatrain.hardware.disks import LocalDisk, find_local_disk
+from megatrain.hardware.machine import Resources
+from megatrain.optim.formats import layout_for
 from megatrain.planning import memory
 from megatrain.planning.planner import Planner
+from megatrain.programs import fitting
 from tests.planning.test_search import REFERENCE, decoder
 from tests.reference import cpu_engine, small_config, uneven_batch, whole_state
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 
 from megatrain import DoesNotFit
-from megatrain.projection.table import print_plan
+from megatrain.bench.forecasts.table import print_plan
 from tests.command import composed
 from tests.planning.test_search import H100, H200, REFERENCE, decoder, planner
 

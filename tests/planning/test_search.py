@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 from transformers import AutoConfig
 
 from megatrain import DoesNotFit, Settings
-from megatrain.engine.formats import layout_for
-from megatrain.machine import Resources
+from megatrain.hardware.machine import Resources
 from megatrain.model.decoder import Decoder
+from megatrain.optim.formats import layout_for
 from megatrain.planning.planner import Planner
 from tests.command import composed
 

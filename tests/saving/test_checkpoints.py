@@ -15,7 +15,7 @@ from megatrain.data import encoding
 from megatrain.saving import checkpoint, checkpoints
 from tests.command import QUICK, ROOT, read_records, run_command, run_in_process, write_rows
 from tests.data.test_chat import PLAIN
-from tests.engine.test_exactness import force_policy
+from tests.programs.test_exactness import force_policy
 from tests.reference import saved_model
 
 

@@ -12,10 +12,10 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from megatrain import Engine, InputError
-from megatrain.bench import supervisor
+from megatrain.config.unread import unread_keys
+from megatrain.launch import supervisor
 from megatrain.saving import export
 from megatrain.training import objectives, run
-from megatrain.unread import unread_keys
 from tests.command import QUICK, command_in_process, composed, read_records, write_rows
 from tests.reference import uneven_batch
 from tests.saving.test_checkpoints import contents, saves

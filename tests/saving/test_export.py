@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
-from megatrain.engine.measuring import _allocated
+from megatrain.programs.measuring import _allocated
 from megatrain.saving import export
 from megatrain.saving.folders import Claims
 from megatrain.saving.shards import write_shards

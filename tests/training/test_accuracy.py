@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from megatrain import InputError
-from megatrain.report.report import write_report
+from megatrain.bench.report.report import write_report
 from megatrain.training.answers import same_answer, split_question
 from tests.command import composed, read_records, run_command, run_in_process, write_rows
 

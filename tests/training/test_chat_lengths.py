@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from megatrain import Batch, Settings
 from megatrain.batch import count_targets, split_for
 from megatrain.data.sources import RandomTokens
-from megatrain.model.attention.selection import packs_faster
+from megatrain.model.attention import packs_faster
 from tests.command import QUICK, run_in_process
 from tests.reference import small_config
 

@@ -9,14 +9,14 @@ import pytest
 import torch
 
 from megatrain import Batch, StepResult
-from megatrain.config import OptimConfig
+from megatrain.config.schema import OptimConfig
 from megatrain.data.sources import RandomTokens
-from megatrain.engine import fitting
-from megatrain.engine.update import adamw_cpu
 from megatrain.errors import MegaTrainError
-from megatrain.machine import Resources
+from megatrain.hardware.machine import Resources
+from megatrain.optim import adamw_cpu
+from megatrain.programs import fitting
 from megatrain.training import loop
-from megatrain.training.rates import learning_rate
+from megatrain.training.schedules import learning_rate
 from tests.command import QUICK, composed, run_in_process, write_rows
 from tests.reference import PlainTrainer, saved_model
 

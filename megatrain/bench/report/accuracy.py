@@ -1,0 +1,83 @@
+"""The paper's Table 3: exact match after fine-tuning with each system, and their loss curves."""
+
+import json
+import math
+from importlib.resources import files
+
+import pandas as pd
+
+from megatrain.bench.report.cells import EMPTY, Table, number, system_order
+from megatrain.bench.report.plots import loss_plot
+from megatrain.bench.report.pooling import pooled
+from megatrain.bench.report.runs import UNTUNED
+
+NAME = "accuracy"
+
+_TITLE = "Accuracy after fine-tuning (Table 3)"
+_NOTE = (
+    "Exact match of the final answer in greedy replies to held-out rows, with its standard error. The final loss is "
+    "on those rows, and is compared with the engine's under equal settings. The paper tuned on 70% of MetaMathQA."
+)
+_STAND_IN = " A scaled-down stand-in has another model, other data or fewer rows. It shows only whether systems agree."
+
+
+def is_accuracy(runs: pd.DataFrame) -> pd.Series:
+    return (runs["experiment"] == NAME) | (runs["system"] == UNTUNED)
+
+
+def accuracy_table(all_runs: pd.DataFrame) -> Table:
+    runs = pooled(all_runs[is_accuracy(all_runs) | all_runs["scored_rows"].notna()])
+    runs = runs.assign(test=runs["settings"].map(_test)).sort_values(
+        "system", key=lambda systems: systems.map(lambda name: (name != UNTUNED, system_order(name)))
+    )
+    rows, panels = [], []
+    for _, group in runs.groupby(["model", "test"]):
+        engines = group[group["system"].str.startswith("megatrain") & (group["status"] == "ok")]
+        engine_loss = engines.groupby("workload")["eval_loss"].first()
+        for run in group.itertuples():
+            trained = run.system != UNTUNED and run.status == "ok"
+            gap = run.eval_loss / engine_loss.get(run.workload, math.nan) - 1 if run.eval_loss else math.nan
+            share = run.correct / run.scored_rows
+            match = f"{100 * share:.2f} ± {100 * math.sqrt(share * (1 - share) / run.scored_rows):.2f}"
+            rows.append(
+                {
+                    "Model": run.model,
+                    "Source": run.hardware + " (stand-in)" * is_stand_in(run.model, run.settings),
+                    "Data": run.data,
+                    "System": run.system,
+                    "Exact match, %": run.status.replace("_", " ")
+                    if run.status != "ok"
+                    else EMPTY
+                    if math.isnan(share)
+                    else match,
+                    "Rows scored": number(run.scored_rows),
+                    "Steps": f"{len(run.losses):,} x {number(run.batch)} rows" if trained else EMPTY,
+                    "Final loss": EMPTY if math.isnan(run.eval_loss) or not trained else f"{run.eval_loss:.4f}",
+                    "Gap to the engine": EMPTY if math.isnan(gap) or not trained else f"{abs(gap):.3%}",
+                }
+            )
+        panels.append((f"{group['model'].iloc[0]}, {group['data'].iloc[0]}", group))
+    note = _NOTE + _STAND_IN * any("(stand-in)" in row["Source"] for row in rows)
+    if not rows:
+        note = f"There are no runs of this yet: python run.py -m experiment={NAME}"
+    return Table(NAME, _TITLE, f"{note} {_paper()}", pd.DataFrame(rows), 4, loss_plot(panels))
+
+
+def _test(settings: dict[str, object]) -> str:
+    """The same for runs that are scored on the same rows."""
+    return json.dumps({key: value for key, value in settings.items() if key.startswith("data.")}, sort_keys=True)
+
+
+def is_stand_in(model: str, settings: dict[str, object]) -> bool:
+    whole = "MetaMathQA" in str(settings.get("data.path")) and "data.eval_rows" not in settings
+    return not (whole and model in ("Qwen2.5-7B", "Qwen2.5-14B"))
+
+
+def _paper() -> str:
+    with files("megatrain.bench.report").joinpath("paper_accuracy.csv").open() as file:
+        values = pd.read_csv(file, dtype=str)
+    models = (
+        f"for {model}, " + ", ".join(rows["System"] + " " + rows["Exact match, %"])
+        for model, rows in values.groupby("Model", sort=False)
+    )
+    return f"The paper's exact match is, {'; and '.join(models)}."

@@ -1,0 +1,159 @@
+"""The paper's tables: their shapes, their values, and which of our runs belong in each."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from importlib.resources import files
+from typing import Any
+
+import pandas as pd
+
+from megatrain.bench.forecasts.peers import host_gb
+from megatrain.bench.report.cells import PAPER, PROJECTED
+from megatrain.bench.report.runs import UNTUNED
+
+CITATION = (
+    'The paper is "MegaTrain: Full Precision Training of 100B+ Parameter Large Language Models on a Single GPU" (Yuan '
+    "et al., arXiv 2604.05091). Its values here are second-hand: they come from published summaries. Unless noted, "
+    "they are from a GH200."
+)
+# With any of these keys, a run is not one of the paper's shapes on full rows and one GPU.
+OTHER_WORKLOADS = {"model.path", "model.width", "model.freeze", "data.path", "data.lengths", "parallel.ranks"}
+_MODELS = {  # and their parameters
+    "7b": 7_615_616_512,
+    "14b": 14_770_033_664,
+    "32b": 32_763_876_352,
+    "72b": 72_706_203_648,
+    "120b": 116_829_156_672,
+}
+_SWITCHES = {
+    ("weight_slots", 1): "no double buffering",
+    ("gradient_slots", 1): "no gradient buffers",
+    ("overlap_update", False): "no update overlap",
+    ("compile", False): "no compilation",
+}
+
+
+@dataclass(frozen=True)
+class Shape:
+    """The first of the `metrics` is plotted, and set beside the paper's value."""
+
+    experiment: str
+    title: str
+    axis: str
+    case: Callable[[Any], str]  # a run's place on the axis
+    metrics: tuple[str, ...]
+    note: str
+    numeric: bool = False
+    model: str | None = None  # that goes without saying
+    takes_other_runs: bool = False  # whether a run outside the experiment counts, if it has the paper's setting
+
+    def select(self, runs: pd.DataFrame) -> pd.DataFrame:
+        chosen = runs["experiment"] == self.experiment
+        if self.takes_other_runs:
+            capped = self.experiment == "small_gpu"
+            chosen |= pd.Series([_is_plain_shape(run, capped) for run in runs.itertuples()], index=runs.index)
+        if self.metrics == ("host_gb",):
+            chosen &= runs["kind"] != "folded"  # the one figure that folding makes unreal
+        return runs[chosen & (runs["system"] != UNTUNED)]
+
+
+def paper_values(experiment: str) -> pd.DataFrame:
+    """The paper's figures, with the columns that tables read from our own runs."""
+    with files("megatrain.bench.report").joinpath("paper.csv").open() as file:
+        values = pd.read_csv(file, dtype={"case": str})
+    values = values[values["experiment"] == experiment]
+    return values.assign(source=values["hardware"] + f" ({PAPER})")
+
+
+def projected_host_memory() -> pd.DataFrame:
+    """With the columns that tables read from our own runs."""
+    figures = [(case, *figure) for case, parameters in _MODELS.items() for figure in host_gb(parameters).items()]
+    return pd.DataFrame(figures, columns=["case", "system", "host_gb"]).assign(status="ok", source=PROJECTED)
+
+
+def _is_plain_shape(run: Any, capped: bool) -> bool:
+    settings = run.settings
+    changed = settings.keys() & {*OTHER_WORKLOADS, "memory.host_gb"}
+    if changed or ("memory.gpu_gb" in settings) != capped:
+        return False
+    full_depth = run.layers == settings.get("model.shape.num_hidden_layers")
+    return not run.experiment and run.model in _MODELS and full_depth and run.seq_len == 1024
+
+
+def _switched(run: Any) -> str:
+    names = [name for (key, value), name in _SWITCHES.items() if run.options.get(key) == value]
+    if run.options.get("checkpoint_interval") not in (None, 1):
+        names.append("other checkpoint interval")
+    return ", ".join(names) or "everything on"
+
+
+SHAPES = (
+    Shape(
+        "throughput",
+        "Throughput by model size (Figures 1 and 7)",
+        "Model",
+        lambda run: run.model,
+        ("tflops_paper", "tokens_per_second"),
+        "The paper counts 6 FLOPs a token for every parameter.",
+        takes_other_runs=True,
+    ),
+    Shape(
+        "host_memory",
+        "Host memory by model size (Figure 4)",
+        "Model",
+        lambda run: run.model,
+        ("host_gb",),
+        "Peak host memory in GB. Projections multiply the bytes measured for a parameter. The paper's values for this "
+        "figure were not recovered.",
+        takes_other_runs=True,
+    ),
+    Shape(
+        "ablation",
+        "Ablation (Table 4)",
+        "Variant",
+        _switched,
+        ("tflops_paper", "gpu_gb"),
+        "On 14B. With everything on, the paper keeps every fourth layer's input and this engine every layer's. Without "
+        "gradient buffers, the paper has no pool of pinned slabs, and this engine has one gradient slot.",
+        model="14b",
+    ),
+    Shape(
+        "depth",
+        "Depth at the 7B width (Table 5, Figure 5)",
+        "Layers",
+        lambda run: f"{run.layers:g}",
+        ("tflops_paper",),
+        "The paper's hardware for this figure is inferred.",
+        model="7b",
+        numeric=True,
+    ),
+    Shape(
+        "width",
+        "Width at 28 layers (Figure 6)",
+        "Width",
+        lambda run: f"{run.width:g}",
+        ("tflops_paper",),
+        "The paper's widths are unknown, and ours scale the 3B shape, so compare trends and not cells.",
+        model="3b",
+        numeric=True,
+    ),
+    Shape(
+        "long_context",
+        "Long context (Table 7)",
+        "Context",
+        lambda run: f"{run.seq_len:.0f}",
+        ("step_seconds", "tokens_per_second", "gpu_gb"),
+        "On 7B. The paper's 128K step implies far more TFLOPS than its other rows.",
+        model="7b",
+        numeric=True,
+    ),
+    Shape(
+        "small_gpu",
+        "Small GPUs (Table 9)",
+        "Model",
+        lambda run: run.model,
+        ("tflops_paper", "tokens_per_second"),
+        "The paper used an RTX A6000 and an RTX 3090. Ours cap the memory of a card, which keeps its speed.",
+        takes_other_runs=True,
+    ),
+)

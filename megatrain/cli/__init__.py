@@ -1,0 +1,1 @@
+"""The command line: Hydra, files of settings, the help and sweeps."""

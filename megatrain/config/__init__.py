@@ -1,0 +1,1 @@
+"""A run's keys, and the checks on them."""

@@ -1,0 +1,63 @@
+"""Finds the settings that a run was given and has no use for."""
+
+from collections.abc import Collection, Iterable
+
+from megatrain.config.schema import Config, dotted, reads
+from megatrain.errors import InputError
+
+_OF_FILES = ("subset", "text_column", "messages_column", "prompt_column", "response_column", "lines")
+_OF_ROWS = ("shuffle", "chat_template", "template")
+_OUTPUTS = ("save", "export_dir", "export_mxfp4", "metrics_dir", "trackers", "checkpoint.")
+_WRITTEN = {
+    "train": _OUTPUTS,
+    "score": ("metrics_dir", "trackers"),
+    "export": ("export_dir", "export_mxfp4", "checkpoint.dir", "checkpoint.step"),
+    "rows": ("checkpoint.dir",),  # it has the date that the chat template was told
+}
+
+
+def unread_overrides(overrides: Iterable[str], systems: Collection[str]) -> list[str]:
+    """A notice for each override under `system` that none of these systems reads."""
+    keys = (override.partition("=")[0].lstrip("+").partition(".") for override in overrides)
+    return [
+        f"system.{key} does not take effect: it is no setting of {' or '.join(sorted(systems))}."
+        for group, _, key in keys
+        if group == "system" and key not in ("", "name") and not any(reads(system, key) for system in systems)
+    ]
+
+
+def replaced_by_path(overrides: Iterable[str], config: Config) -> list[str]:
+    """`model.path` brings its own shape and name. Refuses a change to the shape, and returns a notice for a name."""
+    notices = []
+    for override in overrides if config.model.path else ():
+        key, _, value = override.lstrip("+").partition("=")
+        if key.startswith("model.shape"):
+            raise InputError(
+                f"{key} changes a shape with random weights, so it cannot be used with model.path, whose config.json "
+                "gives the shape."
+            )
+        if key in ("model", "model.name") and value.strip("'\"") != config.model.name:
+            notices.append(f"{key}={value} does not take effect: model.path gives the model and its name.")
+    return notices
+
+
+def unread_keys(config: Config) -> list[str]:
+    """A notice for each key outside `system` that this run has no use for."""
+    values, defaults = dotted(config), dotted(Config(save=False))
+    needs = {"train.dpo_beta": "train.loss=dpo"} if config.train.loss != "dpo" else {}
+    if not config.parallel.world_size:
+        needs["parallel.timeout_seconds"] = "parallel.ranks"
+    if config.task != "plan":
+        needs |= {key: "task=plan" for key in values if key.startswith("rates.")}
+    if not (config.measure.exact_match or config.task == "score"):
+        needs["measure.answer_tokens"] = "measure.exact_match"
+    if not (config.data.path or config.data.eval_path or config.task == "export"):
+        unread = (*_OF_FILES, *_OF_ROWS) if config.has_random_tokens and not config.exports else _OF_FILES
+        needs |= {f"data.{name}": "data.path" for name in unread}
+    written = _WRITTEN.get(config.task, ())
+    needs |= {key: "task=train" for key in values if key.startswith(_OUTPUTS) and not key.startswith(written)}
+    return [
+        f"{key} does not take effect: it needs {need}."
+        for key, need in needs.items()
+        if values[key] not in (defaults[key], None)
+    ]

@@ -1,0 +1,354 @@
+"""The engine as a library."""
+
+import math
+import os
+import time
+import warnings
+from collections import ChainMap
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedConfig
+
+from megatrain.batch import Batch, check_vocabulary, count_targets
+from megatrain.errors import InputError, MegaTrainError, SettingWarning, SpeedWarning, require_range
+from megatrain.hardware.devices import DTYPES, check_gpu, check_triton, choose_device, on_device
+from megatrain.hardware.lanes import UPDATE_WAIT
+from megatrain.hardware.ranks import Ranks
+from megatrain.hardware.timeline import Span
+from megatrain.model.decoder import Decoder
+from megatrain.model.experts import group_experts
+from megatrain.model.routers import RouterLoss, loss_coefficient
+from megatrain.model.skeleton import load_config, move_buffers
+from megatrain.model.weights import open_weights
+from megatrain.planning import choices
+from megatrain.planning.plan import Plan
+from megatrain.planning.summary import summarise
+from megatrain.planning.workload import Workload, compute_dtype
+from megatrain.programs.fitting import Fitting
+from megatrain.programs.program import Outcome, Traversal, computing
+from megatrain.runtime import fp8_products
+from megatrain.runtime.models import Pipeline
+from megatrain.runtime.runner import Visit
+from megatrain.saving.checkpoints import Checkpoints
+from megatrain.saving.export import Origin, export_model
+from megatrain.saving.folders import claimed
+from megatrain.saving.identity import Identity, identify
+from megatrain.settings import Settings
+from megatrain.state import parts
+from megatrain.system import StepResult
+
+Folder = str | os.PathLike[str]
+
+
+class Engine:
+    """Trains a transformers decoder, streaming it through one GPU.
+
+    `model` is a Hugging Face folder or hub name, or a configuration. A configuration starts from seeded random
+    weights, unless `weights` names a folder or hub repository to read them from. A given `plan` is run as it is.
+    With `settings.ranks`, every rank must make the same calls, with the same whole batch.
+    """
+
+    def __init__(
+        self,
+        model: Folder | PreTrainedConfig,
+        settings: Settings,
+        *,
+        weights: Folder | None = None,
+        plan: Plan | None = None,
+    ) -> None:
+        if isinstance(model, str | os.PathLike):
+            model, weights = load_config(model), weights or model
+        self._source = None if weights is None else os.fspath(weights)
+        self.device = device = choose_device(settings.device)
+        has_gpu = device.type == "cuda"
+        dtype = DTYPES[compute_dtype(settings.dtype, has_gpu)]
+        check_gpu(device, dtype)
+        if settings.fp8:
+            fp8_products.check_available(device)
+        sliced = bool(settings.slice_tokens or (plan and plan.policy.slice_tokens))
+        self._decoder = decoder = Decoder(
+            model, dtype, settings.seq_len, settings.pack, sliced, settings.freeze, settings.ranks
+        )
+        decoder.check_length(settings.seq_len)
+        self.settings = settings = replace(settings, lr=settings.rate(decoder.structure.hidden_size))
+        self._ranks = ranks = Ranks(settings.ranks)
+        with on_device(device):
+            self._fitting = Fitting(decoder, settings, device, plan, ranks)
+            if has_gpu and choices.uses_triton(self._work, self.plan):
+                check_triton()
+        if slow_path := decoder.structure.kernels.slow_path(device, dtype):
+            warnings.warn(slow_path, SpeedWarning, stacklevel=2)
+        group_experts(decoder.model)
+        if decoder.embedding.table:  # a micro-batch then adds only its tokens' rows to the sum
+            decoder.model.get_input_embeddings().sparse = True
+        if settings.fp8:
+            fp8_products.convert(decoder)
+        router_loss = None
+        if loss_coefficient(decoder.model):
+            router_loss = RouterLoss(decoder.model, decoder.experts, decoder.structure.chosen_experts, device, ranks)
+        with on_device(device):
+            source = open_weights(decoder, weights, settings.seed)
+            move_buffers(decoder.model, device)
+            with computing(device, dtype):
+                self._fitting.measure(router_loss)
+            for notice in choices.notices(self._work, self.plan, is_replayed=plan is not None):
+                warnings.warn(notice, SettingWarning, stacklevel=2)
+            self._pipeline = Pipeline(decoder, source, self._work, self.plan, device, ranks)
+        self._traversal = Traversal(decoder, settings, self._fitting, self._pipeline, router_loss, ranks, device)
+        self._states = self._pipeline.states
+        self.watch: Callable[[str], None] | None = None  # is told of each layer as a step comes to it
+        self._batches_seen = 0
+        self._pending: StepResult | None = None
+        self._saved_as: Path | None = None  # the checkpoint that was last written or read
+
+    @property
+    def plan(self) -> Plan:
+        """It changes only if the GPU runs out of memory."""
+        return self._fitting.plan
+
+    @property
+    def _work(self) -> Workload:
+        return self._fitting.work
+
+    def step(self, batch: Batch, lr: float | None = None) -> StepResult:
+        """Train on one batch. The update goes on in the background, and the next step starts behind it."""
+        if not self.settings.update_in_backward:
+            result = self.backward(batch)
+            self.update(lr)
+            return result
+        self._check(batch)
+        with self._pipeline.updating_in_backward(self._rate(lr)):
+            result = self._backward(batch)
+        self._finish_update()
+        return result
+
+    def backward(self, batch: Batch) -> StepResult:
+        """The first half of `step`: compute the batch's gradient, in place of any earlier one."""
+        if self.settings.update_in_backward:
+            raise MegaTrainError("With update_in_backward, a step has no halves. Call step.")
+        self._check(batch)
+        self._pending = None
+        self._pending = self._backward(batch)
+        return self._pending
+
+    def update(self, lr: float | None = None) -> None:
+        """The second half of `step`: clip and apply the gradient, unless it is not finite."""
+        lr = self._rate(lr)
+        result, self._pending = self._require_gradient(), None
+        if not result.skipped:
+            with on_device(self.device):
+                self._pipeline.apply_stored_gradients(lr, result.grad_norm)
+        self._finish_update()
+
+    def evaluate(self, batch: Batch) -> float:
+        """The batch's loss, without dropout or a router loss. It drops a waiting gradient."""
+        self._check(batch)
+        self._pending = None
+        return self._run(batch, training=False).loss
+
+    def log_probabilities(self, batch: Batch) -> list[Tensor]:
+        """For each row, one fp32 value for each of its targets, without dropout. It drops a waiting gradient."""
+        self._check(batch, needs_target=False)
+        self._pending = None
+        own: dict[int, Tensor] = {}
+        for micro in self._run(batch, training=False).micro_batches if batch.targets else []:
+            counts = [count_targets(batch.labels[row]) for row in micro.rows]
+            own |= zip(micro.rows, map(torch.neg, torch.cat(micro.losses).cpu().split(counts)), strict=True)
+        values = ChainMap(*self._ranks.gather(own))
+        return [values.get(row, torch.zeros(0)) for row in range(len(batch.labels))]
+
+    def flush(self) -> None:
+        """Return once every update has been applied."""
+        self._require_open()
+        start = time.perf_counter()
+        self._pipeline.optimizer.flush()
+        self._pipeline.streams.timeline.add(UPDATE_WAIT, "flush", start, time.perf_counter())
+        self._pipeline.streams.drain()
+
+    def timeline(self) -> list[Span]:
+        """What each stream and the update did, and what the arithmetic waited for, since the last batch came in."""
+        return self._pipeline.streams.timeline.spans()
+
+    def named_weights(
+        self, dtype: torch.dtype | None = torch.float32, device: torch.device | str = "cpu"
+    ) -> Iterator[tuple[str, Tensor]]:
+        """Copies of the weights, made one at a time. A tied weight comes once.
+
+        With `dtype=None`, each has the type that the model computes it in.
+        """
+        self.flush()
+        yield from parts.named_masters(self._states, dtype, device, self._ranks)
+
+    def named_gradients(self) -> Iterator[tuple[str, Tensor]]:
+        """fp32 copies of the gradients before clipping. They exist between `backward` and `update`."""
+        self._require_gradient()
+        yield from parts.named_gradients(self._states, self._ranks)
+
+    @property
+    def updates(self) -> int:
+        """How many updates have been made. A skipped step makes none."""
+        return self._pipeline.optimizer.steps
+
+    @property
+    def update_threads(self) -> int:
+        return self._pipeline.threads
+
+    @property
+    def state_bytes(self) -> int:
+        """Of this rank's arrays, wherever they lie."""
+        return sum(state.size_bytes for state in set(self._states.values()))
+
+    def state_parts(self, most_elements: int | None = None) -> Iterator[dict[str, Tensor]]:
+        """The training state, one kind of one unit at a time, under keys such as "master/" or "mean/" and a name.
+
+        `most_elements` bounds a part's size, by dividing larger tensors into pieces. A rank gives only its own.
+        The tensors may be the engine's own, so they are valid only until the next step.
+        """
+        self.flush()
+        yield from parts.state_parts(self._states, most_elements)
+
+    def load_state(self, read: Callable[[str], Tensor | parts.Pieces], *, steps: int, updates: int) -> None:
+        """Take over a state that was saved under any plan. `read` gives the tensor for a key of `state_parts`."""
+        self._pipeline.is_torn = False
+        self._require_open()
+        self._pipeline.optimizer.abandon()
+        self.flush()
+        with self._pipeline.updating():
+            parts.load_parts(self._states, read)
+        self._batches_seen, self._pipeline.optimizer.steps, self._pending = steps, updates, None
+
+    def export(self, folder: Folder, *, tokenizer: Folder | None = None, stop_tokens: Iterable[int] = ()) -> None:
+        """Write a Hugging Face folder with the source's other files, or with those of another `tokenizer`.
+
+        Generating from it also stops at `stop_tokens`.
+        """
+        self._require_open()
+        origin = replace(
+            self._origin, tokenizer=os.fspath(tokenizer) if tokenizer else None, stop_tokens=[*map(int, stop_tokens)]
+        )
+        weights = self.named_weights(None, self.device)
+        self._ranks.on_first(lambda: export_model(os.fspath(folder), self._decoder, origin, weights), weights)
+
+    def save(self, folder: Folder, keep: int | None = None) -> Path:
+        """Add a checkpoint to the folder and return its path. Only the last `keep` stay.
+
+        By default that is 2, beside any that an earlier call chose to keep.
+        """
+        require_range("keep", keep, 1)
+        if self._pending:
+            raise MegaTrainError("A checkpoint cannot hold a waiting gradient. Call update first.")
+        with self._checkpoints(folder, keep) as checkpoints:
+            path = checkpoints.path_of(self._batches_seen).resolve()
+            if checkpoints.latest and checkpoints.step >= self._batches_seen:
+                if path != self._saved_as or not path.exists():
+                    raise InputError(f"{folder} is at step {checkpoints.step}. Resume from it, or save to another.")
+            else:
+                checkpoints.save(self, self._batches_seen)
+        self._saved_as = path
+        return path
+
+    def resume(self, folder: Folder) -> int:
+        """Go on from the folder's latest checkpoint. Returns the steps that it had taken, or 0 if there is none."""
+        with self._checkpoints(folder, None) as checkpoints:
+            if checkpoints.latest:
+                checkpoints.latest.verify(self._ranks)
+                checkpoints.restore(self)
+                self._saved_as = checkpoints.latest.path.resolve()
+        return checkpoints.step
+
+    def describe(self) -> dict[str, Any]:
+        """The plan, as it appears in a record."""
+        return self.plan.for_record() | {
+            "units": len(self._decoder.units),
+            **{
+                name: getattr(self.settings, name)
+                for name in ("weights", "moments", "optimizer", "update_in_backward", "fp8")
+            },
+            "retreats": self._fitting.retreats,
+            "lent_units": 0,  # programs that read records expect it
+            "attention": self._decoder.config._attn_implementation,
+        }
+
+    def summary(self) -> str:
+        """The plan, in words."""
+        return summarise(self._work, self.plan)
+
+    def close(self) -> None:
+        """Stop the update threads and free the state."""
+        if self._states:
+            self._pipeline.close()
+            self._pending = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    @cached_property
+    def _origin(self) -> Origin:
+        return Origin(self._work.layout.dtype, self._source, has_tokenizer=self._source is not None)
+
+    @cached_property
+    def _identity(self) -> Identity:
+        """Kept, since making it reads a layer of the source."""
+        return identify(self._decoder, self._source, self.settings)
+
+    @contextmanager
+    def _checkpoints(self, folder: Folder, keep: int | None) -> Iterator[Checkpoints]:
+        with claimed(os.fspath(folder), f"the folder {folder}", self._ranks) as path:
+            yield Checkpoints(path, keep, self._identity, self._origin, self._ranks)
+
+    def _backward(self, batch: Batch) -> StepResult:
+        loss = self._run(batch, training=True).loss
+        grad_norm = self._pipeline.gradients.norm()
+        self._batches_seen += 1
+        return StepResult(loss, grad_norm, skipped=not math.isfinite(grad_norm))
+
+    def _rate(self, lr: float | None) -> float:
+        require_range("lr", lr, 0)
+        assert self.settings.lr is not None
+        return 0 if self.settings.fold else self.settings.lr if lr is None else lr
+
+    def _finish_update(self) -> None:
+        if not self.settings.overlap_update:
+            self.flush()
+
+    def _run(self, batch: Batch, training: bool) -> Outcome:
+        return self._traversal.run(batch, self._batches_seen, training, self._tell)
+
+    def _tell(self, visit: Visit) -> None:
+        if self.watch and visit.layer >= 0:
+            direction = "backward" if visit.is_backward else "forward"
+            self.watch(f"{direction}, layer {visit.layer + 1} of {len(self._decoder.layers)}")
+
+    def _check(self, batch: Batch, needs_target: bool = True) -> None:
+        self._require_open()
+        settings = self.settings
+        if needs_target and not batch.targets:
+            raise InputError("The batch has no target to learn from.")
+        if batch.size > settings.batch_size or max(batch.lengths, default=0) > settings.seq_len:
+            raise InputError(
+                f"The batch has {len(batch.lengths)} rows of up to {max(batch.lengths)} tokens, but the engine was "
+                f"planned for batch_size={settings.batch_size} and seq_len={settings.seq_len}."
+            )
+        for input_ids, labels in zip(batch.input_ids, batch.labels, strict=True):
+            check_vocabulary(input_ids, labels, self._decoder.vocabulary)
+
+    def _require_open(self) -> None:
+        if not self._states:
+            raise MegaTrainError("The engine is closed.")
+        if self._pipeline.is_torn:
+            raise MegaTrainError("An update failed partway, so the state is of no use. Load a saved one.")
+
+    def _require_gradient(self) -> StepResult:
+        if self._pending is None:
+            raise MegaTrainError("There is no gradient: call backward first.")
+        return self._pending

@@ -1,1 +1,0 @@
-"""Runs a plan: streams a model through the compute device, and updates its state."""

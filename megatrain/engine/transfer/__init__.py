@@ -1,1 +1,0 @@
-"""Copies between the host and the GPU: weights, gradients and offloaded activations."""

@@ -1,1 +1,0 @@
-"""The update rules, their CPU and GPU kernels, and the threads that run them."""

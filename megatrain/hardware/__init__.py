@@ -1,0 +1,1 @@
+"""Devices, memory, disks, NUMA nodes, ranks and the timeline."""

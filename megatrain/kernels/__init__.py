@@ -1,0 +1,1 @@
+"""Arithmetic that is faster than PyTorch's plain form of it."""

@@ -1,0 +1,1 @@
+"""Runs a job in a supervised child process, and writes its record."""

@@ -1,0 +1,261 @@
+"""The process in which one run trains. It reads its configuration from stdin, and reports on a pipe of its own."""
+
+import faulthandler
+import json
+import os
+import resource
+import signal
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable
+from contextlib import closing, suppress
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+from megatrain.config.schema import Config, parse_config
+from megatrain.engine import Engine
+from megatrain.errors import DoesNotFit, MegaTrainError, Unsupported, first_line, telling_notices
+from megatrain.hardware.ranks import Ranks, join
+from megatrain.launch.crashes import FAULTS
+from megatrain.launch.profile import TIMELINE_STEPS, step_split, timeline_rows
+from megatrain.launch.scoring import Scorer
+from megatrain.launch.systems import check_fits, start_system
+from megatrain.model.flops import FlopCounter, paper_flops_per_token
+from megatrain.system import Limits, Profiled, System
+from megatrain.training.context import context_warning
+from megatrain.training.job import Job, prepare
+from megatrain.training.loop import Step
+from megatrain.training.run import Evaluation, Progress, Run
+
+Report = Callable[..., None]
+
+_TUNED = "tuned"  # in the scratch folder: the trained model, for the process that scores it
+
+
+def run(
+    config: Config, report: Report, scratch: Path, limits: Limits | None = None, store_file: str | None = None
+) -> None:
+    """Train or score, and call `report` with the record's fields as they become known. Ranks meet in `store_file`."""
+    tuned = scratch / _TUNED
+    follows_training = config.task == "score" and tuned.exists()
+    peaks = dict if follows_training else _peaks  # the record keeps those of training
+    try:
+        _take_gpu(config, report)
+        if config.task == "score":
+            _score(config, report, scratch, tuned if follows_training else None)
+            report(status="ok", **peaks())
+        else:
+            with telling_notices(lambda notice: report(warning=notice)):
+                report(**_train(config, report, scratch, limits, store_file))
+    except Exception as error:
+        status = _status(error)
+        if isinstance(error, MegaTrainError):
+            message, recorded = str(error), error.shareable
+        else:
+            message = f"{type(error).__name__}: {first_line(error)[:300]}"
+            may_quote = config.data.path and status != "out_of_memory"  # a library may quote the user's text
+            recorded = type(error).__name__ if may_quote else message
+            if status == "failed":
+                report(traceback=traceback.format_exc())  # nobody planned for this one
+        report(status=status, error=message, recorded_error=recorded, **peaks())
+
+
+def _take_gpu(config: Config, report: Report) -> None:
+    if torch.cuda.is_available():
+        if config.parallel.ranks:
+            torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
+        gpu = torch.cuda.get_device_properties()
+        report(environment={"gpu": gpu.name, "gpu_memory_gb": gpu.total_memory / 1e9, "cuda": torch.version.cuda})
+        if config.memory.gpu_gb is not None:
+            torch.cuda.set_per_process_memory_fraction(min(1.0, config.memory.gpu_gb * 1e9 / gpu.total_memory))
+
+
+def _score(config: Config, report: Report, scratch: Path, tuned: Path | None) -> None:
+    scorer = Scorer(config, scratch, tuned, report)
+    if tuned is None:
+        report(config=asdict(scorer.config), parameters=scorer.parameters)
+    correct = 0
+    for answered, correct in scorer.progress():
+        report(said=f"Answered {answered:,} of {scorer.questions:,} rows, {correct:,} correctly")
+    report(exact_match={"correct": correct, "rows": scorer.questions})
+
+
+def _train(
+    config: Config, report: Report, scratch: Path, limits: Limits | None, store_file: str | None
+) -> dict[str, Any]:
+    """Returns the last report."""
+    ranks = _join(config, store_file, report)  # first, so that the others see a slow download make progress
+    job = prepare(config, report)
+    report(config=asdict(job.config), parameters=job.decoder.parameters)
+    if job.rows is not None:
+        report(rows=job.rows.summary.counts())
+        report(said=f"First row, with its [[targets]]: {job.example}")
+    if config.model.path and job.rows and (warning := context_warning(job.model, job.rows.longest)):
+        report(warning=warning)
+    if job.model.get_text_config() is not job.model:
+        report(said="Only the text model trains. Its towers take no memory, and an export keeps them as they are.")
+    if config.exports and config.model.path and job.tokenizer is None:
+        report(warning="The model's tokenizer could not be loaded, so the export will have none.")
+    check_fits(job, ranks)
+    with closing(Run(job, scratch, scratch / _TUNED if config.measure.exact_match else None, ranks)) as training:
+        if config.exports and (model_dir := training.outputs.model_dir):
+            report(said=f"The model will be saved in {model_dir}")
+            if config.measure.exact_match and ranks.is_first:
+                (scratch / _TUNED).symlink_to(model_dir.resolve())
+        report(first_step=training.first_step, **_resuming(training))
+        return _follow(training, job, report, scratch, limits, ranks)
+
+
+def _resuming(training: Run) -> dict[str, str | None]:
+    folder = training.resumes_from
+    return {"resumes_from": str(folder) if folder else None}
+
+
+def _follow(
+    training: Run, job: Job, report: Report, scratch: Path, limits: Limits | None, ranks: Ranks
+) -> dict[str, Any]:
+    """Start the system, and report each event of the run. Returns the last report."""
+    config = job.config
+    flops = FlopCounter(job.decoder)
+    system = start_system(job, scratch, limits, ranks)
+    if isinstance(system, Engine):
+        system.watch = _once_a_second(lambda place: report(place=place))
+    plan = system.describe()
+    choices = ", ".join(f"{key}={value}" for key, value in plan.items() if not isinstance(value, dict))
+    report(said=system.summary() if isinstance(system, Engine) else f"Plan: {choices}")
+    report(threads=system.update_threads if isinstance(system, Engine) else torch.get_num_threads())
+    report(plan=plan, paper_flops_per_token=paper_flops_per_token(job.decoder, job.config), **_peaks())
+    origin, progress = time.perf_counter(), _once_a_second(lambda line: report(progress=line))
+    try:
+        for event in training.events(system):
+            if isinstance(system, Engine) and system.describe() != plan:
+                report(plan=(plan := system.describe()))
+            if isinstance(event, Step):
+                counts = {"tokens": event.batch.tokens, "flops": flops.count(event.batch)}
+                timing = {"number": event.number, "lr": event.lr, "seconds": event.seconds, "timed": event.timed}
+                report(
+                    step={**asdict(event.result), **counts, **timing},
+                    last_update_seconds=event.update_seconds,
+                    allocator_retries=_allocator_retries(),
+                    **(_profile(system, event, job.config, origin) if isinstance(system, Profiled) else {}),
+                    **_peaks(),
+                )
+            elif isinstance(event, Evaluation):
+                report(evaluation=asdict(event))
+            elif isinstance(event, Progress):
+                progress(event.line)
+            else:
+                report(said=f"Saved the {event.what}: {event.path}", **_resuming(training))
+    except torch.OutOfMemoryError:
+        if not isinstance(system, Engine) and (smaller := _smaller(plan, config)):
+            report(try_again=smaller)
+        raise
+    return {"status": "interrupted" if training.stopped else "ok", **_memory(system, ranks, config)}
+
+
+def _smaller(plan: dict[str, Any], config: Config) -> Limits | None:
+    """A baseline that offloads its weights first recomputes more, since each micro-batch moves them all again."""
+    rows, layers = plan["micro_batch_size"], plan["uncheckpointed_layers"]
+    if layers and not config.system.name.startswith(("native", "reflow")):
+        return Limits(rows=rows, layers=layers * 2 // 3)
+    if rows > 1 and config.train.micro_batch_size is None:
+        return Limits(rows=rows * 3 // 4, layers=layers)
+    return Limits(rows=rows, layers=layers * 2 // 3) if layers else None
+
+
+def _join(config: Config, store_file: str | None, report: Report) -> Ranks:
+    parallel = config.parallel
+    if parallel.ranks and parallel.world_size:
+        rank = int(os.environ["RANK"])
+        if join(rank, parallel.world_size, parallel.ranks, store_file, parallel.timeout_seconds):
+            report(warning="Some ranks share a GPU, through gloo, which is slow.")
+    return Ranks(parallel.world_size)
+
+
+def _memory(system: System, ranks: Ranks, config: Config) -> dict[str, Any]:
+    """The peaks of the fullest machine and the fullest GPU."""
+    if not config.parallel.ranks:
+        return _peaks()
+    each = ranks.gather({**_peaks(), "state_gb": system.state_bytes / 1e9 if isinstance(system, Engine) else None})
+    host_gb = sum(each[rank]["peak_host_gb"] or 0 for rank in ranks.neighbours)
+    gpu_gb = max(own["peak_gpu_gb"] or 0 for own in each)
+    return {"ranks": each, "peak_host_gb": max(ranks.gather(host_gb)), "peak_gpu_gb": gpu_gb or None}
+
+
+def _profile(system: Profiled, step: Step, config: Config, origin: float) -> dict[str, Any]:
+    assert config.train.steps is not None
+    spans = system.timeline()
+    shown = spans if config.measure.timeline and step.number > config.train.steps - TIMELINE_STEPS else []
+    split = step_split(spans, step.seconds)
+    if not isinstance(system, Engine):
+        del split["transfer_wait"]  # a library waits for its copies out of sight, so a zero would be untrue
+    return {"split": split, "timeline": timeline_rows(shown, step.number, origin)}
+
+
+def _once_a_second(tell: Callable[[str], None]) -> Callable[[str], None]:
+    """Each report wakes the parent, which would take a core from the update."""
+    told_at = time.monotonic()
+
+    def sparingly(place: str) -> None:
+        nonlocal told_at
+        if time.monotonic() - told_at >= 1:
+            told_at = time.monotonic()
+            tell(place)
+
+    return sparingly
+
+
+def _status(error: Exception) -> str:
+    if isinstance(error, DoesNotFit | MemoryError | torch.OutOfMemoryError):
+        return "out_of_memory"
+    if any(words in str(error).lower() for words in ("out of memory", "allocate memory")):
+        return "out_of_memory"  # as CUDA, PyTorch's CPU allocator and mmap word it
+    return "unsupported" if isinstance(error, Unsupported) else "failed"
+
+
+def _peaks() -> dict[str, float | None]:
+    host_bytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    gpu_gb = torch.cuda.max_memory_reserved() / 1e9 if torch.cuda.is_initialized() else None
+    return {"peak_host_gb": host_bytes / 1e9, "peak_gpu_gb": gpu_gb}
+
+
+def _allocator_retries() -> list[int]:
+    """The count so far, or nothing without a GPU."""
+    return [torch.cuda.memory_stats()["num_alloc_retries"]] if torch.cuda.is_initialized() else []
+
+
+def _end_with_parent() -> None:
+    """The parent holds stdin open, so it closes when the parent dies, however that happens."""
+    while os.read(0, 1):
+        pass
+    os.killpg(0, signal.SIGKILL)
+
+
+def main() -> None:
+    order = json.loads(sys.stdin.readline())
+    threading.Thread(target=_end_with_parent, daemon=True).start()
+    faulthandler.enable((Path(order["scratch"]) / FAULTS).open("a"))
+    transformers.logging.set_verbosity_error()
+    descriptor = int(sys.argv[1])
+    os.set_inheritable(descriptor, False)
+    with os.fdopen(descriptor, "w") as pipe:
+
+        def report(**fields: Any) -> None:
+            print(json.dumps(fields), file=pipe, flush=True)
+
+        run(
+            parse_config(order["config"]),
+            report,
+            Path(order["scratch"]),
+            order["limits"],
+            order["store_file"],
+        )
+    with suppress(OSError):  # nobody reads it any more
+        sys.stdout.flush()
+    os._exit(0)  # the kernel frees a hundred gigabytes faster than Python, and no thread can hold up the exit

@@ -1,0 +1,1 @@
+"""The update rules, when they run, and their threads."""

@@ -1,0 +1,46 @@
+"""Updates a stretch of state that lies partly on disk: read, update, write."""
+
+from queue import SimpleQueue
+
+from torch import Tensor
+
+from megatrain.hardware.host_memory import allocate_host
+from megatrain.optim.rule import Step, UpdateRule
+from megatrain.state.disk import DiskArray, whole_blocks
+from megatrain.state.layout import Layout, Role
+from megatrain.state.unit_state import UnitState
+
+
+class DiskStaging:
+    """Several threads may call `update` at once on buffers of their own, so reads, arithmetic and writes overlap."""
+
+    def __init__(self, buffers: int, size: int, layout: Layout, rule: UpdateRule) -> None:
+        self._layout, self._rule = layout, rule
+        self._free: SimpleQueue[dict[str, Tensor]] = SimpleQueue()
+        for _ in range(buffers):
+            sizes = {array.name: whole_blocks(int(array.bytes_per_parameter * size)) for array in layout.arrays}
+            self._free.put({name: allocate_host(size_bytes, pinned=False) for name, size_bytes in sizes.items()})
+
+    def update(self, state: UnitState, start: int, stop: int, step: Step, decayed_size: int) -> None:
+        """Weight decay ends at `decayed_size`. A stretch cannot, since two stretches must not share a disk block."""
+        buffers = self._free.get()
+        try:
+            window, changed = {}, []
+            for array in self._layout.arrays:
+                stored, stretch = state.arrays[array.name], array.stretch(start, stop)
+                is_on_disk = isinstance(stored, DiskArray)
+                window[array.name] = stored.read(stretch, buffers[array.name]) if is_on_disk else stored[stretch]
+                if is_on_disk and array.role is not Role.GRADIENT:
+                    changed.append((stored, stretch, buffers[array.name]))
+            staged, step = (
+                UnitState(self._layout, window, resident=False),
+                step._replace(noise_seed=step.noise_seed + start),
+            )
+            border = min(max(decayed_size, start), stop) - start
+            for first, last, decay in ((0, border, step.weight_decay), (border, stop - start, 0.0)):
+                if first < last:
+                    self._rule.update(staged, first, last, step._replace(weight_decay=decay))
+            for stored, stretch, buffer in changed:
+                stored.write(stretch, buffer)
+        finally:
+            self._free.put(buffers)

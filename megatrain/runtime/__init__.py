@@ -1,0 +1,1 @@
+"""Streams models through one device: slots, transfers, the runner and compiling."""

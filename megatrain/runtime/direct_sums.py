@@ -1,0 +1,78 @@
+"""Multiplies a linear module's weight gradient straight into its fp32 sum, from inside a compiled graph.
+
+Autograd would write that gradient in bf16, and a second kernel would read it and add it. With 8,192 tokens at once,
+the second kernel costs 3% of a layer's products, and with fewer tokens more.
+"""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from contextvars import ContextVar
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from megatrain.runtime.gradients import Add, Product
+
+_plain_linear = functional.linear
+_receive: ContextVar[Callable[[Tensor, Product], None]] = ContextVar("receive")
+
+
+def summing_directly() -> AbstractContextManager[Any]:
+    """Around a forward pass, whose backward pass must then go through `add_gradients`."""
+    return patch.object(functional, "linear", _linear)
+
+
+def add_gradients(
+    differentiate: Callable[[list[Tensor]], Sequence[Any]], others: list[Tensor], parameters: Sequence[Tensor], add: Add
+) -> Sequence[Any]:
+    """Differentiate, add the gradients of `parameters` to their sums, and return those of the `others`."""
+    places = {parameter.data_ptr(): place for place, parameter in enumerate(parameters)}
+    summed: set[int] = set()
+
+    def receive(weight: Tensor, product: Product) -> None:
+        summed.add(own := places[weight.data_ptr()])
+        add([product if place == own else None for place in range(len(parameters))])
+
+    token = _receive.set(receive)
+    try:
+        found = differentiate([*others, *parameters])
+    finally:
+        _receive.reset(token)
+    rest = enumerate(found[len(others) :])  # a weight that has another use as well gets more than the zeros below
+    add([None if place in summed and not any(gradient.stride()) else gradient for place, gradient in rest])
+    return found[: len(others)]
+
+
+def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    is_trained = torch.is_grad_enabled() and isinstance(weight, nn.Parameter) and weight.requires_grad
+    if not (is_trained and weight.ndim == 2 <= input.ndim and input.dtype == weight.dtype):
+        return _plain_linear(input, weight, bias)
+    return _Linear.apply(input.flatten(0, -2), weight, bias).unflatten(0, input.shape[:-1])
+
+
+class _Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        context.save_for_backward(rows, weight)
+        context.has_bias = bias is not None
+        return _plain_linear(rows, weight, bias)
+
+    @staticmethod
+    def backward(context: Any, *gradients: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
+        [gradient], (rows, weight) = gradients, context.saved_tensors
+        return gradient @ weight, _sum_product(gradient, rows, weight), gradient.sum(0) if context.has_bias else None
+
+
+@torch.library.custom_op("megatrain::sum_product", mutates_args=())
+def _sum_product(gradient: Tensor, rows: Tensor, weight: Tensor) -> Tensor:
+    """Returns what is left of the weight's gradient: zeros that take no memory, and keep this call in the graph."""
+    _receive.get()(weight, Product(gradient.T, rows))
+    return _zeros(gradient, rows, weight)
+
+
+@_sum_product.register_fake
+def _zeros(gradient: Tensor, rows: Tensor, weight: Tensor) -> Tensor:
+    return weight.new_zeros(()).expand_as(weight)

@@ -1,0 +1,188 @@
+"""Sums a unit's gradient over micro-batches in fp32, and sends it to where the unit's state lives."""
+
+from collections import Counter, deque
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from megatrain.hardware.ranks import Ranks, Sum
+from megatrain.model.units import UNIT_ALIGNMENT, Unit
+from megatrain.runtime.model_state import States, largest_gradient, weights_dtype
+from megatrain.runtime.slots import Slot, make_slots
+from megatrain.runtime.streams import Event, Streams
+
+
+class Product(NamedTuple):
+    """A gradient that is still to be multiplied out. Doing so straight into the sum spares writing and reading it."""
+
+    left: Tensor
+    right: Tensor
+
+    def add_to(self, total: Tensor) -> None:
+        if self.left.dtype == total.dtype:
+            total.addmm_(*self)
+        elif total.is_cuda:
+            torch.addmm(total, self.left, self.right, out_dtype=total.dtype, out=total)
+        else:  # a CPU has no product from bf16 into fp32
+            total.add_(self.left @ self.right)
+
+
+Add = Callable[[Sequence[Tensor | Product | None]], None]
+
+
+def ignore(gradients: Sequence[Tensor | Product | None]) -> None:
+    """The `Add` of a forward pass."""
+
+
+def _fastest_add(has_triton: bool) -> Callable[[Tensor, Tensor], object]:
+    if not has_triton:
+        return Tensor.add_
+    from megatrain.kernels.sums import add_into
+
+    return add_into
+
+
+class Gradients:
+    """A unit may get several contributions in a step: one from each accumulation step, and two if it is tied."""
+
+    def __init__(self, slots: int, states: States, streams: Streams, ranks: Ranks, compiled: bool = False) -> None:
+        self.has_updated = False  # whether this step's backward pass has changed any weight
+        self._states = states
+        self._streams = streams
+        self._dtype = weights_dtype(states)
+        self._slots = deque(make_slots(slots, largest_gradient(states), self._dtype, streams))  # the next one first
+        self._ranks = ranks
+        shared = 0 if ranks.is_joined else max(unit.trained_size for unit in states)
+        self._sum = torch.empty(shared, dtype=torch.float32, device=streams.device)
+        self._reducing: tuple[Unit, Sum] | None = None
+        self._square_sum = torch.zeros((), dtype=torch.float64, device=streams.device)
+        self._due: Counter[Unit] = Counter()
+        self._stored: dict[Unit, Event] = {}  # units with a contribution in this step, and when it reaches the host
+        self._unfinished: dict[Unit, Tensor] = {}  # sums that wait for the next depth-first group
+        self._add_into = _fastest_add(compiled and streams.device.type == "cuda")
+
+    def reset(self) -> None:
+        """No stream may have work left."""
+        self._unfinished.clear()
+        self._reducing = None
+        for slot in self._slots:
+            slot.reset()
+
+    def expect(self, contributions: Sequence[Unit]) -> None:
+        self._due = Counter(contributions)
+        self._stored.clear()
+        self._square_sum.zero_()
+        for state in self._states.values():
+            if state.resident:
+                state.gradient = None
+
+    def norm(self) -> float:
+        return self._ranks.add_up(self._square_sum.clone()).sqrt().item()
+
+    @contextmanager
+    def collecting(self, unit: Unit, continues: bool = False) -> Iterator[Add]:
+        """Collect one contribution. The yielded function takes the gradients of the unit's parameters.
+
+        If the contribution `continues` in a later call, its sum stays on the compute device, unrounded.
+        """
+        total = self._unfinished.pop(unit) if unit in self._unfinished else self._new_sum(unit)
+        views = unit.views(total)
+
+        def add(gradients: Sequence[Tensor | Product | None]) -> None:
+            for view, gradient in zip(views, gradients, strict=True):
+                if isinstance(gradient, Product):
+                    gradient.add_to(view)
+                elif gradient is not None and gradient.is_sparse:
+                    view.add_(gradient.float().coalesce())  # a row that came twice would be added in any order
+                elif gradient is not None:
+                    self._add_into(view, gradient)
+
+        if continues:
+            yield add
+            self._unfinished[unit] = total
+        elif self._ranks.is_joined:
+            with self._delivering_earlier():
+                yield add
+            self._reducing = unit, self._ranks.start_sum(total)
+        else:
+            with self._delivering(unit, total):
+                yield add
+
+    def finish(self) -> None:
+        """After the last contribution."""
+        with self._delivering_earlier():
+            pass
+
+    @contextmanager
+    def fetched(self, unit: Unit) -> Iterator[Tensor]:
+        """A streamed unit's stored gradient, back on the compute device."""
+        slot = self._take_slot()
+        slot.upload(self._states[unit].gradient, name=f"gradient of {unit.name}")
+        yield slot.for_compute(unit.trained_size)
+        slot.release(self._streams.computed())
+
+    @contextmanager
+    def _delivering_earlier(self) -> Iterator[None]:
+        """Around the arithmetic behind which the ranks add up the last unit's gradient."""
+        if self._reducing is None:
+            yield
+            return
+        (unit, reduced), self._reducing = self._reducing, None
+        with self._delivering(unit, reduced.part):
+            yield
+            with self._streams.timeline.waiting("other ranks"):
+                reduced.wait()
+
+    @contextmanager
+    def _delivering(self, unit: Unit, total: Tensor) -> Iterator[None]:
+        """Around the arithmetic that fills `total`, which is then added to the stored gradient."""
+        state = self._states[unit]
+        if state.resident:
+            yield
+            if state.gradient is None:
+                state.gradient = torch.empty_like(total, dtype=self._dtype)
+            self._store(unit, total, state.gradient)
+            self._stored[unit] = None
+            return
+        slot = self._take_slot()
+        if unit in self._stored:  # fetch the earlier contributions, once they have reached the host
+            slot.upload(state.gradient, self._stored[unit], name=f"gradient of {unit.name}")
+        yield
+        self._store(unit, total, slot.for_compute(len(total)))
+        self._stored[unit] = self._download(unit, slot)
+
+    def _take_slot(self) -> Slot:
+        self._slots.rotate(-1)
+        self._slots[-1].take()
+        return self._slots[-1]
+
+    def _download(self, unit: Unit, slot: Slot) -> Event:
+        target = self._states[unit].gradient
+        source = slot.for_compute(len(target))
+        # Without the event, the download would take the slot before the gradient is in it.
+        arrived = self._streams.download(target, source, self._streams.computed(), name=f"gradient of {unit.name}")
+        slot.release(arrived)
+        return arrived
+
+    def _new_sum(self, unit: Unit) -> Tensor:
+        """Of the unfinished sums, the first has the shared buffer. That is the head's, often the largest."""
+        size = unit.trained_size
+        return self._sum.new_zeros(size) if self._unfinished or self._ranks.is_joined else self._sum[:size].zero_()
+
+    def _store(self, unit: Unit, total: Tensor, stored: Tensor) -> None:
+        if unit in self._stored:
+            total.add_(stored)
+        stored.copy_(total)
+        self._count(unit, total)
+
+    def _count(self, unit: Unit, total: Tensor) -> bool:
+        """Count a contribution. Returns whether it was the last, after which `total` is part of the norm."""
+        self._due[unit] -= 1
+        if not self._due[unit]:
+            # One long fp32 sum loses digits on a CPU. Short rows do not, and they are added in fp64.
+            rows = torch.linalg.vector_norm(total.view(-1, UNIT_ALIGNMENT), dim=1)
+            self._square_sum += rows.double().square().sum()
+        return not self._due[unit]

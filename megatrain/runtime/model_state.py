@@ -1,0 +1,71 @@
+"""Puts the state of a whole model in its places."""
+
+from collections import defaultdict
+from collections.abc import Callable
+
+import torch
+
+from megatrain.hardware.ranks import Ranks
+from megatrain.model.decoder import Decoder
+from megatrain.model.units import Unit
+from megatrain.model.weights import Weights
+from megatrain.planning.plan import Policy
+from megatrain.planning.workload import Workload
+from megatrain.runtime.places import places
+from megatrain.state.disk import Disk
+from megatrain.state.shard import Shard
+from megatrain.state.unit_state import UnitState
+
+States = dict[Unit, UnitState]  # in forward order
+Statistics = Callable[[torch.Size], dict[str, tuple[int, ...]]]  # what a rule keeps for a tensor of some shape
+
+
+def build_states(
+    decoder: Decoder,
+    source: Weights,
+    work: Workload,
+    policy: Policy,
+    device: torch.device,
+    disk: Disk | None,
+    statistics: Statistics,
+    ranks: Ranks,
+) -> States:
+    placed, fold = places(decoder, work, policy), work.settings.fold
+    scratch = torch.empty(max(unit.size for unit in decoder.units), dtype=torch.float32, device=device)
+    states: States = {}
+    alike: dict[int, list[Unit]] = defaultdict(list)  # layers by their size
+    # Reading a unit's weights takes host memory too, so the units that will fill that memory come last.
+    for unit in sorted(decoder.units, key=lambda unit: not any(placed[unit])):
+        if fold and unit in decoder.layers:
+            alike[unit.size].append(unit)
+            if len(alike[unit.size]) > fold:
+                states[unit] = states[alike[unit.size][-1 - fold]]
+                continue
+        master = scratch[: unit.size].zero_()
+        source.fill(unit, master)
+        resident, on_disk = placed[unit]
+        shard, size = Shard.of(unit, ranks), unit.size // ranks.count
+        state = UnitState.allocate(size, work.layout, device, resident, disk, on_disk, len(shard.frozen))
+        states[unit], state.shard = state, shard
+        for entry, offset in unit.wider_than(decoder.dtype):
+            here, start = shard.find(offset, entry.placeholder.numel())
+            if entry.frozen and here:
+                kept = torch.empty(len(here), dtype=torch.float32, pin_memory=device.type == "cuda")
+                state.frozen_in_fp32[start + here.start] = kept
+        for whole, own in shard.stretches():
+            state.set_master(master[whole], own.start)
+        for entry, offset in zip(unit.trained, unit.offsets, strict=False):
+            shapes = statistics(entry.placeholder.shape)
+            state.statistics[offset] = {
+                name: torch.zeros(shape, dtype=torch.float32, device=device) for name, shape in shapes.items()
+            }
+    return {unit: states[unit] for unit in decoder.units}
+
+
+def largest_gradient(states: States) -> int:
+    """Among the streamed units, in elements."""
+    return max((state.trained_size for state in states.values() if not state.resident), default=0)
+
+
+def weights_dtype(states: States) -> torch.dtype:
+    return next(iter(states.values())).weights.dtype

@@ -1,0 +1,112 @@
+"""Arrays on disk. They lie in one file without a name, so the system frees it however the process ends."""
+
+import fcntl
+import os
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from megatrain.errors import MegaTrainError
+from megatrain.hardware.host_memory import allocate_host
+
+BLOCK_BYTES = 4096  # direct I/O moves whole blocks, to and from memory that starts at one
+
+
+class Disk:
+    def __init__(self, folder: str) -> None:
+        self._folder = folder
+        self._size_bytes = 0
+        with self._failing_clearly():
+            Path(folder).expanduser().mkdir(parents=True, exist_ok=True)
+            self._file = tempfile.TemporaryFile(dir=Path(folder).expanduser(), buffering=0)  # noqa: SIM115
+        # Direct I/O keeps the page cache out of the memory budget. A file system that lacks it is only hungrier.
+        with suppress(OSError):
+            fcntl.fcntl(self._file, fcntl.F_SETFL, fcntl.fcntl(self._file, fcntl.F_GETFL) | os.O_DIRECT)
+
+    def allocate(self, length: int, dtype: torch.dtype) -> "DiskArray":
+        """Zeros. Their space is taken now, so that a disk which fills up later cannot fail a step."""
+        offset, size_bytes = self._size_bytes, whole_blocks(length * dtype.itemsize)
+        with self._failing_clearly():
+            os.posix_fallocate(self._file.fileno(), offset, size_bytes)
+        self._size_bytes += size_bytes
+        return DiskArray(self, offset, length, dtype)
+
+    def move(self, blocks: Tensor, offset: int, write: bool) -> None:
+        """Between these bytes in memory and the file."""
+        left = blocks.numpy().data
+        with self._failing_clearly():
+            while left:
+                moved = (os.pwritev if write else os.preadv)(self._file.fileno(), [left], offset)
+                if not moved:
+                    raise OSError(0, "its file was cut short")
+                left, offset = left[moved:], offset + moved
+
+    def close(self) -> None:
+        self._file.close()
+
+    @contextmanager
+    def _failing_clearly(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise MegaTrainError(
+                f"Cannot keep state in disk_dir={self._folder}: {error.strerror}. Checkpoints are not affected."
+            ) from error
+
+
+class DiskArray:
+    """Slicing it reads a copy, and assigning to a slice writes, as with a tensor."""
+
+    def __init__(self, disk: Disk, offset: int, length: int, dtype: torch.dtype) -> None:
+        self.dtype = dtype
+        self._disk, self._offset, self._length = disk, offset, length
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __getitem__(self, stretch: slice) -> Tensor:
+        return self._around(stretch)[2]
+
+    def __setitem__(self, stretch: slice, values: Tensor) -> None:
+        blocks, offset, old = self._around(stretch)
+        old.copy_(values)
+        self._disk.move(blocks, offset, write=True)
+
+    def part(self, stretch: slice) -> "DiskArray":
+        """The same storage. The stretch must start at a block."""
+        offset = self._offset + stretch.start * self.dtype.itemsize
+        return DiskArray(self._disk, offset, stretch.stop - stretch.start, self.dtype)
+
+    def read(self, stretch: slice, buffer: Tensor) -> Tensor:
+        """The elements, in `buffer`. The stretch must start at a block, and end at one or at the array's end."""
+        start, stop, _ = stretch.indices(self._length)
+        self._move(start, stop, buffer, write=False)
+        return self.within(buffer, stop - start)
+
+    def write(self, stretch: slice, buffer: Tensor) -> None:
+        """The way back from `read`."""
+        self._move(*stretch.indices(self._length)[:2], buffer, write=True)
+
+    def within(self, buffer: Tensor, length: int) -> Tensor:
+        return buffer[: length * self.dtype.itemsize].view(self.dtype)
+
+    def _move(self, start: int, stop: int, buffer: Tensor, write: bool) -> None:
+        first, last = start * self.dtype.itemsize, stop * self.dtype.itemsize
+        assert first % BLOCK_BYTES == 0 and (last % BLOCK_BYTES == 0 or stop == self._length)
+        self._disk.move(buffer[: whole_blocks(last - first)], self._offset + first, write)
+
+    def _around(self, stretch: slice) -> tuple[Tensor, int, Tensor]:
+        """The blocks that hold the stretch, their place in the file, and the stretch within them."""
+        start, stop = (place * self.dtype.itemsize for place in stretch.indices(self._length)[:2])
+        first = start - start % BLOCK_BYTES
+        blocks = allocate_host(max(whole_blocks(stop) - first, BLOCK_BYTES), pinned=False)
+        self._disk.move(blocks, self._offset + first, write=False)
+        return blocks, self._offset + first, blocks[start - first : stop - first].view(self.dtype)
+
+
+def whole_blocks(size_bytes: int) -> int:
+    return -(-size_bytes // BLOCK_BYTES) * BLOCK_BYTES

@@ -1,0 +1,185 @@
+"""The training state of one unit: the arrays of its layout, on the compute device, on the host or on disk."""
+
+from collections.abc import Collection, Iterator
+from functools import partial
+from itertools import zip_longest
+from typing import Any
+
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from megatrain.hardware import numa
+from megatrain.hardware.devices import DTYPES
+from megatrain.hardware.host_memory import allocate_host, zero_on_nodes
+from megatrain.model.units import Unit
+from megatrain.state.buffers import UPDATE_CHUNK
+from megatrain.state.disk import Disk, DiskArray
+from megatrain.state.layout import Array, Layout, Role
+from megatrain.state.masters import join_master, split_master
+from megatrain.state.shard import Shard
+
+CHUNK = 2**24  # elements converted at once, which bounds the temporary memory
+# Between a unit's arrays. At offsets that differ by a large power of two, the update's streams evict each other.
+_GAP_BYTES = 131 * 256
+
+
+class UnitState:
+    """A resident unit lives on the compute device. Any other is streamed.
+
+    An array is a tensor or a `DiskArray`. `statistics` has a whole-tensor rule's state, by each parameter's offset.
+    All arrays but the weights end at `trained_size`. They hold the `shard`, which for a single rank is the whole unit.
+    """
+
+    def __init__(self, layout: Layout, arrays: dict[str, Any], resident: bool, frozen_size: int = 0) -> None:
+        self.layout = layout
+        self.arrays = arrays
+        self.resident = resident
+        self.frozen_size = frozen_size
+        self.trained_size = len(self.weights) - frozen_size
+        self.shard = Shard(range(self.trained_size), range(self.trained_size, len(self.weights)))
+        self.on_gpu = resident and self.weights.is_cuda
+        self.on_disk = any(isinstance(array, DiskArray) for array in arrays.values())
+        self.statistics: dict[int, dict[str, Tensor]] = {}
+        # Frozen weights have no remainder. Those that the model keeps in fp32 have a copy here, by where it starts.
+        self.frozen_in_fp32: dict[int, Tensor] = {}
+        self._numpy: dict[str, NDArray[Any]] = {}
+
+    @classmethod
+    def allocate(
+        cls,
+        size: int,
+        layout: Layout,
+        device: torch.device,
+        resident: bool,
+        disk: Disk | None = None,
+        roles_on_disk: Collection[Role] = (),
+        frozen_size: int = 0,
+    ) -> "UnitState":
+        """Zeros. A resident gradient is left out, since it later takes memory that activations have left."""
+        has_gradient = layout.stores_gradient and not resident
+        stored = [array for array in layout.arrays if array.role is not Role.GRADIENT or has_gradient]
+        sizes = {array: size if array.role is Role.WEIGHTS else size - frozen_size for array in stored}
+        arrays: dict[str, Any] = {
+            array.name: disk.allocate(sizes[array] // array.group, DTYPES[array.dtype])
+            for array in stored
+            if disk and sizes[array] and array.role in roles_on_disk
+        }
+        if stored := [array for array in stored if array.name not in arrays]:
+            lengths = [int(array.bytes_per_parameter * sizes[array]) for array in stored]
+            spaces = [-(-length // 256) * 256 + _GAP_BYTES for length in lengths]
+            if resident:
+                memory = torch.zeros(sum(spaces), dtype=torch.uint8, device=device)
+            else:
+                memory = allocate_host(sum(spaces), device.type == "cuda", partial(_spread, stored, spaces))
+            for array, length, part in zip(stored, lengths, memory.split(spaces), strict=True):
+                arrays[array.name] = part[:length].view(DTYPES[array.dtype])
+        return cls(layout, arrays, resident, frozen_size)
+
+    @property
+    def weights(self) -> Any:
+        return self.arrays["weights"]
+
+    @property
+    def gradient(self) -> Any:
+        return self.arrays.get("gradient")
+
+    @gradient.setter
+    def gradient(self, gradient: Tensor | None) -> None:
+        self.arrays.pop("gradient", None)
+        self._numpy = {}
+        if gradient is not None:
+            self.arrays["gradient"] = gradient
+
+    @property
+    def size_bytes(self) -> int:
+        return sum(len(array) * array.dtype.itemsize for array in self.arrays.values())
+
+    def decayed_size(self, unit: Unit) -> int:
+        """Weight decay applies to this many first elements."""
+        return min(max(0, unit.decayed_size - self.shard.trained.start), self.trained_size)
+
+    def as_numpy(self) -> dict[str, NDArray[Any]]:
+        """With bf16 seen as int16. They are kept, since each PyTorch call makes a thread queue for the GIL."""
+        if not self._numpy:
+            self._numpy = {
+                name: (array.view(torch.int16) if array.dtype == torch.bfloat16 else array).numpy()
+                for name, array in self.arrays.items()
+            }
+        return self._numpy
+
+    def set_master(self, master: Tensor, start: int = 0) -> None:
+        """Overwrite the weights from `start` on."""
+        for stretch in self._chunks(start, start + len(master)):
+            source = master[stretch.start - start : stretch.stop - start]
+            if self._has_remainder(stretch):
+                self.weights[stretch], self.arrays["remainder"][stretch] = split_master(source.float())
+            else:
+                self.weights[stretch] = source.bfloat16() if self.layout.stochastic_rounding else source
+        for kept, given in self._kept_within(master, start):
+            kept.copy_(given)
+
+    def master(
+        self,
+        start: int = 0,
+        stop: int | None = None,
+        dtype: torch.dtype = torch.float32,
+        device: torch.device | str = "cpu",
+    ) -> Tensor:
+        """A copy of these weights."""
+        stop = len(self.weights) if stop is None else stop
+        master = torch.empty(stop - start, dtype=dtype, device=device)
+        for stretch in self._chunks(start, stop):
+            master[stretch.start - start : stretch.stop - start] = self.exact_weights(stretch)
+        for kept, wanted in self._kept_within(master, start):
+            wanted.copy_(kept)
+        return master
+
+    def queued_master(self, start: int, stop: int, device: torch.device) -> Tensor:
+        """One parameter's weights in fp32, for arithmetic on the device. The host does not wait for the copies."""
+        if start == stop:
+            return torch.empty(0, dtype=torch.float32, device=device)
+        if start in self.frozen_in_fp32:
+            return self.frozen_in_fp32[start].to(device, non_blocking=True)
+        stretch = slice(start, stop)
+        weights = self.weights[stretch].to(device, non_blocking=True)
+        if not self._has_remainder(stretch):
+            return weights.float()
+        return join_master(weights, self.arrays["remainder"][stretch].to(device, non_blocking=True))
+
+    def exact_weights(self, stretch: slice) -> Tensor:
+        """Where they lie. Without a remainder they are no copy, and have the type of the arithmetic."""
+        weights = self.weights[stretch]
+        return join_master(weights, self.arrays["remainder"][stretch]) if self._has_remainder(stretch) else weights
+
+    def _kept_within(self, values: Tensor, start: int) -> Iterator[tuple[Tensor, Tensor]]:
+        """Each part of `frozen_in_fp32` that these weights overlap, with their own part that it matches."""
+        for kept_start, kept in self.frozen_in_fp32.items():
+            first, end = max(start, kept_start), min(start + len(values), kept_start + len(kept))
+            if first < end:
+                yield kept[first - kept_start : end - kept_start], values[first - start : end - start]
+
+    def _has_remainder(self, stretch: slice) -> bool:
+        return "remainder" in self.arrays and stretch.start < self.trained_size
+
+    def _chunks(self, start: int, stop: int) -> Iterator[slice]:
+        """Each is all trained or all frozen."""
+        yield from chunks(start, min(stop, self.trained_size))
+        yield from chunks(max(start, self.trained_size), stop)
+
+
+def _spread(arrays: list[Array], spaces: list[int], memory: Tensor) -> None:
+    """Zero the arrays, so that all state of each part of the update lies on one NUMA node."""
+    if not (nodes := numa.cores_by_node()):
+        memory.zero_()
+        return
+    by_array = [
+        space.split(int(array.bytes_per_parameter * UPDATE_CHUNK))
+        for array, space in zip(arrays, memory.split(spaces), strict=True)
+    ]
+    zero_on_nodes(list(zip_longest(*by_array, fillvalue=memory[:0])), nodes)
+
+
+def chunks(start: int, stop: int, most: int | None = None) -> Iterator[slice]:
+    most = most or CHUNK
+    return (slice(first, min(first + most, stop)) for first in range(start, stop, most))

@@ -1,0 +1,34 @@
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.profiler import profile
+
+from megatrain.kernels.convolutions import fusible_convolutions
+
+
+@given(
+    taps=st.integers(1, 10),
+    padding=st.integers(0, 4) | st.just("valid"),
+    groups=st.sampled_from([6, 6, 3, 1]),
+    stride=st.sampled_from([1, 1, 2]),
+    dilation=st.sampled_from([1, 1, 2]),
+    bias=st.booleans(),
+)
+def test_any_convolution_keeps_its_output_and_its_gradients(taps, **options):
+    torch.manual_seed(0)
+    module, rows = torch.nn.Conv1d(6, 6, taps, **options), torch.randn(2, 6, 24, requires_grad=True)
+
+    def results():
+        output = module(rows)
+        return output, *torch.autograd.grad(output.sin().sum(), [rows, *module.parameters()])
+
+    expected = results()
+    with fusible_convolutions():
+        torch.testing.assert_close(results(), expected)
+
+
+def test_a_short_convolution_for_each_channel_calls_no_convolution_kernel():
+    with fusible_convolutions(), profile() as calls:
+        torch.nn.Conv1d(6, 6, 4, padding=3, groups=6)(torch.ones(2, 6, 24))
+    names = {event.key for event in calls.key_averages()}
+    assert "aten::mul" in names and "aten::convolution" not in names

@@ -1,0 +1,93 @@
+"""fp8 products. Without a GPU that has them, PyTorch's CPU kernel stands in for the card's."""
+
+import pytest
+import torch
+
+from megatrain import Engine, Settings, Unsupported
+from megatrain.runtime import fp8_products
+from tests.command import QUICK, run_in_process
+from tests.reference import ROWS, WIDTH, cpu_engine, plain_loss, saved_model, small_config, uneven_batch, whole_state
+
+float8 = pytest.importorskip("torchao.float8")
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+
+
+@pytest.fixture
+def fp8_engine(monkeypatch):
+    def start(model, device="cpu", **settings):
+        if device == "cpu":
+            monkeypatch.setattr(fp8_products, "check_available", lambda _: None)
+        common = {"batch_size": ROWS, "seq_len": WIDTH, "dtype": "bf16", "lr": 1e-2, "fp8": True}
+        return Engine(model, Settings(**common | settings, device=device))
+
+    return start
+
+
+def gradient_of(engine, batch):
+    with engine:
+        return engine.backward(batch).loss, torch.cat([part.flatten() for _, part in sorted(engine.named_gradients())])
+
+
+def test_gradients_are_those_of_torchao_on_the_plain_model(tmp_path, fp8_engine):
+    """On full rows, since padding counts in a tensor's scale."""
+    model, batch = saved_model(tmp_path).bfloat16(), uneven_batch(0, rows=1)
+    model.set_attn_implementation("sdpa")
+    model.model.rotary_emb = type(model.model.rotary_emb)(model.config)  # its table stays in fp32
+    float8.convert_to_float8_training(model.model.layers, config=float8.Float8LinearConfig(pad_inner_dim=True))
+    (loss := plain_loss(model, batch)).backward()
+    theirs = torch.cat([part.grad.flatten().float() for _, part in sorted(model.named_parameters())])
+    our_loss, ours = gradient_of(fp8_engine(tmp_path), batch)
+    _, exact = gradient_of(fp8_engine(tmp_path, fp8=False), batch)
+    assert our_loss == pytest.approx(loss.item(), rel=1e-5)
+    assert (ours - theirs).norm() < 0.02 * theirs.norm() < 0.4 * (exact - theirs).norm()
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("family", ["qwen2", "mixtral"])
+def test_recomputing_and_resuming_a_packed_run_give_the_same_bits(tmp_path, fp8_engine, family, device):
+    config, same = small_config(family), {"device": device, "pack": True, "placement": "host"}
+    with (
+        fp8_engine(config, uncheckpointed_layers=5, **same) as first,
+        fp8_engine(config, checkpoint_interval=2, **same) as second,
+    ):
+        before = first.step(uneven_batch(0)).loss
+        first.save(tmp_path)
+        second.resume(tmp_path)
+        for engine in (first, second):
+            assert engine.step(uneven_batch(0)).loss < before
+        assert torch.equal(whole_state(first), whole_state(second))
+
+
+@pytest.mark.parametrize("device", [pytest.param("cpu", marks=pytest.mark.slow), DEVICES[1]])
+def test_compiled_lines_of_any_length_stay_near_bf16(fp8_engine, device):
+    config = small_config(num_hidden_layers=2)
+    for seed in range(2):
+        _, exact = gradient_of(fp8_engine(config, device, fp8=False), uneven_batch(seed))
+        _, ours = gradient_of(fp8_engine(config, device, pack=True, compile=True), uneven_batch(seed))
+        assert 0.01 < (ours - exact).norm() / exact.norm() < 0.2
+
+
+def test_routers_experts_and_the_head_stay_in_bf16(fp8_engine):
+    sizes = {"num_experts": 16, "moe_intermediate_size": 16, "shared_expert_intermediate_size": 16, "vocab_size": 96}
+    with fp8_engine(small_config("qwen2_moe", num_key_value_heads=2, **sizes)) as engine:
+        entries = (entry for unit in engine._decoder.units for entry in unit.entries)
+        names = {
+            ".".join(entry.names[0].split(".")[-3:-1]) for entry in entries if "Float8" in repr(entry.owners[0][0])[:6]
+        }
+    assert names == {f"self_attn.{part}_proj" for part in "qkvo"} | {
+        f"shared_expert.{part}_proj" for part in ("gate", "up", "down")
+    }
+
+
+def test_a_device_or_a_model_without_fp8_is_refused(fp8_engine, monkeypatch):
+    with pytest.raises(Unsupported, match="not the CPU"):
+        cpu_engine(small_config(), fp8=True)
+    with monkeypatch.context() as patch:
+        patch.setattr(torch.cuda, "get_device_capability", lambda _: (8, 0))
+        patch.setattr(torch.cuda, "get_device_name", lambda _: "A100")
+        with pytest.raises(Unsupported, match="not the A100"):
+            fp8_products.check_available(torch.device("cuda"))
+    with pytest.raises(Unsupported, match="this model has none"):
+        fp8_engine(small_config("gpt2"))
+    record = run_in_process(*QUICK, "system.fp8=true", "train.dtype=bf16")
+    assert (record.status, record.plan["fp8"], record.config["system"]["fp8"]) == ("ok", True, True)
