@@ -1,6 +1,7 @@
 """The rows of one step, and their division into padded or packed micro-batches."""
 
 import math
+import operator
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -22,10 +23,16 @@ class Batch:
     `labels` are unshifted, as in transformers, and -100 marks a position that is no target. Without them, every
     token after a row's first is a target. The loss is the mean over the targets, unless `weights` has a number for
     each target of each row. It is then the weighted sum of their negative log-probabilities.
+
+    `groups` has a whole number for each row. A step's `loss` gets the rows that share a number in one call.
     """
 
     def __init__(
-        self, input_ids: Iterable[Any], labels: Iterable[Any] | None = None, weights: Iterable[Any] | None = None
+        self,
+        input_ids: Iterable[Any],
+        labels: Iterable[Any] | None = None,
+        weights: Iterable[Any] | None = None,
+        groups: Iterable[int] | None = None,
     ) -> None:
         self.input_ids = [_tokens(row) for row in input_ids]
         self.labels = self.input_ids if labels is None else [_tokens(row) for row in labels]
@@ -36,6 +43,7 @@ class Batch:
         self.tokens = sum(self.lengths)
         self.targets = sum(count_targets(row) for row in self.labels)
         self.weights = None if weights is None else _weights(list(weights), self.labels)
+        self.groups = None if groups is None else _groups(groups, len(self.lengths))
 
 
 @dataclass(frozen=True)
@@ -91,7 +99,7 @@ def split_for(
     if one_width:
         width = max(batch.lengths)
         return split(batch, **limits, seq_len=width, align=width, own=own)
-    return split(batch, **limits, seq_len=settings.seq_len, align=ROW_ALIGNMENT if has_gpu else 4, own=own)
+    return split(batch, **limits, seq_len=settings.seq_len, align=_alignment(has_gpu), own=own)
 
 
 def pack(batch: Batch, *, most_rows: int, most_tokens: int, own: Sequence[int] | None = None) -> list[MicroBatch]:
@@ -133,16 +141,12 @@ def split(
     Widths are rounded up to `align` tokens or, for long rows, to one of eight sizes between two powers of two.
     """
 
-    def padded(length: int) -> int:
-        unit = max(align, 2 ** (length.bit_length() - 4))
-        return min(seq_len, -(-length // unit) * unit)
-
     own = range(len(batch.lengths)) if own is None else own
     useful = [row for row in own if count_targets(batch.labels[row])]
     useful.sort(key=lambda row: -batch.lengths[row])
     groups: list[tuple[int, list[int]]] = []
     for done, row in enumerate(useful):
-        needed = padded(batch.lengths[row])
+        needed = _padded(batch.lengths[row], seq_len, align)
         if groups:
             width, rows = groups[-1]
             has_room = len(rows) < most_rows and (len(rows) + 1) * width <= most_tokens
@@ -160,6 +164,20 @@ def split(
         )
         for width, rows in groups
     ]
+
+
+def computed_length(length: int, settings: Settings, has_gpu: bool) -> int:
+    """Of a row, with the padding that it gets at the least."""
+    return length if settings.pack else _padded(length, settings.seq_len, _alignment(has_gpu))
+
+
+def _alignment(has_gpu: bool) -> int:
+    return ROW_ALIGNMENT if has_gpu else 4
+
+
+def _padded(length: int, seq_len: int, align: int) -> int:
+    unit = max(align, 2 ** (length.bit_length() - 4))
+    return min(seq_len, -(-length // unit) * unit)
 
 
 def _pad(source: list[Tokens], rows: list[int], width: int, filler: int) -> Tokens:
@@ -188,3 +206,13 @@ def _weights(rows: list[Any], labels: list[Tokens]) -> list[NDArray[np.float32]]
         if row.shape != (targets,):
             raise InputError(f"Row {number} has {targets:,} targets, but its weights have the shape {list(row.shape)}.")
     return weights
+
+
+def _groups(given: Any, rows: int) -> list[int]:
+    try:
+        groups = [operator.index(number) for number in given]
+    except TypeError as error:
+        raise InputError("groups must be a list of whole numbers, one for each row.") from error
+    if len(groups) != rows:
+        raise InputError(f"groups has {len(groups):,} numbers, but the batch has {rows:,} rows.")
+    return groups

@@ -1,10 +1,8 @@
 """The engine as a library."""
 
-import math
 import os
 import time
 import warnings
-from collections import ChainMap
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -16,26 +14,28 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedConfig
 
-from megatrain.batch import Batch, check_vocabulary, count_targets
+from megatrain.batch import Batch, check_vocabulary
 from megatrain.errors import InputError, MegaTrainError, SettingWarning, SpeedWarning, require_range
 from megatrain.hardware.devices import DTYPES, check_gpu, check_triton, choose_device, on_device
 from megatrain.hardware.lanes import UPDATE_WAIT
 from megatrain.hardware.ranks import Ranks
 from megatrain.hardware.timeline import Span
 from megatrain.model.decoder import Decoder
-from megatrain.model.experts import group_experts
-from megatrain.model.routers import RouterLoss, loss_coefficient
 from megatrain.model.skeleton import load_config, move_buffers
 from megatrain.model.weights import open_weights
 from megatrain.planning import choices
 from megatrain.planning.plan import Plan
 from megatrain.planning.summary import summarise
 from megatrain.planning.workload import Workload, compute_dtype
+from megatrain.programs import score, train
+from megatrain.programs.executor import Executor
 from megatrain.programs.fitting import Fitting
-from megatrain.programs.program import Outcome, Traversal, computing
+from megatrain.programs.head import Loss
 from megatrain.runtime import fp8_products
-from megatrain.runtime.models import Pipeline
-from megatrain.runtime.runner import Visit
+from megatrain.runtime.models import Condition
+from megatrain.runtime.preparing import prepare
+from megatrain.runtime.routes import Visit
+from megatrain.runtime.runtime import Runtime
 from megatrain.saving.checkpoints import Checkpoints
 from megatrain.saving.export import Origin, export_model
 from megatrain.saving.folders import claimed
@@ -85,24 +85,18 @@ class Engine:
                 check_triton()
         if slow_path := decoder.structure.kernels.slow_path(device, dtype):
             warnings.warn(slow_path, SpeedWarning, stacklevel=2)
-        group_experts(decoder.model)
-        if decoder.embedding.table:  # a micro-batch then adds only its tokens' rows to the sum
-            decoder.model.get_input_embeddings().sparse = True
-        if settings.fp8:
-            fp8_products.convert(decoder)
-        router_loss = None
-        if loss_coefficient(decoder.model):
-            router_loss = RouterLoss(decoder.model, decoder.experts, decoder.structure.chosen_experts, device, ranks)
+        router_loss = prepare(decoder, settings.fp8, self.plan.compiled, device, ranks)
+        self._runtime = runtime = Runtime(device, dtype, ranks, settings.weight_slots, *self._fitting.budgets)
         with on_device(device):
             source = open_weights(decoder, weights, settings.seed)
             move_buffers(decoder.model, device)
-            with computing(device, dtype):
+            with runtime.computing():
                 self._fitting.measure(router_loss)
             for notice in choices.notices(self._work, self.plan, is_replayed=plan is not None):
                 warnings.warn(notice, SettingWarning, stacklevel=2)
-            self._pipeline = Pipeline(decoder, source, self._work, self.plan, device, ranks)
-        self._traversal = Traversal(decoder, settings, self._fitting, self._pipeline, router_loss, ranks, device)
-        self._states = self._pipeline.states
+            self._model = runtime.add_trained(decoder, source, self._work, self.plan)
+        self._executor = Executor(runtime, self._model, self._fitting, settings, router_loss, self._tell)
+        self._states = self._model.states
         self.watch: Callable[[str], None] | None = None  # is told of each layer as a step comes to it
         self._batches_seen = 0
         self._pending: StepResult | None = None
@@ -117,25 +111,30 @@ class Engine:
     def _work(self) -> Workload:
         return self._fitting.work
 
-    def step(self, batch: Batch, lr: float | None = None) -> StepResult:
-        """Train on one batch. The update goes on in the background, and the next step starts behind it."""
+    def step(self, batch: Batch, lr: float | None = None, *, loss: Loss | None = None) -> StepResult:
+        """Train on one batch. The update goes on in the background, and the next step starts behind it.
+
+        `loss` replaces the mean over the targets. It is called with the numbers of some of the batch's rows and, for
+        each, its targets' log-probabilities on the CPU. It returns those rows' part of the loss.
+        """
+        lr = self._rate(lr)
         if not self.settings.update_in_backward:
-            result = self.backward(batch)
+            result = self.backward(batch, loss=loss)
             self.update(lr)
             return result
-        self._check(batch)
-        with self._pipeline.updating_in_backward(self._rate(lr)):
-            result = self._backward(batch)
+        self._check(batch, loss=loss)
+        with self._model.updating_in_backward(lr):
+            result = self._backward(batch, loss)
         self._finish_update()
         return result
 
-    def backward(self, batch: Batch) -> StepResult:
+    def backward(self, batch: Batch, *, loss: Loss | None = None) -> StepResult:
         """The first half of `step`: compute the batch's gradient, in place of any earlier one."""
         if self.settings.update_in_backward:
             raise MegaTrainError("With update_in_backward, a step has no halves. Call step.")
-        self._check(batch)
+        self._check(batch, loss=loss)
         self._pending = None
-        self._pending = self._backward(batch)
+        self._pending = self._backward(batch, loss)
         return self._pending
 
     def update(self, lr: float | None = None) -> None:
@@ -144,37 +143,32 @@ class Engine:
         result, self._pending = self._require_gradient(), None
         if not result.skipped:
             with on_device(self.device):
-                self._pipeline.apply_stored_gradients(lr, result.grad_norm)
+                train.update(self._executor, lr, result.grad_norm)
         self._finish_update()
 
     def evaluate(self, batch: Batch) -> float:
         """The batch's loss, without dropout or a router loss. It drops a waiting gradient."""
         self._check(batch)
         self._pending = None
-        return self._run(batch, training=False).loss
+        return score.mean_loss(self._executor, batch)
 
     def log_probabilities(self, batch: Batch) -> list[Tensor]:
         """For each row, one fp32 value for each of its targets, without dropout. It drops a waiting gradient."""
         self._check(batch, needs_target=False)
         self._pending = None
-        own: dict[int, Tensor] = {}
-        for micro in self._run(batch, training=False).micro_batches if batch.targets else []:
-            counts = [count_targets(batch.labels[row]) for row in micro.rows]
-            own |= zip(micro.rows, map(torch.neg, torch.cat(micro.losses).cpu().split(counts)), strict=True)
-        values = ChainMap(*self._ranks.gather(own))
-        return [values.get(row, torch.zeros(0)) for row in range(len(batch.labels))]
+        return score.log_probabilities(self._executor, batch)
 
     def flush(self) -> None:
         """Return once every update has been applied."""
         self._require_open()
         start = time.perf_counter()
-        self._pipeline.optimizer.flush()
-        self._pipeline.streams.timeline.add(UPDATE_WAIT, "flush", start, time.perf_counter())
-        self._pipeline.streams.drain()
+        self._model.optimizer.flush()
+        self._runtime.streams.timeline.add(UPDATE_WAIT, "flush", start, time.perf_counter())
+        self._runtime.streams.drain()
 
     def timeline(self) -> list[Span]:
         """What each stream and the update did, and what the arithmetic waited for, since the last batch came in."""
-        return self._pipeline.streams.timeline.spans()
+        return self._runtime.streams.timeline.spans()
 
     def named_weights(
         self, dtype: torch.dtype | None = torch.float32, device: torch.device | str = "cpu"
@@ -194,11 +188,11 @@ class Engine:
     @property
     def updates(self) -> int:
         """How many updates have been made. A skipped step makes none."""
-        return self._pipeline.optimizer.steps
+        return self._model.optimizer.steps
 
     @property
     def update_threads(self) -> int:
-        return self._pipeline.threads
+        return self._model.threads
 
     @property
     def state_bytes(self) -> int:
@@ -216,13 +210,14 @@ class Engine:
 
     def load_state(self, read: Callable[[str], Tensor | parts.Pieces], *, steps: int, updates: int) -> None:
         """Take over a state that was saved under any plan. `read` gives the tensor for a key of `state_parts`."""
-        self._pipeline.is_torn = False
+        if self._model.condition is Condition.TORN:
+            self._model.condition = Condition.WHOLE
         self._require_open()
-        self._pipeline.optimizer.abandon()
+        self._model.optimizer.abandon()
         self.flush()
-        with self._pipeline.updating():
+        with self._model.updating():
             parts.load_parts(self._states, read)
-        self._batches_seen, self._pipeline.optimizer.steps, self._pending = steps, updates, None
+        self._batches_seen, self._model.optimizer.steps, self._pending = steps, updates, None
 
     def export(self, folder: Folder, *, tokenizer: Folder | None = None, stop_tokens: Iterable[int] = ()) -> None:
         """Write a Hugging Face folder with the source's other files, or with those of another `tokenizer`.
@@ -282,8 +277,8 @@ class Engine:
 
     def close(self) -> None:
         """Stop the update threads and free the state."""
-        if self._states:
-            self._pipeline.close()
+        if self._model.condition is not Condition.CLOSED:
+            self._runtime.close()
             self._pending = None
 
     def __enter__(self) -> Self:
@@ -306,11 +301,10 @@ class Engine:
         with claimed(os.fspath(folder), f"the folder {folder}", self._ranks) as path:
             yield Checkpoints(path, keep, self._identity, self._origin, self._ranks)
 
-    def _backward(self, batch: Batch) -> StepResult:
-        loss = self._run(batch, training=True).loss
-        grad_norm = self._pipeline.gradients.norm()
+    def _backward(self, batch: Batch, loss: Loss | None) -> StepResult:
+        result = train.backward(self._executor, batch, self._batches_seen, loss)
         self._batches_seen += 1
-        return StepResult(loss, grad_norm, skipped=not math.isfinite(grad_norm))
+        return result
 
     def _rate(self, lr: float | None) -> float:
         require_range("lr", lr, 0)
@@ -321,16 +315,17 @@ class Engine:
         if not self.settings.overlap_update:
             self.flush()
 
-    def _run(self, batch: Batch, training: bool) -> Outcome:
-        return self._traversal.run(batch, self._batches_seen, training, self._tell)
-
     def _tell(self, visit: Visit) -> None:
         if self.watch and visit.layer >= 0:
             direction = "backward" if visit.is_backward else "forward"
             self.watch(f"{direction}, layer {visit.layer + 1} of {len(self._decoder.layers)}")
 
-    def _check(self, batch: Batch, needs_target: bool = True) -> None:
+    def _check(self, batch: Batch, needs_target: bool = True, loss: Loss | None = None) -> None:
         self._require_open()
+        if loss is not None and not callable(loss):
+            raise InputError("loss must be a function of some rows' numbers and their log-probabilities.")
+        if loss is not None and batch.weights is not None:
+            raise InputError("A batch with weights has its loss already. Give either weights or loss.")
         settings = self.settings
         if needs_target and not batch.targets:
             raise InputError("The batch has no target to learn from.")
@@ -343,9 +338,9 @@ class Engine:
             check_vocabulary(input_ids, labels, self._decoder.vocabulary)
 
     def _require_open(self) -> None:
-        if not self._states:
+        if self._model.condition is Condition.CLOSED:
             raise MegaTrainError("The engine is closed.")
-        if self._pipeline.is_torn:
+        if self._model.condition is Condition.TORN:
             raise MegaTrainError("An update failed partway, so the state is of no use. Load a saved one.")
 
     def _require_gradient(self) -> StepResult:

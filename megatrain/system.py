@@ -1,7 +1,7 @@
 """What the training loop asks of a system. The engine and every baseline implement it."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Protocol, TypedDict, runtime_checkable
 
 from megatrain.batch import Batch
@@ -17,6 +17,8 @@ class StepResult:
     loss: float  # the mean over all the step's targets
     grad_norm: float  # before clipping
     skipped: bool = False  # the gradient was not finite, so the step changed nothing
+    # With a loss of the caller's own: what it was given for each row, without gradients.
+    log_probabilities: "list[Tensor] | None" = field(default=None, compare=False, repr=False)
 
 
 class Limits(TypedDict):

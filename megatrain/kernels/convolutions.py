@@ -3,19 +3,19 @@
 PyTorch's own kernel needs channels first, so a layer would transpose its widest activation there and back.
 """
 
-from contextlib import AbstractContextManager
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from torch import Tensor
 from torch.nn import functional
+from torch.overrides import TorchFunctionMode
 
 _MOST_TAPS = 8
 
 
-def fusible_convolutions() -> AbstractContextManager[Any]:
-    return patch.object(functional, "conv1d", _conv1d)
+class FusibleConvolutions(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return (_conv1d if func is torch.conv1d else func)(*args, **(kwargs or {}))
 
 
 def _conv1d(

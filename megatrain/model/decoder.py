@@ -103,8 +103,6 @@ class Decoder:
         self.by_residence = list(dict.fromkeys([self.embedding, self.head, *self.layers]))  # see `ModelSize`
         self.parameters = sum(entry.placeholder.numel() for unit in self.units for entry in unit.entries)
         self.trained_parameters = sum(entry.placeholder.numel() for unit in self.units for entry in unit.trained)
-        if not self.trained_parameters:
-            raise InputError("model.freeze matches every parameter, so nothing would train.")
         # Backward goes no lower than it must.
         self.embedding_trains = any(entry in structure.before for entry in self.embedding.trained)
         training = (index for index, unit in enumerate(self.layers) if self.embedding_trains or unit.trained)
@@ -119,6 +117,9 @@ class Decoder:
         self.projection = last if type(last) is nn.Linear and self.abilities.direct_head else None
 
     def size(self) -> ModelSize:
+        """What the plan for training it needs to know."""
+        if not self.trained_parameters:
+            raise InputError("model.freeze matches every parameter, so nothing would train.")
         return counting.count(self)
 
     @property

@@ -1,5 +1,7 @@
 """The update rule and the state's layout that a choice of settings stands for. A new one of either is named here."""
 
+import torch
+
 from megatrain.optim.adafactor import Adafactor
 from megatrain.optim.adamw import AdamW
 from megatrain.optim.rule import UpdateRule
@@ -23,3 +25,8 @@ def layout_for(settings: Settings, dtype: str) -> Layout:
         stores_gradient=not settings.update_in_backward,
         whole_tensors=rule.whole_tensors,
     )
+
+
+def weights_only_layout(dtype: torch.dtype) -> Layout:
+    name = "bf16" if dtype == torch.bfloat16 else "fp32"
+    return Layout(tuple(master_arrays(name, has_masters=False)), stores_gradient=False)

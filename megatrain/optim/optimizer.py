@@ -23,10 +23,9 @@ from megatrain.optim.disk_staging import DiskStaging
 from megatrain.optim.rule import Rows, Step, UpdateRule
 from megatrain.optim.staging import Staging
 from megatrain.optim.workers import Task, Work, Workers
-from megatrain.runtime.model_state import States
 from megatrain.settings import Settings
 from megatrain.state.buffers import DISK_CHUNK, DISK_THREADS, STAGING_BUFFERS, UPDATE_CHUNK
-from megatrain.state.unit_state import UnitState
+from megatrain.state.unit_state import States, UnitState
 
 CHUNK = UPDATE_CHUNK
 _FIRST, _IN_ORDER, _LAST = range(3)

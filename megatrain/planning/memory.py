@@ -79,7 +79,9 @@ def host_bytes(work: Workload, policy: Policy) -> int:
     if not layout.stores_gradient and not layout.whole_tensors:
         buffers += GRADIENT_BUFFERS * element * largest
     if policy.optimizer_on_disk:
-        buffers += DISK_THREADS * (min(DISK_CHUNK, largest) * (layout.state_bytes + element) + DISK_BUFFER_BYTES)
+        buffers += DISK_THREADS * min(DISK_CHUNK, largest) * (layout.state_bytes + element)
+    if policy.weights_on_disk or (policy.optimizer_on_disk and layout.whole_tensors):
+        buffers += DISK_THREADS * DISK_BUFFER_BYTES
     return int(process_bytes(work.has_gpu) + buffers + state + offloaded_bytes(work, policy))
 
 

@@ -42,6 +42,10 @@ class Search:
             _budget(resources.disk_bytes, settings.disk_gb) / resources.ranks if settings.disk_dir else 0
         )
 
+    @property
+    def budgets(self) -> tuple[float, float]:
+        return self._host_budget, self._device_budget
+
     def best(self) -> Plan | None:
         policies = list(self.policies())
         fitting = [self._saving_more(policy) for policy in policies if self.fits(policy)]

@@ -5,6 +5,7 @@ import warnings
 from dataclasses import replace
 
 import torch
+from torch import nn
 
 from megatrain.errors import SpeedWarning
 from megatrain.hardware.devices import free_resources
@@ -34,6 +35,11 @@ class Fitting:
         self._planner = planner_for(decoder, settings, device, ranks)
         self.retreats = 0
         self._make_plan()
+
+    @property
+    def budgets(self) -> tuple[float, float]:
+        """The bytes that the plan was made for, on the host and on the device."""
+        return self._planner.search(self._settings).budgets
 
     def measure(self, router_loss: RouterLoss | None) -> None:
         """Plan again from what the layers really take, if their family has no tested formula."""
@@ -74,7 +80,7 @@ class Fitting:
             self.retreats += 1
             self._adopt(plan)
             said = f"The GPU ran out of memory, so the step is repeated more cautiously.\n{summarise(self.work, plan)}"
-            warnings.warn(said, SpeedWarning, stacklevel=5)
+            warnings.warn(said, SpeedWarning, stacklevel=6)
         return plan is not None
 
     def free(self) -> None:
@@ -90,7 +96,8 @@ class Fitting:
         self.plan, policy = plan, plan.policy
         shape = (policy.micro_batch_size, policy.slice_tokens or self._settings.seq_len)
         has_shape = policy.slice_tokens or not self._settings.pack
-        self.kernels = Kernels(plan.compiled, shape if has_shape else None, policy.selective_checkpointing)
+        convolves = any(isinstance(module, nn.Conv1d) for module in self._decoder.model.modules())
+        self.kernels = Kernels(plan.compiled, shape if has_shape else None, policy.selective_checkpointing, convolves)
 
     def _trial_length(self) -> int:
         length = self.plan.policy.slice_tokens or self._settings.seq_len

@@ -12,9 +12,11 @@ from megatrain.batch import Batch, pack, split
 from megatrain.model.decoder import Decoder
 from megatrain.model.routers import RouterLoss
 from megatrain.model.size import Measured
-from megatrain.programs.passes import Bound, InFlight, Passes
+from megatrain.programs.micro_batches import InFlight
+from megatrain.programs.passes import Passes
 from megatrain.runtime.compiling import Kernels
 from megatrain.runtime.gradients import ignore
+from megatrain.runtime.routes import Bound
 
 
 class Trial(NamedTuple):
@@ -33,7 +35,7 @@ class Trial(NamedTuple):
         limits: dict[str, Any] = {"most_rows": rows, "most_tokens": rows * length}
         [part] = pack(batch, **limits) if self.packed else split(batch, **limits, seq_len=length, align=1)
         micro = InFlight.start(0, part, device, length)
-        passes = Passes(decoder, self.kernels, 1, (0, 0), torch.ones((), device=device), None, self.router_loss)
+        passes = Passes(decoder, self.kernels, (0, 0), None, self.router_loss)
         found = []
         try:
             for entry in decoder.embedding.entries:

@@ -17,8 +17,10 @@ from megatrain.errors import Unsupported
 from megatrain.model.attention import FoundKeys, Past
 from megatrain.model.seeds import reseed
 from megatrain.model.stand_ins import Arguments
-from megatrain.programs.passes import Bound, InFlight, Passes
+from megatrain.programs.micro_batches import InFlight
+from megatrain.programs.passes import Passes
 from megatrain.runtime.direct_sums import add_gradients
+from megatrain.runtime.routes import Bound
 
 
 class SlicedPasses(Passes):
@@ -48,19 +50,23 @@ class SlicedPasses(Passes):
         hidden, template = self._input(micro, unit.layer), self._decoder.templates[unit.layer]
         del micro.inputs[unit.layer]
         memory = [tensor.requires_grad_() for tensor in self._keys_and_values(micro, unit.layer, hidden)]
-        owed = [torch.zeros_like(tensor, dtype=torch.float32) for tensor in memory]
+        later_gradients = [torch.zeros_like(tensor, dtype=torch.float32) for tensor in memory]
         for span in reversed(list(self._spans(micro))):
             past = Past(memory, torch.tensor(span.start), micro.attended.pop((unit.layer, span.start), []))
             part, arguments = self._enter(micro, unit.layer, hidden, span, past)
             anchor = self._kernels.anchor(template, part.requires_grad_(), arguments, _cut(micro.gradient, span))
             routed = self._routed(micro, span)
-            gradients: list[Any] = [None, *(total[span].to(part.dtype) for total in owed), *self._pulls(routed)]
+            gradients: list[Any] = [
+                None,
+                *(total[span].to(part.dtype) for total in later_gradients),
+                *self._routing_gradients(routed),
+            ]
             outputs = [anchor, *past.found, *routed]
             differentiate = partial(torch.autograd.grad, outputs, grad_outputs=gradients, allow_unused=True)
             micro.gradient[:, span], of_keys, of_values = add_gradients(
                 differentiate, [part, *memory], unit.parameters, unit.add
             )
-            for total, gradient in zip(owed, (of_keys, of_values), strict=True):
+            for total, gradient in zip(later_gradients, (of_keys, of_values), strict=True):
                 total[: span.start] += gradient[: span.start]
             del of_keys, of_values, gradient, outputs, differentiate  # before the next slice makes its own
 

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -10,9 +10,9 @@ from torch import Tensor, nn
 from torch._functorch import config as partitioner
 
 from megatrain.kernels.attention.backends import fastest_attention
-from megatrain.kernels.convolutions import fusible_convolutions
+from megatrain.kernels.convolutions import FusibleConvolutions
+from megatrain.kernels.loss import cross_entropy
 from megatrain.model.stand_ins import Arguments
-from megatrain.runtime.direct_sums import summing_directly
 
 # Graphs for one function: kinds of layer, with and without gradients, for the planned shape, any shape and one row.
 _MOST_GRAPHS = 32
@@ -29,7 +29,14 @@ class Kernels:
     The planned shape gets a graph of its own. Other shapes, and packed lines, share a graph with symbolic sizes.
     """
 
-    def __init__(self, compiled: bool, planned_shape: tuple[int, int] | None, selective: bool = False) -> None:
+    def __init__(
+        self,
+        compiled: bool,
+        planned_shape: tuple[int, int] | None,
+        selective: bool = False,
+        has_convolutions: bool = False,
+    ) -> None:
+        self._has_convolutions = has_convolutions
         self._compiled = compiled
         if compiled:  # about the softmax over a token's few experts, which costs nothing either way
             warnings.filterwarnings("ignore", r"\s*Online softmax is disabled", module=r"torch\._inductor")
@@ -38,7 +45,7 @@ class Kernels:
         self._anchor = self._compile_twice(_anchor)
         self._selective = self._compile_twice(_selective_output) if selective else None
         self._effects = self._compile(_effects, False)
-        self._cross_entropy = self._compile(_cross_entropy, False)
+        self._cross_entropy = self._compile(cross_entropy, False)
 
     def output(self, layer: nn.Module, hidden: Tensor, arguments: Arguments) -> Tensor:
         with self._choosing(hidden) as dynamic:
@@ -80,8 +87,7 @@ class Kernels:
         with ExitStack() as stack:
             stack.enter_context(fastest_attention(hidden.device, fixed_shape=not dynamic))
             if self._compiled:
-                stack.enter_context(fusible_convolutions())
-                stack.enter_context(summing_directly())
+                stack.enter_context(FusibleConvolutions() if self._has_convolutions else nullcontext())
                 stack.enter_context(torch._dynamo.config.patch(recompile_limit=_MOST_GRAPHS, specialize_float=True))
                 # Otherwise sizes that happen to be equal at first, such as the width and a head's size, stay tied.
                 stack.enter_context(torch.fx.experimental._config.patch(use_duck_shape=False))  # type: ignore[attr-defined]
@@ -117,11 +123,3 @@ class _Inject(torch.autograd.Function):
 
 def _anchor(layer: nn.Module, hidden: Tensor, args: tuple[Any, ...], kwargs: dict[str, Any], gradient: Tensor) -> Any:
     return _Inject.apply(_output(layer, hidden, args, kwargs), gradient)
-
-
-def _cross_entropy(logits: Tensor, targets: Tensor, scale: Tensor) -> tuple[Tensor, Tensor]:
-    log_probabilities = logits.float().log_softmax(dim=-1)
-    losses = -log_probabilities.gather(1, targets[:, None])[:, 0]
-    probabilities = log_probabilities.exp_()
-    is_target = torch.arange(logits.shape[1], device=logits.device) == targets[:, None]
-    return losses, probabilities.sub_(is_target.to(torch.int8)).mul_(scale).to(logits.dtype)

@@ -9,12 +9,12 @@ from megatrain.hardware.lanes import COMPUTE
 from megatrain.model.units import Unit
 from megatrain.optim.optimizer import Optimizer
 from megatrain.runtime.gradients import Gradients
-from megatrain.runtime.model_state import States
 from megatrain.runtime.prefetch import Prefetcher
 from megatrain.runtime.remainders import Remainders
+from megatrain.runtime.routes import Graph
 from megatrain.runtime.streams import Streams
 from megatrain.state.buffers import DISK_SLOTS
-from megatrain.state.unit_state import UnitState
+from megatrain.state.unit_state import States, UnitState
 
 
 class DeviceUpdate:
@@ -51,7 +51,7 @@ class DeviceUpdate:
     def apply_stored(self, gradients: Gradients) -> None:
         """After backward, stream every unit through the device once more, with its stored gradient."""
         training = {unit: state for unit, state in self._states.items() if unit.trained}
-        self._prefetcher.expect(list(training))
+        self._prefetcher.expect([(unit, Graph.NONE) for unit in training])
         self.expect(list(training))
         for unit, state in training.items():
             fetching = nullcontext(state.gradient) if state.resident else gradients.fetched(unit)

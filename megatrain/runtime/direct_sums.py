@@ -5,10 +5,8 @@ the second kernel costs 3% of a layer's products, and with fewer tokens more.
 """
 
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
@@ -16,13 +14,14 @@ from torch.nn import functional
 
 from megatrain.runtime.gradients import Add, Product
 
-_plain_linear = functional.linear
 _receive: ContextVar[Callable[[Tensor, Product], None]] = ContextVar("receive")
 
 
-def summing_directly() -> AbstractContextManager[Any]:
-    """Around a forward pass, whose backward pass must then go through `add_gradients`."""
-    return patch.object(functional, "linear", _linear)
+def sum_directly(layer: nn.Module) -> None:
+    """For its plain linear modules. The layer's backward pass must then go through `add_gradients`."""
+    for module in layer.modules():
+        if type(module) is nn.Linear:
+            module.__class__ = _SummingLinear
 
 
 def add_gradients(
@@ -46,11 +45,12 @@ def add_gradients(
     return found[: len(others)]
 
 
-def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    is_trained = torch.is_grad_enabled() and isinstance(weight, nn.Parameter) and weight.requires_grad
-    if not (is_trained and weight.ndim == 2 <= input.ndim and input.dtype == weight.dtype):
-        return _plain_linear(input, weight, bias)
-    return _Linear.apply(input.flatten(0, -2), weight, bias).unflatten(0, input.shape[:-1])
+class _SummingLinear(nn.Linear):
+    def forward(self, input: Tensor) -> Tensor:
+        weight = self.weight
+        if not (torch.is_grad_enabled() and weight.requires_grad and input.ndim >= 2 and input.dtype == weight.dtype):
+            return functional.linear(input, weight, self.bias)
+        return _Linear.apply(input.flatten(0, -2), weight, self.bias).unflatten(0, input.shape[:-1])
 
 
 class _Linear(torch.autograd.Function):
@@ -58,7 +58,7 @@ class _Linear(torch.autograd.Function):
     def forward(context: Any, rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         context.save_for_backward(rows, weight)
         context.has_bias = bias is not None
-        return _plain_linear(rows, weight, bias)
+        return functional.linear(rows, weight, bias)
 
     @staticmethod
     def backward(context: Any, *gradients: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:

@@ -10,9 +10,9 @@ from torch import Tensor
 
 from megatrain.hardware.ranks import Ranks, Sum
 from megatrain.model.units import UNIT_ALIGNMENT, Unit
-from megatrain.runtime.model_state import States, largest_gradient, weights_dtype
 from megatrain.runtime.slots import Slot, make_slots
 from megatrain.runtime.streams import Event, Streams
+from megatrain.state.unit_state import States, largest_gradient, weights_dtype
 
 
 class Product(NamedTuple):

@@ -13,9 +13,9 @@ from megatrain.model.units import Unit
 from megatrain.optim.optimizer import Optimizer
 from megatrain.runtime.device_update import DeviceUpdate
 from megatrain.runtime.gradients import Gradients
-from megatrain.runtime.model_state import States, largest_gradient
 from megatrain.runtime.streams import Streams
 from megatrain.state.buffers import GRADIENT_BUFFERS
+from megatrain.state.unit_state import States, largest_gradient
 
 
 class AppliedGradients(Gradients):

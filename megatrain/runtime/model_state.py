@@ -9,28 +9,26 @@ from megatrain.hardware.ranks import Ranks
 from megatrain.model.decoder import Decoder
 from megatrain.model.units import Unit
 from megatrain.model.weights import Weights
-from megatrain.planning.plan import Policy
-from megatrain.planning.workload import Workload
-from megatrain.runtime.places import places
+from megatrain.runtime.places import Place
 from megatrain.state.disk import Disk
+from megatrain.state.layout import Layout
 from megatrain.state.shard import Shard
-from megatrain.state.unit_state import UnitState
+from megatrain.state.unit_state import States, UnitState
 
-States = dict[Unit, UnitState]  # in forward order
 Statistics = Callable[[torch.Size], dict[str, tuple[int, ...]]]  # what a rule keeps for a tensor of some shape
 
 
 def build_states(
     decoder: Decoder,
     source: Weights,
-    work: Workload,
-    policy: Policy,
+    layout: Layout,
+    placed: dict[Unit, Place],
     device: torch.device,
-    disk: Disk | None,
-    statistics: Statistics,
     ranks: Ranks,
+    disk: Disk | None = None,
+    statistics: Statistics = lambda _: {},
+    fold: int | None = None,
 ) -> States:
-    placed, fold = places(decoder, work, policy), work.settings.fold
     scratch = torch.empty(max(unit.size for unit in decoder.units), dtype=torch.float32, device=device)
     states: States = {}
     alike: dict[int, list[Unit]] = defaultdict(list)  # layers by their size
@@ -45,7 +43,7 @@ def build_states(
         source.fill(unit, master)
         resident, on_disk = placed[unit]
         shard, size = Shard.of(unit, ranks), unit.size // ranks.count
-        state = UnitState.allocate(size, work.layout, device, resident, disk, on_disk, len(shard.frozen))
+        state = UnitState.allocate(size, layout, device, resident, disk, on_disk, len(shard.frozen))
         states[unit], state.shard = state, shard
         for entry, offset in unit.wider_than(decoder.dtype):
             here, start = shard.find(offset, entry.placeholder.numel())
@@ -60,12 +58,3 @@ def build_states(
                 name: torch.zeros(shape, dtype=torch.float32, device=device) for name, shape in shapes.items()
             }
     return {unit: states[unit] for unit in decoder.units}
-
-
-def largest_gradient(states: States) -> int:
-    """Among the streamed units, in elements."""
-    return max((state.trained_size for state in states.values() if not state.resident), default=0)
-
-
-def weights_dtype(states: States) -> torch.dtype:
-    return next(iter(states.values())).weights.dtype

@@ -1,14 +1,16 @@
-"""Allocates the state, and connects everything that moves it or updates it."""
+"""A model whose units stream through the runtime: its weights alone, or with all that trains them."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from enum import Enum, auto
 
 import torch
 
 from megatrain.hardware.ranks import Ranks
 from megatrain.model.decoder import Decoder
+from megatrain.model.skeleton import move_buffers
 from megatrain.model.weights import Weights
-from megatrain.optim.formats import rule_for
+from megatrain.optim.formats import rule_for, weights_only_layout
 from megatrain.optim.optimizer import Optimizer
 from megatrain.planning.plan import Plan
 from megatrain.planning.workload import Workload
@@ -17,53 +19,79 @@ from megatrain.runtime.device_update import DeviceUpdate
 from megatrain.runtime.gradients import Gradients
 from megatrain.runtime.in_backward import AppliedGradients
 from megatrain.runtime.model_state import build_states
+from megatrain.runtime.places import Place, places
 from megatrain.runtime.prefetch import Prefetcher
 from megatrain.runtime.streams import Streams
 from megatrain.state.buffers import STAGING_BUFFERS
 from megatrain.state.disk import Disk
+from megatrain.state.unit_state import States
 
 
-class Pipeline:
+class Condition(Enum):
+    WHOLE = auto()
+    TORN = auto()  # an update reached only some of the units
+    CLOSED = auto()
+
+
+class StreamedModel:
+    def __init__(self, decoder: Decoder, states: States) -> None:
+        self.decoder, self.states = decoder, states
+        self.condition = Condition.WHOLE
+
+    @staticmethod
+    def load(
+        decoder: Decoder, source: Weights, prefetcher: Prefetcher, device: torch.device, ranks: Ranks
+    ) -> "StreamedModel":
+        """With nothing but its weights, in host memory."""
+        move_buffers(decoder.model.eval(), device)
+        on_host = dict.fromkeys(decoder.units, Place(resident=False, on_disk=()))
+        states = build_states(decoder, source, weights_only_layout(decoder.dtype), on_host, device, ranks)
+        prefetcher.add(states)
+        return StreamedModel(decoder, states)
+
+    def close(self) -> None:
+        self.states.clear()
+        self.condition = Condition.CLOSED
+
+
+class TrainedModel(StreamedModel):
+    """Allocates the state as the plan says, and connects everything that moves it or updates it."""
+
     def __init__(
-        self, decoder: Decoder, source: Weights, work: Workload, plan: Plan, device: torch.device, ranks: Ranks
+        self,
+        decoder: Decoder,
+        source: Weights,
+        work: Workload,
+        plan: Plan,
+        prefetcher: Prefetcher,
+        streams: Streams,
+        ranks: Ranks,
     ) -> None:
-        settings, rule = work.settings, rule_for(work.settings)
-        self.is_torn = False  # an update reached only some of the units
+        settings, rule, device = work.settings, rule_for(work.settings), streams.device
         folder = settings.disk_dir or plan.disk_dir
         self.disk = disk = Disk(folder) if folder and plan.disk_bytes else None
-        self.states = states = build_states(decoder, source, work, plan.policy, device, disk, rule.statistics, ranks)
-        self.streams = streams = Streams(device, has_disk=disk is not None)
+        placed = places(decoder, work, plan.policy)
+        states = build_states(decoder, source, work.layout, placed, device, ranks, disk, rule.statistics, settings.fold)
+        super().__init__(decoder, states)
         self.threads = threads = update_threads(ranks.own_cores(), device, plan.shares_update)
-        self.optimizer = optimizer = Optimizer(
-            states, rule, settings, threads, streams.timeline, device if plan.shares_update else None, device
-        )
-        streams.drain()  # or another stream could use a buffer before this one has finished with its memory
+        sharing = device if plan.shares_update else None
+        self.optimizer = optimizer = Optimizer(states, rule, settings, threads, streams.timeline, sharing, device)
         cached = [*decoder.layers[-count:], decoder.head] if (count := plan.policy.cached_layers) else []
-        self.prefetcher = Prefetcher(settings.weight_slots, states, optimizer, streams, cached, ranks)
-        self._on_device = DeviceUpdate(states, optimizer, self.prefetcher, streams) if rule.whole_tensors else None
+        prefetcher.add(states, optimizer, cached)
+        self.on_device = DeviceUpdate(states, optimizer, prefetcher, streams) if rule.whole_tensors else None
         self.gradients = (
-            AppliedGradients(settings.gradient_slots, states, streams, ranks, optimizer, self._on_device, plan.compiled)
+            AppliedGradients(settings.gradient_slots, states, streams, ranks, optimizer, self.on_device, plan.compiled)
             if settings.update_in_backward
             else Gradients(settings.gradient_slots, states, streams, ranks, plan.compiled)
         )
         self.offloaded = OffloadedInputs(plan.offloaded_bytes, streams)
 
-    def apply_stored_gradients(self, lr: float, grad_norm: float) -> None:
-        if self._on_device is None:
-            self.optimizer.start(lr, grad_norm)
-            return
-        self.optimizer.begin(lr, grad_norm)
-        with self.updating(), self.streaming():
-            self._on_device.apply_stored(self.gradients)
-
     @contextmanager
     def updating(self) -> Iterator[None]:
         """Around work that changes one unit after another."""
-        try:
-            yield
-        except BaseException:
-            self.is_torn = True
-            raise
+        self.condition = Condition.TORN
+        yield
+        self.condition = Condition.WHOLE
 
     @contextmanager
     def updating_in_backward(self, lr: float) -> Iterator[None]:
@@ -71,37 +99,23 @@ class Pipeline:
         self.gradients.has_updated = False
         self.optimizer.begin(lr, grad_norm=0)
         try:
-            yield
-        except BaseException:
-            self.is_torn = self.gradients.has_updated
-            raise
+            with self.updating():
+                yield
         finally:
             if not self.gradients.has_updated:
                 self.optimizer.steps -= 1
+                self.condition = Condition.WHOLE
 
-    @contextmanager
-    def streaming(self) -> Iterator[None]:
-        """Around work that books slots. However it ends, they are free afterwards."""
-        try:
-            with self.optimizer.queueing():
-                yield
-        finally:
-            try:
-                self.streams.drain()  # or the update would read gradients that are still on their way
-            finally:
-                for transfers in (self.prefetcher, self.gradients, self.offloaded):
-                    transfers.reset()
-                if self._on_device:
-                    self._on_device.reset()
+    def reset(self) -> None:
+        """Forget the transfers of a pass. No stream may have work left."""
+        for transfers in filter(None, (self.gradients, self.offloaded, self.on_device)):
+            transfers.reset()
 
     def close(self) -> None:
-        self.optimizer.close()
-        self.streams.drain()
-        self.streams.close()
+        super().close()
         if self.disk:
             self.disk.close()
-        self.states.clear()
-        del self.optimizer, self.prefetcher, self.gradients, self.offloaded, self._on_device
+        del self.optimizer, self.gradients, self.offloaded, self.on_device
 
 
 def update_threads(cores: int, device: torch.device, shares_update: bool) -> int:

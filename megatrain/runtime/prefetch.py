@@ -5,15 +5,17 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from megatrain.hardware.ranks import Ranks
 from megatrain.model.units import Unit
 from megatrain.optim.optimizer import Optimizer
-from megatrain.runtime.model_state import States, weights_dtype
+from megatrain.runtime.routes import Graph
 from megatrain.runtime.slots import Slot, make_slots
 from megatrain.runtime.streams import Streams
 from megatrain.state.parts import fp32_parameters
+from megatrain.state.unit_state import States
 
 
 class _Booking(NamedTuple):
@@ -23,40 +25,68 @@ class _Booking(NamedTuple):
 
 
 class Prefetcher:
-    def __init__(
-        self, slots: int, states: States, optimizer: Optimizer, streams: Streams, cached: Sequence[Unit], ranks: Ranks
-    ) -> None:
-        """The `cached` units have a slot each, so a step uploads them once."""
-        self._states = states
-        self._optimizer = optimizer
-        self._streams = streams
-        self._ranks = ranks
-        self._in_place = {unit for unit, state in states.items() if state.resident and not ranks.is_joined}
-        largest = max((unit.size for unit in states if unit not in self._in_place), default=0)
-        self._slots = make_slots(slots, largest, weights_dtype(states), streams)
-        streamed = (unit for unit in cached if unit not in self._in_place)
-        self._own = {unit: make_slots(1, unit.size, weights_dtype(states), streams)[0] for unit in streamed}
+    """The units of every model share the slots.
+
+    A slot is booked for a visit by `expect`, taken when its upload is queued, and released when the visit's arithmetic
+    is. The next upload into it waits for that arithmetic.
+    """
+
+    def __init__(self, slots: int, dtype: torch.dtype, streams: Streams, ranks: Ranks) -> None:
+        self._dtype, self._streams, self._ranks = dtype, streams, ranks
+        self._states: States = {}
+        self._optimizers: dict[Unit, Optimizer] = {}  # of the units that are updated
+        self._in_place: set[Unit] = set()
+        self._slot_size = 0
+        self._slots = make_slots(slots, 0, dtype, streams)
+        self._own: dict[Unit, Slot] = {}
         self._waiting: deque[_Booking] = deque()  # not yet uploaded
         self._issued: deque[_Booking] = deque()  # uploaded or on their way, and not yet released
         self._is_written = False
 
-    def expect(self, order: Sequence[Unit]) -> None:
+    def add(self, states: States, optimizer: Optimizer | None = None, cached: Sequence[Unit] = ()) -> None:
+        """Take on a model's units. The `cached` ones have a slot each, so a step uploads them once."""
+        self._streams.drain()  # or another stream could use a slot before this one has finished with its memory
+        self._states |= states
+        self._optimizers |= dict.fromkeys(states, optimizer) if optimizer else {}
+        self._in_place |= {unit for unit, state in states.items() if state.resident and not self._ranks.is_joined}
+        streamed = [unit for unit in states if unit not in self._in_place]
+        if self.growth_bytes(streamed):
+            count, self._slots, self._slot_size = len(self._slots), [], max(unit.size for unit in streamed)
+            self._slots = make_slots(count, self._slot_size, self._dtype, self._streams)
+        for unit in set(cached).intersection(streamed):
+            (self._own[unit],) = make_slots(1, unit.size, self._dtype, self._streams)
+
+    def growth_bytes(self, units: Sequence[Unit]) -> int:
+        """What the slots must grow by to take these units."""
+        largest = max((unit.size for unit in units), default=0)
+        return max(0, largest - self._slot_size) * len(self._slots) * self._dtype.itemsize
+
+    def expect(self, order: Sequence[tuple[Unit, Graph]]) -> None:
         """Book a slot for every visit of a step.
 
-        A unit takes the slot used longest ago, unless a slot still holds it. Backward retraces forward, so an
-        uncheckpointed layer returns to the slot that its saved graph points into.
+        A unit takes the slot used longest ago, unless a slot still holds it. A visit that uses a saved graph gets the
+        slot that the graph points into, whatever came between.
         """
         self._waiting.clear()
         holds: dict[Slot, Unit | None] = dict.fromkeys(self._slots)  # least recently used first
+        saved_in: dict[Unit, Slot] = {}
         uploaded: set[Unit] = set()
-        for unit in order:
+        for unit, graph in order:
             if unit in self._own:
                 self._waiting.append(_Booking(unit, self._own[unit], upload=unit not in uploaded))
                 uploaded.add(unit)
             elif unit not in self._in_place:
                 slot = next((slot for slot, held in holds.items() if held is unit), next(iter(holds)))
+                if graph is Graph.SAVES:
+                    saved_in[unit] = slot
+                elif graph is Graph.USES:
+                    slot = saved_in.pop(unit)
                 self._waiting.append(_Booking(unit, slot, upload=holds.pop(slot) is not unit))
                 holds[slot] = unit
+
+    def close(self) -> None:
+        for held in (self._states, self._optimizers, self._slots, self._own, self._waiting, self._issued):
+            held.clear()
 
     def reset(self) -> None:
         """No stream may have work left."""
@@ -66,19 +96,21 @@ class Prefetcher:
             slot.reset()
 
     @contextmanager
-    def bound(self, unit: Unit, whole: bool = True) -> Iterator[list[nn.Parameter]]:
-        """Bind the next expected unit to its weights on the compute device, and yield the parameters that train.
+    def bound(self, unit: Unit, whole: bool = True) -> Iterator[tuple[list[nn.Parameter], int]]:
+        """Bind the next expected unit to its weights on the compute device. Yields the parameters that train, and
+        the weights' address.
 
         Unless it must be `whole`, rows of its table that the batch does not look up may still await their update.
         """
         state, in_place = self._states[unit], unit in self._in_place
         with self._streams.timeline.waiting(unit.name) as wait:
-            wait.updated_at = self._optimizer.wait(unit, whole)  # or the layer would compute with half-updated weights
+            if optimizer := self._optimizers.get(unit):
+                wait.updated_at = optimizer.wait(unit, whole)  # or the layer would compute with half-updated weights
             self._prefetch()
             weights = state.weights if in_place else self._issued[0].slot.for_compute(unit.size)
         exact = fp32_parameters(unit, state, self._streams.device, self._ranks)
         try:
-            yield unit.bind_for_training(weights, exact)
+            yield unit.bind_for_training(weights, exact), weights.data_ptr()
         finally:
             unit.unbind()
         if not in_place:
@@ -114,9 +146,10 @@ class Prefetcher:
 
     def _is_ready(self, unit: Unit) -> bool:
         """Ranks must gather in one order, whenever their updates end. So they stay one unit ahead, and wait for it."""
+        optimizer = self._optimizers.get(unit)
         if not self._ranks.is_joined:
-            return self._optimizer.is_done(unit)
-        if is_next := len(self._issued) < 2:
+            return optimizer is None or optimizer.is_done(unit)
+        if (is_next := len(self._issued) < 2) and optimizer:
             with self._streams.timeline.waiting(unit.name) as wait:
-                wait.updated_at = self._optimizer.wait(unit)
+                wait.updated_at = optimizer.wait(unit)
         return is_next

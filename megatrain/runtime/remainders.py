@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from megatrain.model.units import Unit
-from megatrain.runtime.model_state import States, largest_gradient
 from megatrain.runtime.slots import Slot, make_slots
 from megatrain.runtime.streams import Streams
+from megatrain.state.unit_state import States, largest_gradient
 
 
 class Remainders:

@@ -20,24 +20,22 @@ class Streams:
     A copy's `name` is for the timeline.
     """
 
-    def __init__(self, device: torch.device, has_disk: bool = False) -> None:
+    def __init__(self, device: torch.device) -> None:
         self.device = device
         self.timeline = Timeline(device)
         self._cuda = device.type == "cuda"
         self._uploads = torch.cuda.Stream(device) if self._cuda else None
         self._downloads = torch.cuda.Stream(device) if self._cuda else None
-        self._disk = DiskCopies(device) if has_disk else None
+        self._disk: DiskCopies | None = None
 
     def upload(self, target: Tensor, source: Tensor | DiskArray, *after: Event, name: str = "") -> Event:
         if isinstance(source, DiskArray):
-            assert self._disk is not None
-            return self._disk.copy(source, target, after, to_disk=False)
+            return self._disk_copies().copy(source, target, after, to_disk=False)
         return self._copy(self._uploads, target, source, self._in_memory(after), (UPLOAD, name))
 
     def download(self, target: Tensor | DiskArray, source: Tensor, *after: Event, name: str = "") -> Event:
         if isinstance(target, DiskArray):
-            assert self._disk is not None
-            return self._disk.copy(target, source, after, to_disk=True)
+            return self._disk_copies().copy(target, source, after, to_disk=True)
         return self._copy(self._downloads, target, source, self._in_memory(after), (DOWNLOAD, name))
 
     def after_upload(self, work: Callable[[], None], upload: Event, name: str) -> Event:
@@ -65,6 +63,11 @@ class Streams:
     def close(self) -> None:
         if self._disk:
             self._disk.close()
+
+    def _disk_copies(self) -> DiskCopies:
+        """Their buffers are made on first use, since most state on disk never goes to the device."""
+        self._disk = self._disk or DiskCopies(self.device)
+        return self._disk
 
     def _in_memory(self, events: tuple[Event, ...]) -> tuple[torch.cuda.Event, ...]:
         """Wait here for the copies to and from disk, and return the events that a stream can wait for."""

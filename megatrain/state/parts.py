@@ -12,9 +12,8 @@ from torch import Tensor
 
 from megatrain.hardware.ranks import Ranks
 from megatrain.model.units import Entry, Unit
-from megatrain.runtime.model_state import States
 from megatrain.state.layout import Role
-from megatrain.state.unit_state import UnitState, chunks
+from megatrain.state.unit_state import States, UnitState, chunks
 
 Pieces = Iterable[tuple[int, Tensor]]  # of a flattened tensor, each with where it starts
 

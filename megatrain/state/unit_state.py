@@ -183,3 +183,15 @@ def _spread(arrays: list[Array], spaces: list[int], memory: Tensor) -> None:
 def chunks(start: int, stop: int, most: int | None = None) -> Iterator[slice]:
     most = most or CHUNK
     return (slice(first, min(first + most, stop)) for first in range(start, stop, most))
+
+
+States = dict[Unit, UnitState]  # of a model, in forward order
+
+
+def largest_gradient(states: States) -> int:
+    """Among the streamed units, in elements."""
+    return max((state.trained_size for state in states.values() if not state.resident), default=0)
+
+
+def weights_dtype(states: States) -> torch.dtype:
+    return next(iter(states.values())).weights.dtype

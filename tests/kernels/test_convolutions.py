@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.profiler import profile
 
-from megatrain.kernels.convolutions import fusible_convolutions
+from megatrain.kernels.convolutions import FusibleConvolutions
 
 
 @given(
@@ -23,12 +23,12 @@ def test_any_convolution_keeps_its_output_and_its_gradients(taps, **options):
         return output, *torch.autograd.grad(output.sin().sum(), [rows, *module.parameters()])
 
     expected = results()
-    with fusible_convolutions():
+    with FusibleConvolutions():
         torch.testing.assert_close(results(), expected)
 
 
 def test_a_short_convolution_for_each_channel_calls_no_convolution_kernel():
-    with fusible_convolutions(), profile() as calls:
+    with FusibleConvolutions(), profile() as calls:
         torch.nn.Conv1d(6, 6, 4, padding=3, groups=6)(torch.ones(2, 6, 24))
     names = {event.key for event in calls.key_averages()}
     assert "aten::mul" in names and "aten::convolution" not in names

@@ -12,7 +12,7 @@ from megatrain.batch import pack
 from megatrain.kernels.attention import blocks as block_attention
 from megatrain.kernels.attention import rows as kernel
 from megatrain.model.families import families_with
-from megatrain.programs.passes import InFlight
+from megatrain.programs.micro_batches import InFlight
 from tests.command import QUICK, run_in_process
 from tests.model import survey
 from tests.model.small import small_whole
@@ -120,7 +120,7 @@ def test_every_further_listed_family_can_be_packed_and_sliced(tmp_path, family):
 def test_a_step_with_more_tokens_than_planned_goes_in_waves(tmp_path):
     model = saved_model(tmp_path)
     with cpu_engine(tmp_path, pack=True, lr=1e-3, batch_tokens=20) as engine:
-        assert len(engine._traversal.accumulation_steps(uneven_batch(0))) > 1
+        assert len(engine._executor.division(uneven_batch(0)).steps()) > 1
         assert_trains_like(engine, model, steps=2)
 
 

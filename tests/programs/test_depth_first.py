@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 from megatrain import Batch
 from megatrain.hardware.lanes import UPLOAD
+from megatrain.programs.head import Head
 from megatrain.programs.passes import Passes
 from tests.programs.test_exactness import force_policy
 from tests.reference import ROWS, WIDTH, cpu_engine, small_config, uneven_batch, whole_state
@@ -81,10 +82,10 @@ def test_a_step_that_fails_between_two_groups_leaves_no_sum_behind(monkeypatch):
             raise KeyboardInterrupt
         loss(self, micro, unit)
 
-    loss, batch = Passes.loss, Batch([range(WIDTH)] * ROWS)
+    loss, batch = Head.loss, Batch([range(WIDTH)] * ROWS)
     with cpu_engine(small_config(), uncheckpointed_layers=3, depth_first_size=2) as engine:
         undisturbed = engine.backward(batch)
         with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-            patch.setattr(Passes, "loss", fail_in_the_second_group)
+            patch.setattr(Head, "loss", fail_in_the_second_group)
             engine.backward(batch)
         assert engine.backward(batch) == undisturbed

@@ -8,6 +8,7 @@ import torch
 from megatrain import Batch, DoesNotFit, Engine, MegaTrainError, Settings, SpeedWarning
 from megatrain.model.decoder import Decoder
 from megatrain.programs import measuring
+from megatrain.programs.head import Head
 from megatrain.programs.passes import Passes
 from megatrain.runtime.compiling import Kernels
 from tests.command import QUICK, run_in_process
@@ -17,14 +18,15 @@ from tests.reference import assert_trains_like, cpu_engine, saved_model, small_c
 
 def limit_memory(monkeypatch, most_rows, at="loss"):
     """That pass runs out of memory for any larger micro-batch. By then, the step is well under way."""
-    one_pass = getattr(Passes, at)
+    owner = Head if at == "loss" else Passes
+    one_pass = getattr(owner, at)
 
     def limited(self, micro, unit):
         if len(micro.input_ids) > most_rows and (at == "loss" or unit.layer == 1):
             raise torch.OutOfMemoryError("CUDA out of memory.")
         one_pass(self, micro, unit)
 
-    monkeypatch.setattr(Passes, at, limited)
+    monkeypatch.setattr(owner, at, limited)
 
 
 @pytest.mark.parametrize("family", ["llama", "mixtral"])

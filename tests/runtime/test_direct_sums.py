@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import nn
 
-from megatrain.runtime.direct_sums import add_gradients, summing_directly
+from megatrain.runtime.direct_sums import add_gradients, sum_directly
 from megatrain.runtime.gradients import Product
 from tests.runtime.test_compiled import fresh_compiler  # noqa: F401
 
@@ -41,8 +41,8 @@ def test_weight_gradients_arrive_as_products_and_add_up_to_autograds(compiled):
                 total += gradient
                 tensors.append(name)
 
-    with summing_directly():
-        loss = (torch.compile(module, fullgraph=True) if compiled else module)(hidden)
+    sum_directly(module)
+    loss = (torch.compile(module, fullgraph=True) if compiled else module)(hidden)
     [of_hidden] = add_gradients(partial(torch.autograd.grad, loss, allow_unused=True), [hidden], parameters, add)
     torch.testing.assert_close([of_hidden, *sums], list(expected))
     assert sorted(products) == ["also_added.weight", "once.weight", "twice.weight", "twice.weight"]

@@ -113,7 +113,7 @@ def test_in_backward_a_gradient_that_is_not_finite_is_never_applied(rule):
 
         def spoil(place):
             if place.startswith("backward"):
-                engine._pipeline.gradients._square_sum.fill_(torch.inf)
+                engine._model.gradients._square_sum.fill_(torch.inf)
 
         engine.watch = spoil
         with pytest.raises(MegaTrainError, match="is not finite"):
@@ -145,9 +145,7 @@ def test_a_plan_takes_the_disk_only_when_it_must_and_knows_how_much(tmp_path):
     with pytest.warns(UserWarning, match="everything fits"), Engine(config, roomy) as engine:
         whole = engine.plan
     with Engine(config, replace(roomy, host_gb=whole.host_bytes / 1e9 - 0.02)) as engine:
-        assert (
-            whole.disk_bytes == 0 < engine.plan.disk_bytes == pytest.approx(engine._pipeline.disk._size_bytes, rel=0.01)
-        )
+        assert whole.disk_bytes == 0 < engine.plan.disk_bytes == pytest.approx(engine._model.disk._size_bytes, rel=0.01)
 
 
 def test_a_disk_without_room_is_found_before_the_first_step(tmp_path, monkeypatch):
