@@ -97,6 +97,9 @@ def _placed(key: str, value: Any, folder: Path) -> Any:
     """A relative path starts at the file's folder. An input that is not there may be a hub's name, and stays."""
     if isinstance(value, list):
         return [_placed(key, item, folder) for item in value]
+    if key == "train.loss" and isinstance(value, str) and ":" in value:
+        file, _, name = value.rpartition(":")
+        return f"{_placed(_INPUTS[0], file, folder)}:{name}"
     if key not in _INPUTS + _OUTPUTS or not isinstance(value, str) or not value or value.startswith(("~", "$")):
         return value
     is_there = (folder / value).exists() or next(glob.iglob(value, root_dir=folder, recursive=True), None)  # noqa: PTH207

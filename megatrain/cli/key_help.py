@@ -38,7 +38,7 @@ MEANINGS = {
     "train.batch_size": "rows in a step, or pairs with DPO",
     "train.seq_len": "the longest row; longer text goes on in further rows, and a longer conversation is cut",
     "train.micro_batch_size": "rows computed at once",
-    "train.loss": "sft or dpo",
+    "train.loss": "sft, dpo, or FILE.py:NAME for an objective of your own",
     "train.dpo_beta": "how strongly DPO holds the model to the starting one",
     "train.eval_every": "steps between evaluations",
     "train.dtype": "of the arithmetic: bf16 or fp32",

@@ -1,5 +1,6 @@
 """Refuses impossible values of a run's keys, and keys that do not go together. Settings has the engine's own."""
 
+import re
 from typing import Any
 
 from megatrain.errors import InputError, require_choice, require_range
@@ -8,7 +9,6 @@ Values = dict[str, Any]  # by dotted key
 
 _CHOICES = {
     "task": ("train", "score", "rows", "plan", "report", "export"),
-    "train.loss": ("sft", "dpo"),
     "data.lengths": ("full", "chat"),
     "optim.schedule": ("constant", "linear", "cosine"),
 }
@@ -79,6 +79,8 @@ def check_values(values: Values) -> None:
             raise InputError(f"{key} is empty. Give it a value, or leave it out.")
     for key, choices in _CHOICES.items():
         require_choice(key, values[key], choices)
+    if (loss := values["train.loss"]) not in ("sft", "dpo") and not re.fullmatch(r".+\.py:\w+", loss):
+        raise InputError(f"train.loss must be sft, dpo, or FILE.py:NAME, not {loss!r}.")
     for name in values["trackers"] or []:
         require_choice("trackers", name, _TRACKERS)
     for key, limits in _RANGES.items():

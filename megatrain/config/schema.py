@@ -232,10 +232,6 @@ class Config:
     def settings(self) -> Settings:
         values = dotted(self)
         chosen = {name: values[key] for name, key in SETTING_KEYS.items()}
-        if self.optim.lr is None:  # Adafactor's, until the run has read the model
-            del chosen["lr"]
-        # With dropout, a model would differ from its own reference.
-        chosen["dropout"] = self.train.loss != "dpo"
         chosen |= {"freeze": self.model.freeze or (), "pack": bool(self.data.pack)}
         return Settings(**chosen, ranks=self.parallel.world_size)
 
@@ -344,15 +340,13 @@ def _check(config: Config) -> None:
 def _with_defaults(config: Config) -> Config:
     model, train = config.model, config.train
     if model.path:
-        # The steps of one epoch and the model's longest row are known only once the run has read them.
-        steps, batch_size, seq_len, lr = 5 if config.has_random_tokens else None, 8, None, 1e-5
+        # The run fills these in once it has read the rows, the model and the objective.
+        steps, batch_size, seq_len, lr = 5 if config.has_random_tokens else None, 8, None, None
         model = replace(model, name=Path(model.path).resolve().name, shape={})
     elif config.is_tiny:
         steps, batch_size, seq_len, lr = 40, 8, 256, 2e-3
     else:
         steps, batch_size, seq_len, lr = 5, 96, 1024, 1e-5
-    if config.train.loss == "dpo" and model.path:
-        lr = 1e-6
     # Adafactor's rate depends on the model's width, which is known only once the run has read its config.
     default_lr = None if config.optim.name == "adafactor" else lr
     # A sweep gives one set of overrides to all its systems. Each takes only its own, and its record shows no other.

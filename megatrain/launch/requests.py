@@ -42,6 +42,8 @@ def request_id(config: Config) -> str:
     defaults = asdict(Config())
     if config.experiment and config.memory.disk_gb == 0 and not config.system.disk_dir:
         asked["memory"]["disk_gb"] = None  # an experiment's stored runs used no disk either
+    if config.optim.lr is None and config.optim.name == "adamw":  # stored ids hold the rate that the run then chose
+        asked["optim"]["lr"] = {"sft": 1e-5, "dpo": 1e-6}.get(config.train.loss)
     for name in FORMER_KEYS.values():  # its value stands under the former name too
         del asked["system"][name]
     for group, names in _UNNAMED_AT_DEFAULT.items():
@@ -76,6 +78,8 @@ def _local_inputs(config: Config) -> Iterator[object]:
     data = config.data
     for paths, splits in ((data.path, TRAINING), (data.eval_path, EVALUATION), (data.template, TRAINING)):
         yield from (content_digest(part) for part in locate(paths or [], splits).parts if isinstance(part, Path))
+    if ":" in config.train.loss:
+        yield content_digest(Path(config.train.loss.rpartition(":")[0]).expanduser())
     for folder in map(Path, filter(None, (config.model.path, data.tokenizer))):
         for file in filter(Path.is_file, sorted(folder.glob("[!.]*"))):
             yield file.name, file.stat().st_size, file.stat().st_mtime_ns
