@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import logsigmoid
 
-from megatrain.batch import Batch, count_targets
+from megatrain.batch import Batch
 from megatrain.data.rows import Rows, Taken
 from megatrain.engine import Engine
 from megatrain.saving.checkpoint import Checkpoint
@@ -73,16 +73,23 @@ class Preferences:
         for batch in batches:
             reference = self._reference[_key(batch.rows)]
             if (is_new := reference[batch.indices].isnan()).any():
-                reference[batch.indices] = self._sums(batch).where(is_new, reference[batch.indices])
+                sums = _sums(self._engine.log_probabilities(batch))
+                reference[batch.indices] = sums.where(is_new, reference[batch.indices])
                 yield len(batch.indices)
 
     def step(self, batch: Batch, lr: float) -> StepResult:
         assert isinstance(batch, Taken)
-        margins = self._margins(batch)
-        pulls = self._beta * torch.sigmoid(-margins) / len(margins)  # on the chosen row's negative log-probability
-        by_row = torch.stack([pulls, -pulls], dim=1).flatten().tolist()
-        weights = [[pull] * count_targets(labels) for pull, labels in zip(by_row, batch.labels, strict=True)]
-        result = self._engine.step(Batch(batch.input_ids, batch.labels, weights), lr)
+        reference = self._reference[_key(batch.rows)][batch.indices].flatten()
+
+        def loss(rows: list[int], log_probabilities: list[Tensor]) -> Tensor:
+            order = torch.tensor(rows).argsort()
+            gains = (_sums(log_probabilities).flatten() - reference[rows])[order]
+            return -logsigmoid(self._beta * (gains[0::2] - gains[1::2])).sum() / len(batch.indices)
+
+        groups = [row // 2 for row in range(len(batch.lengths))]
+        result = self._engine.step(Batch(batch.input_ids, batch.labels, groups=groups), lr, loss=loss)
+        assert result.log_probabilities is not None
+        margins = self._margins(batch, result.log_probabilities)
         return PreferenceResult(grad_norm=result.grad_norm, skipped=result.skipped, **_figures(margins))
 
     def flush(self) -> None:
@@ -90,17 +97,18 @@ class Preferences:
 
     def evaluate(self, batch: Batch) -> tuple[Figures, int]:
         assert isinstance(batch, Taken)
-        return _figures(self._margins(batch)), len(batch.indices)
+        return _figures(self._margins(batch, self._engine.log_probabilities(batch))), len(batch.indices)
 
     def saved(self) -> dict[str, Tensor]:
         return self._reference
 
-    def _margins(self, batch: Taken) -> Tensor:
-        chosen, rejected = (self._sums(batch) - self._reference[_key(batch.rows)][batch.indices]).unbind(dim=1)
+    def _margins(self, batch: Taken, scored: list[Tensor]) -> Tensor:
+        chosen, rejected = (_sums(scored) - self._reference[_key(batch.rows)][batch.indices]).unbind(dim=1)
         return self._beta * (chosen - rejected)
 
-    def _sums(self, batch: Batch) -> Tensor:
-        return torch.stack([row.sum(dtype=torch.float64) for row in self._engine.log_probabilities(batch)]).view(-1, 2)
+
+def _sums(scored: list[Tensor]) -> Tensor:
+    return torch.stack([row.sum(dtype=torch.float64) for row in scored]).view(-1, 2)
 
 
 def _key(rows: Rows) -> str:

@@ -63,8 +63,6 @@ def print_plan(config: Config) -> None:
         f"rates.tflops={rates.flops / 1e12:g}, rates.link_gb={rates.link_bytes / 1e9:g} and "
         f"rates.update_billions={rates.updates / 1e9:g}, and the defaults were measured on Hopper GPUs with 16 cores."
     )
-    if config.train.loss == "dpo":
-        note += " Each step of DPO also takes one more forward pass, which these times leave out."
     if settings.ranks:
         note += (
             f" Memory is for each of the {settings.ranks} ranks, and a machine's ranks divide its host budget. "
