@@ -9,7 +9,7 @@ import torch
 
 from megatrain import Batch, DoesNotFit, InputError, MegaTrainError, Settings
 from megatrain.hardware.machine import Resources
-from megatrain.optim import adamw_cpu
+from megatrain.kernels.optimizers import adamw_cpu
 from megatrain.runtime.streams import Streams
 from megatrain.state import unit_state as state
 from tests.reference import ROWS, VOCABULARY, WIDTH, cpu_engine, small_config, uneven_batch, whole_state

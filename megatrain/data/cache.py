@@ -12,9 +12,9 @@ from pathlib import Path
 from typing import Any
 
 from megatrain.data.locations import HubData, Part, content_digest
+from megatrain.data.parallel_encoding import Encoding
 from megatrain.data.rows import Chunk, Rows, write_rows
 from megatrain.data.tokenizer import tokenizer_digest
-from megatrain.data.workers import Encoding
 from megatrain.errors import InputError
 
 _KEPT_SECONDS = 14 * 24 * 3600  # since an entry was last used

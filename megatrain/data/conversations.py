@@ -4,9 +4,9 @@ import json
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from megatrain.data.cells import as_list, as_object, as_text, is_blank, parsed
 from megatrain.data.files import named_fields
 from megatrain.data.marks import take_turn_marks
+from megatrain.data.values import as_list, as_object, as_text, is_blank, parsed
 from megatrain.errors import InputError
 
 REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")

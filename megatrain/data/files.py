@@ -8,11 +8,11 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from megatrain.data.cells import read_number
 from megatrain.data.documents import PIECE_CHARACTERS, in_pieces
 from megatrain.data.locations import DOCUMENTS, TRAINING, HubData, Part, first_split, format_of
 from megatrain.data.tables import looks_like_table, read_table
 from megatrain.data.text_files import Columns, Placed, head_of, lines_of, opened
+from megatrain.data.values import read_number
 from megatrain.errors import InputError, first_line, listed
 
 MOST_ARRAY_CHARACTERS = 2 * 10**9  # JSON that is not one object a line has to be parsed whole

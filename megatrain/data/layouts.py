@@ -5,13 +5,13 @@ from typing import Any
 
 from megatrain.config.schema import DataConfig
 from megatrain.data import token_rows
-from megatrain.data.cells import TypedNumber, as_flag, as_list, as_object, as_text, as_turns, is_blank
 from megatrain.data.conversations import Conversation, Turn, read_tools, read_turn
 from megatrain.data.documents import Text
 from megatrain.data.findings import Findings
 from megatrain.data.marks import check_unknown_fields, is_against_row
 from megatrain.data.pairs import SIDES, read_sides, without_shared_targets
 from megatrain.data.token_rows import Encoded
+from megatrain.data.values import TypedNumber, as_flag, as_list, as_object, as_text, as_turns, is_blank
 from megatrain.errors import InputError, listed
 
 _PAIRS = (("prompt", "completion"), ("instruction", "output"), ("question", "answer"), ("query", "response"))

@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from megatrain.data.cells import as_flag, is_blank
+from megatrain.data.values import as_flag, is_blank
 from megatrain.errors import InputError
 
 # Names are compared without their separators.

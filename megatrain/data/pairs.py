@@ -4,8 +4,8 @@ from dataclasses import replace
 from itertools import takewhile
 from typing import Any
 
-from megatrain.data.cells import as_list, as_turns, is_blank
 from megatrain.data.conversations import Conversation, Turn, read_turn
+from megatrain.data.values import as_list, as_turns, is_blank
 from megatrain.errors import InputError, listed
 
 SIDES = ("chosen", "rejected")

@@ -12,9 +12,9 @@ from megatrain.config.schema import DataConfig
 from megatrain.data.encoding import Encoder
 from megatrain.data.files import named_fields
 from megatrain.data.findings import Findings
+from megatrain.data.parallel_encoding import Encoding
 from megatrain.data.rows import unpack
 from megatrain.data.tokenizer import load_tokenizer
-from megatrain.data.workers import Encoding
 from megatrain.errors import InputError, listed
 from megatrain.settings import check_setting
 

@@ -13,8 +13,8 @@ from megatrain.data.cache import cached_rows
 from megatrain.data.files import read_rows
 from megatrain.data.holdout import held_out
 from megatrain.data.locations import EVALUATION, TRAINING, HubData, Located, format_of, identity, locate
+from megatrain.data.parallel_encoding import Encoding
 from megatrain.data.rows import Chunk, Rows
-from megatrain.data.workers import Encoding
 from megatrain.errors import InputError, listed
 
 BUILT_IN = Path(__file__).with_name("builtin.txt")

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from megatrain.batch import IGNORED, Tokens
-from megatrain.data.cells import TypedNumber, as_list, is_blank
+from megatrain.data.values import TypedNumber, as_list, is_blank
 from megatrain.errors import InputError
 
 MASKS = ("attention_mask", "completion_mask", "assistant_masks", "loss_mask")

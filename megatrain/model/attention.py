@@ -11,8 +11,8 @@ from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedC
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from megatrain.errors import Unsupported
+from megatrain.kernels.attention.packed import has_flash, row_attention
 from megatrain.kernels.attention.past import past_attention
-from megatrain.kernels.attention.rows import has_flash, row_attention
 from megatrain.model.families import abilities_of
 from megatrain.model.hooks import overwrite
 from megatrain.model.size import SMALLEST_SLICE

@@ -1,4 +1,4 @@
-"""What reaches a layer beside the hidden state, and has a gradient.
+"""Links: tensors with a gradient that reach a layer beside the hidden state.
 
 Gemma 4 has both kinds. Its embedding makes an input for each layer, and its last layers attend to keys and values that
 earlier ones leave in a shared dictionary. No autograd graph spans two units, so their gradients are carried by hand.
@@ -16,16 +16,19 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 from megatrain.model.stand_ins import Arguments, Place
 
-Link = tuple[Any, ...]  # a layer and its argument's place; or the layer that wrote it, its key and the tensor's number
+# Either (layer, the argument's place), or (the layer that wrote it, its key in the dictionary, the tensor's number).
+Link = tuple[Any, ...]
 
 
 @dataclass
 class Wiring:
-    """By layer."""
+    """Where a model's links are. Both dictionaries go by the layer's number."""
 
     learned: dict[int, list[Place]] = field(default_factory=dict)  # arguments that the embedding makes
     shared: Place | None = None  # the argument that holds the dictionary
-    written: dict[int, list[Any]] = field(default_factory=dict)  # keys in it
+    written: dict[int, list[Any]] = field(
+        default_factory=dict
+    )  # the keys that a layer writes into the shared dictionary
 
 
 class Call(NamedTuple):
@@ -33,16 +36,16 @@ class Call(NamedTuple):
 
     layer: int
     arguments: Arguments
-    read: dict[Link, Tensor]  # among the arguments, as leaves of the layer's graph
+    read: dict[Link, Tensor]  # the links among the arguments, as leaves of the layer's graph
 
 
 class Links:
-    """For one micro-batch."""
+    """Carries one micro-batch's links forward, and their gradients backward."""
 
     def __init__(self, wiring: Wiring) -> None:
         self._wiring = wiring
         self._written: dict[tuple[int, Any], Any] = {}  # by layer and key, the earliest first
-        self._owed: dict[Link, Tensor] = {}
+        self._gradients: dict[Link, Tensor] = {}
 
     def call(self, layer: int, arguments: Arguments) -> Call:
         read: dict[Link, Tensor] = {}
@@ -63,30 +66,36 @@ class Links:
         return Call(layer, arguments, {link: tensor for link, tensor in read.items() if tensor.requires_grad})
 
     def keep(self, call: Call) -> None:
-        """After a forward pass: hold on to what the layer left for later ones."""
-        for key, value in self._left_by(call).items():
+        """After a layer's forward pass, hold on to what it wrote for later layers."""
+        for key, value in self._written_by(call).items():
             self._written[call.layer, key] = tree_map(Tensor.detach, value)
 
-    def owed_to_layer(self, call: Call) -> list[tuple[Tensor, Tensor]]:
-        """What the layer left, each with the gradient that later layers found for it."""
-        left = self._left_by(call)
-        return self._owed_to({(call.layer, key, n): t for key in left for n, t in enumerate(tree_leaves(left[key]))})
+    def layer_gradients(self, call: Call) -> list[tuple[Tensor, Tensor]]:
+        """Each tensor that the layer wrote, with the gradient that later layers accumulated for it."""
+        written = self._written_by(call)
+        return self._with_gradients(
+            {(call.layer, key, n): t for key in written for n, t in enumerate(tree_leaves(written[key]))}
+        )
 
-    def owed_to_embedding(self, arguments: list[Arguments]) -> list[tuple[Tensor, Tensor]]:
+    def embedding_gradients(self, arguments: list[Arguments]) -> list[tuple[Tensor, Tensor]]:
+        """Each layer's input that the embedding made, with its accumulated gradient."""
         learned = self._wiring.learned
-        return self._owed_to({(layer, at): arguments[layer].at(at) for layer in learned for at in learned[layer]})
+        return self._with_gradients(
+            {(layer, at): arguments[layer].at(at) for layer in learned for at in learned[layer]}
+        )
 
-    def owe(self, call: Call, gradients: Sequence[Tensor | None]) -> None:
-        """Take the gradients of `call.read`. Those of several readers are summed in fp32."""
+    def accumulate(self, call: Call, gradients: Sequence[Tensor | None]) -> None:
+        """Store the gradients of `call.read`. Where several layers read a link, their gradients are summed in fp32."""
         for link, gradient in zip(call.read, gradients, strict=True):
             if gradient is not None:
-                self._owed[link] = self._owed[link].float() + gradient if link in self._owed else gradient
+                earlier = self._gradients.get(link)
+                self._gradients[link] = gradient if earlier is None else earlier.float() + gradient
 
-    def _left_by(self, call: Call) -> dict[Any, Any]:
+    def _written_by(self, call: Call) -> dict[Any, Any]:
         if self._wiring.shared is None:
             return {}
         return {key: call.arguments.at(self._wiring.shared)[key] for key in self._wiring.written[call.layer]}
 
-    def _owed_to(self, made: dict[Link, Tensor]) -> list[tuple[Tensor, Tensor]]:
-        owed = [(tensor, self._owed.pop(link).to(tensor.dtype)) for link, tensor in made.items() if link in self._owed]
-        return [(tensor, gradient) for tensor, gradient in owed if tensor.requires_grad]
+    def _with_gradients(self, made: dict[Link, Tensor]) -> list[tuple[Tensor, Tensor]]:
+        found = [(tensor, self._gradients.pop(link)) for link, tensor in made.items() if link in self._gradients]
+        return [(tensor, gradient.to(tensor.dtype)) for tensor, gradient in found if tensor.requires_grad]

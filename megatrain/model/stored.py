@@ -20,9 +20,9 @@ from transformers.core_model_loading import (
 )
 
 from megatrain.errors import InputError, first_line
-from megatrain.model.files import Stored, refuse_quantized
 from megatrain.model.fp8 import FOR_INFERENCE
 from megatrain.model.hooks import require_hook
+from megatrain.model.tensor_files import Stored, refuse_quantized
 
 _NUMBER = re.compile(r"\.\d+\.")
 # What quantizers store beside a weight or in its place. Without it, the weight would mean something else.

@@ -16,11 +16,11 @@ from torch import Tensor, nn
 
 from megatrain.errors import InputError, Notice, Unsupported, first_line
 from megatrain.model.decoder import Decoder
-from megatrain.model.files import list_tensors
 from megatrain.model.hooks import replaced
 from megatrain.model.seeds import own_random_state, reseed
 from megatrain.model.skeleton import owners
 from megatrain.model.stored import StoredModel
+from megatrain.model.tensor_files import list_tensors
 from megatrain.model.units import Entry, Unit
 
 _UNTRAINED = 1e-12  # the largest value in the row of a token that was never trained

@@ -5,16 +5,19 @@ relative to a tensor's own size. Every tensor is taken as a stack of matrices, a
 """
 
 import math
+from functools import partial
 
 import torch
 
 from megatrain.hardware.devices import has_triton
-from megatrain.optim.adafactor_blocks import LEAST_VARIANCE, BlockPasses, Passes
-from megatrain.optim.rule import Rows, Step
+from megatrain.kernels.optimizers.adafactor_blocks import LEAST_VARIANCE, BlockPasses, Passes
+from megatrain.kernels.optimizers.arguments import Rows, Step
+from megatrain.model.seeds import seed_at
+from megatrain.state.buffers import WHOLE_TENSOR_BLOCK
 from megatrain.state.unit_state import UnitState
 
 _DECAY_POWER = -0.8
-_LEAST_SCALE = 1e-3  # of a tensor, so that one which starts at zero can move
+_LEAST_SCALE = 1e-3  # a tensor counts as at least this large, so that one which starts at zero can move
 
 
 class Adafactor:
@@ -33,7 +36,7 @@ class Adafactor:
         columns = columns.view(-1, 1, columns.shape[-1])
         count, _, width = columns.shape
         height = (stop - start) // columns.numel()
-        passes = _passes_for(state)(state, start, (count, height, width), step)
+        passes = _passes_for(state, start, (count, height, width), step)
 
         row_squares, column_squares, weight_squares = passes.square_sums()
         columns.lerp_(column_squares / height, forgetting)
@@ -48,9 +51,9 @@ class Adafactor:
         passes.descend(shares, columns, rate)
 
 
-def _passes_for(state: UnitState) -> type[Passes]:
+def _passes_for(state: UnitState, start: int, shape: tuple[int, int, int], step: Step) -> Passes:
     if not (state.on_gpu and has_triton()):
-        return BlockPasses
-    from megatrain.optim.adafactor_gpu import FusedPasses  # Triton comes only with CUDA builds of PyTorch
+        return BlockPasses(state, start, shape, step, WHOLE_TENSOR_BLOCK, partial(seed_at, step.noise_seed))
+    from megatrain.kernels.optimizers.adafactor_gpu import FusedPasses  # Triton comes only with CUDA builds
 
-    return FusedPasses
+    return FusedPasses(state, start, shape, step)

@@ -4,12 +4,18 @@ import math
 
 import torch
 
-from megatrain.optim import adamw_cpu, int8
-from megatrain.optim.adamw_cpu import Coefficients
-from megatrain.optim.rule import Rows, Step
+from megatrain.kernels.optimizers import adamw_cpu, int8
+from megatrain.kernels.optimizers.adamw_cpu import Coefficients
+from megatrain.kernels.optimizers.arguments import Rows, Step
 from megatrain.settings import BETAS, EPSILON
 from megatrain.state.layout import Array, Role
 from megatrain.state.unit_state import UnitState
+
+_FP32_MOMENTS = (Array("mean", "fp32", Role.OPTIMIZER), Array("variance", "fp32", Role.OPTIMIZER))
+_INT8_MOMENTS = (
+    *(Array(name, "uint8", Role.OPTIMIZER) for name in int8.CODES),
+    *(Array(name, "int16", Role.OPTIMIZER, int8.GROUP) for name in int8.BASES),
+)
 
 
 class AdamW:
@@ -17,8 +23,7 @@ class AdamW:
 
     def __init__(self, moments: str = "fp32", betas: tuple[float, float] = BETAS, eps: float = EPSILON) -> None:
         self._betas, self._eps = betas, eps
-        exact = (Array("mean", "fp32", Role.OPTIMIZER), Array("variance", "fp32", Role.OPTIMIZER))
-        self.arrays = int8.ARRAYS if moments == "int8" else exact
+        self.arrays = _INT8_MOMENTS if moments == "int8" else _FP32_MOMENTS
 
     def statistics(self, shape: torch.Size) -> dict[str, tuple[int, ...]]:
         return {}
@@ -35,7 +40,7 @@ class AdamW:
             eps=self._eps,
         )
         if state.on_gpu:
-            from megatrain.optim import adamw_gpu  # Triton comes only with CUDA builds of PyTorch
+            from megatrain.kernels.optimizers import adamw_gpu  # Triton comes only with CUDA builds of PyTorch
 
             adamw_gpu.update(state, start, stop, coefficients, step.noise_seed)
         else:

@@ -5,7 +5,8 @@ from queue import SimpleQueue
 from torch import Tensor
 
 from megatrain.hardware.host_memory import allocate_host
-from megatrain.optim.rule import Step, UpdateRule
+from megatrain.kernels.optimizers.arguments import Step
+from megatrain.optim.rule import UpdateRule
 from megatrain.state.disk import DiskArray, whole_blocks
 from megatrain.state.layout import Layout, Role
 from megatrain.state.unit_state import UnitState

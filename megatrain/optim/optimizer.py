@@ -17,10 +17,11 @@ import torch
 from megatrain.hardware import numa
 from megatrain.hardware.lanes import GPU_UPDATE, UPDATE
 from megatrain.hardware.timeline import Timeline
+from megatrain.kernels.optimizers.arguments import Rows, Step
 from megatrain.model.seeds import seed_at
 from megatrain.model.units import Table, Unit
 from megatrain.optim.disk_staging import DiskStaging
-from megatrain.optim.rule import Rows, Step, UpdateRule
+from megatrain.optim.rule import UpdateRule
 from megatrain.optim.staging import Staging
 from megatrain.optim.workers import Task, Work, Workers
 from megatrain.settings import Settings

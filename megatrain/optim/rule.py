@@ -1,35 +1,22 @@
 """What the optimizer asks of an update rule."""
 
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 
+from megatrain.kernels.optimizers.arguments import Rows, Step
 from megatrain.state.layout import Array
 from megatrain.state.unit_state import UnitState
-
-Rows = NDArray[np.bool_]
-
-
-class Step(NamedTuple):
-    """The numbers of one update that are the same for a whole stretch of parameters."""
-
-    number: int  # counted from 1
-    lr: float
-    weight_decay: float
-    gradient_scale: float  # from clipping
-    noise_seed: int  # for stochastic rounding, which depends on this and on a parameter's place alone
 
 
 class UpdateRule(Protocol):
     @property
     def arrays(self) -> tuple[Array, ...]:
-        """What it stores for each parameter besides the weights. All its state starts as zeros."""
+        """The arrays that the rule stores besides the weights. They start as zeros."""
 
     @property
     def whole_tensors(self) -> bool:
-        """Whether it must update a whole tensor at once. It then runs on the compute device."""
+        """Whether the rule must update a whole tensor at once. Such a rule runs on the compute device."""
 
     def statistics(self, shape: torch.Size) -> dict[str, tuple[int, ...]]:
         """The shapes of the small fp32 tensors that it stores for a whole tensor."""

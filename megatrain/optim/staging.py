@@ -7,7 +7,8 @@ from queue import SimpleQueue
 
 import torch
 
-from megatrain.optim.rule import Step, UpdateRule
+from megatrain.kernels.optimizers.arguments import Step
+from megatrain.optim.rule import UpdateRule
 from megatrain.state.layout import Layout, Role
 from megatrain.state.unit_state import UnitState
 

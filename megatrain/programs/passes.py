@@ -81,7 +81,9 @@ class Passes:
     def embed_backward(self, micro: InFlight, unit: Bound) -> None:
         self._reseed(micro, _EMBEDDING)
         hidden, arguments = self._decoder.embed(micro.input_ids, **micro.packing)
-        unit.add(differentiate([(hidden, micro.gradient), *micro.links.owed_to_embedding(arguments)], unit.parameters))
+        unit.add(
+            differentiate([(hidden, micro.gradient), *micro.links.embedding_gradients(arguments)], unit.parameters)
+        )
 
     def _input(self, micro: InFlight, layer: int) -> Tensor:
         if layer not in micro.inputs:
@@ -119,11 +121,11 @@ class Passes:
         """`leaves` are the layer's input, then its parameters."""
         pairs = [
             *zip(outputs, [gradient, *self._routing_gradients(outputs[1:])], strict=True),
-            *micro.links.owed_to_layer(call),
+            *micro.links.layer_gradients(call),
         ]
         others = [leaves[0], *call.read.values()]
-        micro.gradient, *of_links = add_gradients(partial(differentiate, pairs), others, leaves[1:], add)
-        micro.links.owe(call, of_links)
+        micro.gradient, *link_gradients = add_gradients(partial(differentiate, pairs), others, leaves[1:], add)
+        micro.links.accumulate(call, link_gradients)
 
 
 def differentiate(pairs: Sequence[tuple[Tensor, Any]], leaves: Sequence[Tensor]) -> Sequence[Any]:

@@ -12,11 +12,11 @@ from transformers import AutoConfig, PreTrainedConfig, PreTrainedTokenizerBase
 from megatrain.config.schema import Config, ModelConfig
 from megatrain.data.encoding import Encoder
 from megatrain.data.findings import Findings
+from megatrain.data.parallel_encoding import Encoding
 from megatrain.data.rows import ENCODING, Rows, Taken
 from megatrain.data.sources import Epochs, RandomTokens, Source
 from megatrain.data.splits import Splits, Tell
 from megatrain.data.tokenizer import load_tokenizer, read_template
-from megatrain.data.workers import Encoding
 from megatrain.errors import InputError, Unsupported, first_line
 from megatrain.hardware.devices import DTYPES, check_gpu, choose_device
 from megatrain.model import mxfp4, routers

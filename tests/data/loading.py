@@ -10,9 +10,9 @@ import pytest
 from megatrain.config.schema import DataConfig
 from megatrain.data.encoding import Encoder
 from megatrain.data.findings import Findings
+from megatrain.data.parallel_encoding import Encoding
 from megatrain.data.splits import Splits
 from megatrain.data.tokenizer import load_tokenizer
-from megatrain.data.workers import Encoding
 
 END = 256  # of the byte tokenizer
 

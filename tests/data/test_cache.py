@@ -6,7 +6,7 @@ import tracemalloc
 import pytest
 
 from megatrain import InputError
-from megatrain.data import documents, splits, workers
+from megatrain.data import documents, parallel_encoding, splits
 from megatrain.data.encoding import Encoder
 from megatrain.data.tokenizer import load_tokenizer
 from tests.command import write_rows
@@ -64,8 +64,8 @@ def test_a_damaged_entry_is_made_again_and_an_old_one_removed(tmp_path, path, ke
 
 def test_workers_keep_the_order_show_progress_and_name_a_bad_line(tmp_path, path, monkeypatch):
     alone = load(path)
-    monkeypatch.setattr(workers, "CHUNK_ROWS", 3)
-    monkeypatch.setattr(workers, "usable_cores", lambda: 3)
+    monkeypatch.setattr(parallel_encoding, "CHUNK_ROWS", 3)
+    monkeypatch.setattr(parallel_encoding, "usable_cores", lambda: 3)
     monkeypatch.setattr(splits, "_PROGRESS_SECONDS", 0)
     lines = []
     together = load(path, lines=lines)

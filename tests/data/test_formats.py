@@ -228,7 +228,7 @@ def test_a_broken_file_is_named_with_its_line(tmp_path, name, content, message):
 
 def test_five_times_the_rows_take_about_the_same_memory(tmp_path, monkeypatch):
     # How many chunks are on their way at once is up to the scheduler, and one of the usual size exceeds the bound.
-    monkeypatch.setattr("megatrain.data.workers.CHUNK_ROWS", 16)
+    monkeypatch.setattr("megatrain.data.parallel_encoding.CHUNK_ROWS", 16)
     peaks = []
     for count in (2000, 10_000):
         path = write_rows(tmp_path / "rows.jsonl", [{"input_ids": list(range(100))}] * count)

@@ -10,12 +10,12 @@ import torch
 from megatrain import Engine, Settings
 from megatrain.bench.report.report import write_report
 from megatrain.hardware import lanes
+from megatrain.kernels.optimizers import adamw_cpu
 from megatrain.launch.profile import step_split
-from megatrain.optim import adamw_cpu
 from megatrain.optim.optimizer import Optimizer
 from tests.bench.report.test_report import table
 from tests.command import QUICK, command_in_process, read_records, run_in_process
-from tests.optim.test_adamw import DEVICES
+from tests.kernels.optimizers.test_adamw import DEVICES
 from tests.reference import ROWS, WIDTH, small_config, uneven_batch
 from tests.runtime.test_gpu import delay
 

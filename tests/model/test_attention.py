@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from megatrain import Batch, Unsupported
 from megatrain.batch import pack
 from megatrain.kernels.attention import blocks as block_attention
-from megatrain.kernels.attention import rows as kernel
+from megatrain.kernels.attention import packed as kernel
 from megatrain.model.families import families_with
 from megatrain.programs.micro_batches import InFlight
 from tests.command import QUICK, run_in_process

@@ -7,7 +7,7 @@ import torch
 
 from megatrain import Unsupported
 from megatrain.hardware import devices
-from megatrain.kernels.attention.rows import has_flash
+from megatrain.kernels.attention.packed import has_flash
 
 GPU = torch.device("cuda", 0)
 

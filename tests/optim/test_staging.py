@@ -8,12 +8,13 @@ import torch
 
 from megatrain import Engine, Settings
 from megatrain.hardware import lanes
-from megatrain.optim import adamw_cpu, optimizer
+from megatrain.kernels.optimizers import adamw_cpu
+from megatrain.kernels.optimizers.arguments import Step
+from megatrain.optim import optimizer
 from megatrain.optim.adamw import AdamW
-from megatrain.optim.rule import Step
 from megatrain.optim.staging import Staging
 from megatrain.state.unit_state import UnitState
-from tests.optim.test_adamw import DEVICES, layout
+from tests.kernels.optimizers.test_adamw import DEVICES, layout
 from tests.reference import ROWS, WIDTH, cpu_engine, small_config, uneven_batch, whole_state
 
 

@@ -9,9 +9,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from megatrain import Batch
+from megatrain.kernels.optimizers import adamw_cpu
 from megatrain.model.decoder import Decoder
 from megatrain.model.families import families_with
-from megatrain.optim import adamw_cpu, optimizer
+from megatrain.optim import optimizer
 from megatrain.runtime import models as pipeline
 from tests.model.small import small_whole
 from tests.reference import VOCABULARY, cpu_engine, small_config, uneven_batch, whole_state

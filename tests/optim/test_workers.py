@@ -9,7 +9,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from megatrain.optim import adamw_cpu, optimizer
+from megatrain.kernels.optimizers import adamw_cpu
+from megatrain.optim import optimizer
 from megatrain.optim.workers import Task, Workers
 from megatrain.runtime.models import update_threads
 from tests.reference import cpu_engine, small_config, uneven_batch

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from megatrain import InputError
-from megatrain.optim import adamw_cpu
+from megatrain.kernels.optimizers import adamw_cpu
 from megatrain.runtime.streams import Streams
 from tests.command import QUICK, command_in_process, composed, read_records, run_in_process
 from tests.reference import cpu_engine, small_config, uneven_batch

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from megatrain.runtime.gradients import Product
-from tests.optim.test_adamw import DEVICES
+from tests.kernels.optimizers.test_adamw import DEVICES
 from tests.reference import assert_same_loss_and_gradients, cpu_engine, saved_model, uneven_batch
 
 

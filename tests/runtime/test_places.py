@@ -16,7 +16,7 @@ from megatrain.optim.formats import layout_for
 from megatrain.planning.plan import Policy
 from megatrain.planning.workload import Workload
 from megatrain.runtime.places import places
-from tests.optim.test_adamw import DEVICES
+from tests.kernels.optimizers.test_adamw import DEVICES
 from tests.programs.test_exactness import force_policy
 from tests.reference import cpu_engine, small_config, uneven_batch
 from tests.state.test_fewer_bytes import assert_same, trained

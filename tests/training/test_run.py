@@ -13,7 +13,7 @@ from megatrain.config.schema import OptimConfig
 from megatrain.data.sources import RandomTokens
 from megatrain.errors import MegaTrainError
 from megatrain.hardware.machine import Resources
-from megatrain.optim import adamw_cpu
+from megatrain.kernels.optimizers import adamw_cpu
 from megatrain.programs import fitting
 from megatrain.training import loop
 from megatrain.training.schedules import learning_rate

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pandas as pd
 
-from megatrain.bench.report import accuracy, capacity, claims, convergence, formats, headline, profiles, reach
+from megatrain.bench.report import accuracy, capacity, claims, convergence, headline, profiles, reach, writers
 from megatrain.bench.report.cells import Table
 from megatrain.bench.report.comparison import comparison_table, groups, problems_table
 from megatrain.bench.report.paper import CITATION, SHAPES
@@ -61,15 +61,15 @@ def write_report(results_dir: Path) -> Path:
     linked = [table for table in further if table.cells.size > _MOST_CELLS]
     shown = [*main, *(table for table in further if table.cells.size <= _MOST_CELLS)]
     texts = {
-        "index.html": formats.html(_TITLE, paragraphs, main + further),
-        "report.md": formats.markdown(_TITLE, paragraphs, shown, linked),
-        "runs.csv": formats.csv(runs.drop(columns=["options", "settings", "losses", "timeline"])),
+        "index.html": writers.html(_TITLE, paragraphs, main + further),
+        "report.md": writers.markdown(_TITLE, paragraphs, shown, linked),
+        "runs.csv": writers.csv(runs.drop(columns=["options", "settings", "losses", "timeline"])),
     }
     contents = {name: text.encode() for name, text in texts.items()}
     for table in main + further:
         if not table.cells.empty:
-            contents[f"{table.name}.csv"] = formats.csv(table.cells).encode()
-            contents[f"{table.name}.tex"] = formats.latex(table).encode()
+            contents[f"{table.name}.csv"] = writers.csv(table.cells).encode()
+            contents[f"{table.name}.tex"] = writers.latex(table).encode()
         if table.plot:
             contents |= {f"{table.name}.svg": table.plot.svg, f"{table.name}.pdf": table.plot.pdf}
     folder = results_dir / "report"

@@ -1,4 +1,7 @@
-"""Attention in plain PyTorch, a block of queries at a time, for the cases that no fused kernel takes."""
+"""Attention in plain PyTorch, a block of queries at a time, for the cases that no fused kernel takes.
+
+Tensors are (tokens, heads, size). `lse` is the log-sum-exp of each query's scores, as (heads, tokens).
+"""
 
 from collections.abc import Iterator
 from itertools import pairwise
@@ -7,21 +10,21 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-_BLOCK_SCORES = 2**24  # that exist at once
+_BLOCK_SCORES = 2**24  # the most scores that exist at once
 
 
 class Rule(NamedTuple):
-    longest: int  # no row is longer
+    longest: int  # the longest row, in tokens
     scale: float
-    window: int  # a token sees this many, itself included; 0 for all
-    cap: float  # on the scores; 0 for none
+    window: int  # how many tokens a query sees, its own included; 0 for all
+    cap: float  # the scores' soft cap; 0 for none
     dropout: float
 
 
 class Block(NamedTuple):
     queries: slice
     keys: slice
-    scores: Tensor  # (key heads, queries for each, queries, keys), and -inf where a key is not seen
+    scores: Tensor  # (key heads, query heads for each, queries, keys), with -inf where a key is not seen
     kept: Tensor | float  # dropout's factor for each weight
 
 
@@ -51,11 +54,11 @@ def blocks_of(
 
 def forward_in_blocks(query: Tensor, key: Tensor, value: Tensor, blocks: Iterator[Block]) -> tuple[Tensor, Tensor]:
     output = query.new_empty((*query.shape[:2], value.shape[2]))
-    totals = query.new_empty((query.shape[1], query.shape[0]), dtype=torch.float32)
+    lse = query.new_empty((query.shape[1], query.shape[0]), dtype=torch.float32)
     for queries, keys, scores, kept in blocks:
-        totals[:, queries] = scores.logsumexp(dim=-1).flatten(0, 1)
+        lse[:, queries] = scores.logsumexp(dim=-1).flatten(0, 1)
         output[queries] = _by_token(scores.softmax(dim=-1) * kept @ _grouped(value[keys], key))
-    return output, totals
+    return output, lse
 
 
 def backward_in_blocks(
@@ -64,27 +67,27 @@ def backward_in_blocks(
     key: Tensor,
     value: Tensor,
     output: Tensor,
-    totals: Tensor,
+    lse: Tensor,
     blocks: Iterator[Block],
     rule: Rule,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    of_query = query.new_empty(query.shape)
-    of_key, of_value = (tensor.new_zeros(tensor.shape, dtype=torch.float32) for tensor in (key, value))
+    query_grad = query.new_empty(query.shape)
+    key_grad, value_grad = (tensor.new_zeros(tensor.shape, dtype=torch.float32) for tensor in (key, value))
     for queries, keys, scores, kept in blocks:
-        weights = (scores - totals[:, queries].reshape(*scores.shape[:3], 1)).exp()
+        weights = (scores - lse[:, queries].reshape(*scores.shape[:3], 1)).exp()
         incoming = _grouped(gradient[queries], key)
         through_output = (incoming * _grouped(output[queries], key)).sum(dim=-1, keepdim=True)
-        of_scores = weights * (incoming @ _grouped(value[keys], key).mT * kept - through_output) * rule.scale
+        scores_grad = weights * (incoming @ _grouped(value[keys], key).mT * kept - through_output) * rule.scale
         if rule.cap:
-            of_scores *= 1 - (scores.clamp(min=-rule.cap) / rule.cap).square()
-        of_query[queries] = _by_token(of_scores @ _grouped(key[keys], key))
-        of_key[keys] += _by_token((of_scores.mT @ _grouped(query[queries], key)).sum(dim=1, keepdim=True))
-        of_value[keys] += _by_token(((weights * kept).mT @ incoming).sum(dim=1, keepdim=True))
-    return of_query, of_key.to(key.dtype), of_value.to(value.dtype)
+            scores_grad *= 1 - (scores.clamp(min=-rule.cap) / rule.cap).square()
+        query_grad[queries] = _by_token(scores_grad @ _grouped(key[keys], key))
+        key_grad[keys] += _by_token((scores_grad.mT @ _grouped(query[queries], key)).sum(dim=1, keepdim=True))
+        value_grad[keys] += _by_token(((weights * kept).mT @ incoming).sum(dim=1, keepdim=True))
+    return query_grad, key_grad.to(key.dtype), value_grad.to(value.dtype)
 
 
 def _grouped(tensor: Tensor, key: Tensor) -> Tensor:
-    """In fp32, as (key heads, heads for each, tokens, size)."""
+    """From (tokens, heads, size) to (key heads, heads for each, tokens, size), in fp32."""
     return tensor.float().transpose(0, 1).unflatten(0, (key.shape[1], -1))
 
 

@@ -1,7 +1,7 @@
 """Causal attention of one slice of a long row, over itself and everything before it.
 
 Tensors are (tokens, heads, size). `keys` and `values` have room for a whole row and are read up to `start`, which is a
-tensor so that all slices share a compiled graph.
+tensor so that all slices share a compiled graph. `lse` is the log-sum-exp of the scores, as (heads, tokens).
 
 Plain attention goes through the past in blocks of the slice's size, merged by their log-sum-exp. cuDNN is faster on
 such blocks than in one call on a very long row, and no call's indices come near 32 bits.
@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from megatrain.kernels.attention.blocks import Rule
-from megatrain.kernels.attention.rows import add_sinks, attend, attend_backward, empty_results, sink_gradient
+from megatrain.kernels.attention.packed import add_sinks, attend, attend_backward, empty_results, sink_gradient
 
 _aten = torch.ops.aten
 
@@ -41,15 +41,15 @@ def past_attention(
     if not _goes_in_blocks(query, value, seen, rule):
         joined = (torch.cat([keys[seen], key]), torch.cat([values[seen], value]))
         return attend(query, *joined, sinks, *_bounds(query, rule), rule)
-    output, totals = _block(query, key, value, True, scale)
+    output, lse = _block(query, key, value, True, scale)
     output = output.float()
     for block in _blocks(query, seen):
-        more, more_totals = _block(query, keys[block], values[block], False, scale)
-        share = (more_totals - totals).sigmoid().T[..., None]
-        output.mul_(1 - share).addcmul_(more, share)
-        totals = torch.logaddexp(totals, more_totals)
-    totals = add_sinks(output, totals, sinks)
-    return output.to(query.dtype).contiguous(), totals.contiguous(), query.new_zeros(2, dtype=torch.int64)
+        block_output, block_lse = _block(query, keys[block], values[block], False, scale)
+        share = (block_lse - lse).sigmoid().T[..., None]
+        output.mul_(1 - share).addcmul_(block_output, share)
+        lse = torch.logaddexp(lse, block_lse)
+    lse = add_sinks(output, lse, sinks)
+    return output.to(query.dtype).contiguous(), lse.contiguous(), query.new_zeros(2, dtype=torch.int64)
 
 
 @torch.library.custom_op("megatrain::past_attention_backward", mutates_args=())
@@ -62,29 +62,35 @@ def _gradients(
     values: Tensor,
     start: Tensor,
     output: Tensor,
-    totals: Tensor,
+    lse: Tensor,
     seed: Tensor,
     scale: float,
     window: int,
     cap: float,
     dropout: float,
 ) -> list[Tensor]:
-    """Given the merged output and totals, each block's kernel yields exactly that block's part of the gradients."""
+    """Given the merged `output` and `lse`, each block's kernel yields exactly that block's part of the gradients."""
     seen, rule = _reach(query, int(start), scale, window, cap, dropout)
-    gradient, of_keys, of_values = gradient.contiguous(), torch.zeros_like(keys), torch.zeros_like(values)
+    gradient, keys_grad, values_grad = gradient.contiguous(), torch.zeros_like(keys), torch.zeros_like(values)
     if not _goes_in_blocks(query, value, seen, rule):
         joined = (torch.cat([keys[seen], key]), torch.cat([values[seen], value]))
-        of_query, *both = attend_backward(gradient, query, *joined, output, totals, seed, *_bounds(query, rule), rule)
-        of_keys[seen], of_values[seen] = (part[: -len(query)] for part in both)
-        return [of_query, *(part[-len(query) :].clone() for part in both), of_keys, of_values]
-    of_query, of_key, of_value = _block_backward(gradient, query, key, value, output, totals, True, scale)
-    of_query = of_query.float()
+        query_grad, *both = attend_backward(gradient, query, *joined, output, lse, seed, *_bounds(query, rule), rule)
+        keys_grad[seen], values_grad[seen] = (part[: -len(query)] for part in both)
+        return [query_grad, *(part[-len(query) :].clone() for part in both), keys_grad, values_grad]
+    query_grad, key_grad, value_grad = _block_backward(gradient, query, key, value, output, lse, True, scale)
+    query_grad = query_grad.float()
     for block in _blocks(query, seen):
-        more, of_keys[block], of_values[block] = _block_backward(
-            gradient, query, keys[block], values[block], output, totals, False, scale
+        block_query_grad, keys_grad[block], values_grad[block] = _block_backward(
+            gradient, query, keys[block], values[block], output, lse, False, scale
         )
-        of_query += more
-    return [of_query.to(query.dtype).contiguous(), of_key.contiguous(), of_value.contiguous(), of_keys, of_values]
+        query_grad += block_query_grad
+    return [
+        query_grad.to(query.dtype).contiguous(),
+        key_grad.contiguous(),
+        value_grad.contiguous(),
+        keys_grad,
+        values_grad,
+    ]
 
 
 @_gradients.register_fake
@@ -100,8 +106,8 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None
 
 def _backward(context: Any, gradient: Tensor, *_: Tensor) -> tuple[Any, ...]:
     *saved, sinks = context.saved_tensors
-    of_sinks = sink_gradient(gradient, saved[6], saved[7], sinks)
-    return *_gradients(gradient, *saved, *context.rule), of_sinks, None, [None] * context.known, *[None] * 4
+    sinks_grad = sink_gradient(gradient, saved[6], saved[7], sinks)
+    return *_gradients(gradient, *saved, *context.rule), sinks_grad, None, [None] * context.known, *[None] * 4
 
 
 past_attention.register_fake(empty_results)
@@ -114,8 +120,8 @@ def _reach(query: Tensor, start: int, scale: float, window: int, cap: float, dro
 
 
 def _bounds(query: Tensor, rule: Rule) -> tuple[Tensor, Tensor]:
-    of_queries, of_keys = torch.tensor([[0, len(query)], [0, rule.longest]], dtype=torch.int32).to(query.device)
-    return of_queries, of_keys
+    query_bounds, key_bounds = torch.tensor([[0, len(query)], [0, rule.longest]], dtype=torch.int32).to(query.device)
+    return query_bounds, key_bounds
 
 
 def _goes_in_blocks(query: Tensor, value: Tensor, seen: slice, rule: Rule) -> bool:
@@ -139,10 +145,10 @@ def _blocks(query: Tensor, seen: slice) -> Iterator[slice]:
 def _block(query: Tensor, key: Tensor, value: Tensor, causal: bool, scale: float) -> tuple[Tensor, Tensor]:
     tensors = [_by_head(tensor) for tensor in (query, key, value)]
     if query.is_cuda:
-        output, totals, *_ = _aten._scaled_dot_product_cudnn_attention(*tensors, None, True, 0.0, causal, scale=scale)
+        output, lse, *_ = _aten._scaled_dot_product_cudnn_attention(*tensors, None, True, 0.0, causal, scale=scale)
     else:
-        output, totals = _aten._scaled_dot_product_flash_attention_for_cpu(*tensors, 0.0, causal, scale=scale)
-    return output[0].transpose(0, 1), totals.reshape(-1, len(query))
+        output, lse = _aten._scaled_dot_product_flash_attention_for_cpu(*tensors, 0.0, causal, scale=scale)
+    return output[0].transpose(0, 1), lse.reshape(-1, len(query))
 
 
 def _block_backward(
@@ -151,7 +157,7 @@ def _block_backward(
     key: Tensor,
     value: Tensor,
     output: Tensor,
-    totals: Tensor,
+    lse: Tensor,
     causal: bool,
     scale: float,
 ) -> list[Tensor]:
@@ -160,7 +166,7 @@ def _block_backward(
         no_dropout = [query.new_zeros((), dtype=torch.int64)] * 2
         parts = _aten._scaled_dot_product_cudnn_attention_backward(
             *tensors,
-            totals[None, ..., None],
+            lse[None, ..., None],
             *no_dropout,
             None,
             None,
@@ -173,7 +179,7 @@ def _block_backward(
         )
     else:
         parts = _aten._scaled_dot_product_flash_attention_for_cpu_backward(
-            *tensors, totals[None], 0.0, causal, scale=scale
+            *tensors, lse[None], 0.0, causal, scale=scale
         )
     return [part[0].transpose(0, 1) for part in parts]
 

@@ -8,7 +8,7 @@ from llvmlite import ir
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from megatrain.state.layout import Layout
+from megatrain.kernels.optimizers.arguments import WeightFormat
 
 MIXERS = (0x7FEB352D, 0x2C1B3C6D, 0x297A2D39)  # odd multipliers of a 32-bit hash
 _CACHE_LINE_BYTES = 64
@@ -35,7 +35,7 @@ def prefetch(_: Any, array: Any, start: Any, count: Any) -> Any:
 
 @intrinsic
 def use_widest_vectors(_: Any) -> Any:
-    """For a kernel that arithmetic limits. On Intel's cores, LLVM otherwise fills only half of an AVX-512 register."""
+    """Call this in a compute-bound kernel. On Intel's cores, LLVM otherwise fills only half an AVX-512 register."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
         set.add(builder.function.attributes, '"prefer-vector-width"="512"')  # llvmlite's `add` knows too few names
@@ -57,8 +57,8 @@ def as_bits(value: Any) -> Any:
 def mixed(_: Any, first: Any, offset: Any) -> Any:
     """32 random bits, which depend on the sum of the arguments alone.
 
-    Adding some before a number's low bits are cut off rounds up as often as those are large.
-    Written as Python, Numba would widen it to 64 bits, which makes the vectors half as long.
+    Stochastic rounding adds them to a number's low bits before it cuts those off.
+    This is LLVM IR because Numba would widen Python's integers to 64 bits, which halves the vectors' length.
     """
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
@@ -70,7 +70,7 @@ def mixed(_: Any, first: Any, offset: Any) -> Any:
     return numba.uint32(numba.uint32, numba.uint32), generate
 
 
-def weight_format(layout: Layout) -> Any:
+def weight_format(layout: WeightFormat) -> Any:
     """A function that reads weight `i` and its gradient, stores the weight that `rule` gives, and returns moments."""
     if layout.dtype == "fp32":
         return _whole_rounded if layout.stochastic_rounding else _whole

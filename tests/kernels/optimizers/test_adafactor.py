@@ -4,13 +4,13 @@ import pytest
 import torch
 
 from megatrain import Settings
+from megatrain.kernels.optimizers.arguments import Step
 from megatrain.model.seeds import seed_at
-from megatrain.optim import adafactor, adafactor_blocks
+from megatrain.optim import adafactor
 from megatrain.optim.adafactor import Adafactor
 from megatrain.optim.formats import layout_for
-from megatrain.optim.rule import Step
 from megatrain.state.unit_state import UnitState
-from tests.optim.test_adamw import DEVICES
+from tests.kernels.optimizers.test_adamw import DEVICES
 from tests.reference import PlainTrainer, cpu_engine, saved_model, uneven_batch
 
 
@@ -29,7 +29,7 @@ def tensor_state(master, dtype, device, **choices):
 @pytest.mark.parametrize("shape", [(90,), (30, 70), (5, 12, 20), (1, 64)])
 def test_the_rule_equals_torchs_in_blocks_of_any_size(monkeypatch, shape, block, dtype, device):
     if block:
-        monkeypatch.setattr(adafactor_blocks, "BLOCK", block)
+        monkeypatch.setattr(adafactor, "WHOLE_TENSOR_BLOCK", block)
         monkeypatch.setattr(adafactor, "has_triton", lambda: False)
     torch.manual_seed(0)
     parameter = torch.nn.Parameter(torch.randn(shape) * (len(shape) > 1))

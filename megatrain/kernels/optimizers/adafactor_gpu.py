@@ -10,10 +10,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from megatrain.optim.adafactor_blocks import LEAST_VARIANCE, Passes
-from megatrain.optim.gpu_parts import load_weight, mixed, signed, store_weight, weight_arrays
+from megatrain.kernels.optimizers.adafactor_blocks import LEAST_VARIANCE, Passes
+from megatrain.kernels.optimizers.gpu_parts import load_weight, mixed, signed, store_weight, weight_arrays
 
-_TILE = tl.constexpr(128)  # rows, and columns
+_TILE = tl.constexpr(128)  # a tile has this many rows and this many columns
 _FLOOR = tl.constexpr(LEAST_VARIANCE**2)
 
 
@@ -128,7 +128,7 @@ def _descend(
 
 @triton.jit
 def _tile(start: tl.tensor, height: tl.tensor, width: tl.tensor) -> tl.tuple:
-    """This program's matrix, rows and columns, their places in the unit, and which of those exist."""
+    """This program's matrix, rows and columns, their indices in the unit, and a mask of those inside the tensor."""
     tile, down, across = tl.program_id(0), tl.cdiv(height, _TILE), tl.cdiv(width, _TILE)
     matrix = (tile // across // down).to(tl.int64)
     row, column = tile // across % down * _TILE + tl.arange(0, _TILE), tile % across * _TILE + tl.arange(0, _TILE)

@@ -9,19 +9,20 @@ has 255 codes, which span a factor of 2**32, and the mean 127 and a sign.
 - A variance below its group's range is rounded up, and a mean to zero. Either makes a step smaller, and never larger.
 """
 
-from megatrain.state.layout import Array, Role
+from typing import Any
 
 GROUP = 64
 SHIFT = 20  # bits of a float that its level leaves out
 MEAN_CODES, VARIANCE_CODES = 127, 255
-SIGN = 128  # of a mean's code
-LOWEST_BASE = (
-    8 * 12
-)  # so that no code stands for a number that decays into a denormal, which the two kernels treat apart
+SIGN = 128  # the bit of a mean's code that marks it as negative
+# No code may stand for a number that decays into a denormal, since only the CPU's kernel flushes those to zero.
+LOWEST_BASE = 8 * 12
 
-ARRAYS = (
-    Array("mean_code", "uint8", Role.OPTIMIZER),
-    Array("variance_code", "uint8", Role.OPTIMIZER),
-    Array("mean_base", "int16", Role.OPTIMIZER, GROUP),
-    Array("variance_base", "int16", Role.OPTIMIZER, GROUP),
-)
+CODES = ("mean_code", "variance_code")  # the names of the uint8 arrays, which have an element for each parameter
+BASES = ("mean_base", "variance_base")  # the names of the int16 arrays, which have an element for each group
+
+
+def moments_between(arrays: dict[str, Any], start: int, stop: int) -> list[Any]:
+    """The codes and then the bases of parameters `start` to `stop`. A group must begin at `start`."""
+    groups = slice(start // GROUP, -(-stop // GROUP))
+    return [arrays[name][start:stop] for name in CODES] + [arrays[name][groups] for name in BASES]

@@ -1,7 +1,7 @@
-"""Adafactor's three passes over a tensor, in PyTorch. They go in blocks, so that no temporary is as large as it."""
+"""Adafactor's three passes over a tensor, in PyTorch. They go in blocks, which keeps the temporaries small."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -9,34 +9,33 @@ import torch
 from torch import Tensor
 from torch.linalg import vector_norm
 
-from megatrain.model.seeds import seed_at
-from megatrain.optim.rule import Step
-from megatrain.state.buffers import WHOLE_TENSOR_BLOCK
-from megatrain.state.unit_state import UnitState
+from megatrain.kernels.optimizers.arguments import FlatState, Step
 
-BLOCK = WHOLE_TENSOR_BLOCK
 LEAST_VARIANCE = torch.finfo(torch.float32).eps
 
 
 @dataclass
 class Passes(ABC):
-    """The direction is the gradient over the root of its variance, which is its row's share times its column's.
+    """The direction is the gradient divided by the square root of its variance, which is `shares * columns`.
+
+    `shares` is (matrices, rows, 1), and holds each row's variance relative to the mean over rows. `columns` is
+    (matrices, 1, columns), and holds each column's variance.
 
     A gradient is rounded as a stored one is, so that the result is the same whether or not it was stored.
     """
 
-    state: UnitState
+    state: FlatState
     start: int
     shape: tuple[int, int, int]  # matrices, rows and columns
     step: Step
 
     @abstractmethod
     def square_sums(self) -> tuple[Tensor, Tensor, Tensor]:
-        """The gradient's in each row and in each column, and in fp64 that of all weights."""
+        """Three sums of squares: the gradient's by row, the gradient's by column, and all the weights' in fp64."""
 
     @abstractmethod
     def direction_square_sum(self, shares: Tensor, columns: Tensor) -> Tensor:
-        """In fp64."""
+        """The sum of the direction's squares, in fp64."""
 
     @abstractmethod
     def descend(self, shares: Tensor, columns: Tensor, rate: Tensor) -> None:
@@ -48,10 +47,14 @@ class _Block(NamedTuple):
 
     matrices: slice
     rows: slice
-    stretch: slice  # of the unit
+    stretch: slice  # the same elements, in the unit's flat arrays
 
 
+@dataclass
 class BlockPasses(Passes):
+    block_size: int  # in elements
+    seed_at: Callable[[int], int]  # from a block's first index, the seed of its stochastic rounding
+
     def square_sums(self) -> tuple[Tensor, Tensor, Tensor]:
         count, height, width = self.shape
         rows = torch.empty(count, height, 1, device=self.state.weights.device)
@@ -71,12 +74,12 @@ class BlockPasses(Passes):
             weights = self._direction(block, shares, columns).mul_(-rate)
             weights.add_(state.exact_weights(block.stretch), alpha=1 - step.lr * step.weight_decay)
             if state.layout.stochastic_rounding:
-                _round_stochastically(weights, seed_at(step.noise_seed, block.stretch.start))
+                _round_stochastically(weights, self.seed_at(block.stretch.start))
             state.set_master(weights, block.stretch.start)
 
     def _blocks(self) -> Iterator[_Block]:
         (count, height, width), start = self.shape, self.start
-        matrices, rows = max(1, BLOCK // (height * width)), min(height, max(1, BLOCK // width))
+        matrices, rows = max(1, self.block_size // (height * width)), min(height, max(1, self.block_size // width))
         for matrix in range(0, count, matrices):
             for row in range(0, height, rows):
                 last_matrix, last_row = min(matrix + matrices, count), min(row + rows, height)
@@ -104,7 +107,7 @@ def _square_sum(blocks: Iterator[Tensor]) -> Tensor:
 
 
 def _round_stochastically(weights: Tensor, seed: int) -> None:
-    """To bf16 values. Adding 16 random bits before the low half is cut off rounds up as often as that half is large."""
+    """Round fp32 weights to bf16 values in place, by adding 16 random bits and then cutting off the low half."""
     generator = torch.Generator(weights.device).manual_seed(seed)
     noise = torch.randint(2**16, weights.shape, generator=generator, dtype=torch.int32, device=weights.device)
     weights.view(torch.int32).add_(noise).bitwise_and_(-(2**16))

@@ -5,13 +5,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from megatrain.optim.cpu_parts import MIXERS
-from megatrain.state.unit_state import UnitState
+from megatrain.kernels.optimizers.arguments import FlatState
+from megatrain.kernels.optimizers.cpu_parts import MIXERS
 
 _MIX1, _MIX2, _MIX3 = map(tl.constexpr, MIXERS)
 
 
-def weight_arrays(state: UnitState) -> tuple[Tensor, Tensor]:
+def weight_arrays(state: FlatState) -> tuple[Tensor, Tensor]:
     """The weights, with bf16 seen as int16, and their remainders. A missing remainder is never read."""
     weights = state.weights.view(torch.int16) if state.weights.dtype == torch.bfloat16 else state.weights
     return weights, state.arrays.get("remainder", weights)

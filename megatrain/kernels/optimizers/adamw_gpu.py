@@ -1,12 +1,12 @@
-"""AdamW on the GPU, in Triton. But for denormal numbers it gives the CPU kernel's bits, so either may do a part."""
+"""AdamW on the GPU, in Triton. It gives the CPU kernel's bits, except for denormals, so the two can share a unit."""
 
 import triton
 import triton.language as tl
 
-from megatrain.optim import int8
-from megatrain.optim.adamw_cpu import Coefficients
-from megatrain.optim.gpu_parts import load_weight, mixed, signed, store_weight, weight_arrays
-from megatrain.state.unit_state import UnitState
+from megatrain.kernels.optimizers import int8
+from megatrain.kernels.optimizers.adamw_cpu import Coefficients
+from megatrain.kernels.optimizers.arguments import FlatState
+from megatrain.kernels.optimizers.gpu_parts import load_weight, mixed, signed, store_weight, weight_arrays
 
 _BLOCK = tl.constexpr(2048)
 _GROUP, _SHIFT, _SIGN, _LOWEST_BASE = map(tl.constexpr, (int8.GROUP, int8.SHIFT, int8.SIGN, int8.LOWEST_BASE))
@@ -14,12 +14,12 @@ _MEAN_CODES, _VARIANCE_CODES = map(tl.constexpr, (int8.MEAN_CODES, int8.VARIANCE
 _GROUPS = tl.constexpr(2048 // int8.GROUP)  # in a block
 
 
-def update(state: UnitState, start: int, stop: int, coefficients: Coefficients, noise_seed: int = 0) -> None:
+def update(state: FlatState, start: int, stop: int, coefficients: Coefficients, noise_seed: int = 0) -> None:
     """Update elements `start` to `stop` of a unit."""
     is_int8 = "mean" not in state.arrays
     arrays = [array[start:stop] for array in (*weight_arrays(state), state.gradient)]
     if is_int8:
-        arrays += [state.arrays[array.name][array.stretch(start, stop)] for array in int8.ARRAYS]
+        arrays += int8.moments_between(state.arrays, start, stop)
     else:
         arrays += [state.arrays[name][start:stop] for name in ("mean", "variance")] * 2  # the bases are never read
     *scales, beta1, beta2, eps = map(float, coefficients)

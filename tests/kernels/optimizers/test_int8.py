@@ -5,12 +5,12 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from megatrain.kernels.optimizers import int8
+from megatrain.kernels.optimizers.arguments import Step
 from megatrain.model.seeds import seed_at
-from megatrain.optim import int8
 from megatrain.optim.adamw import AdamW
-from megatrain.optim.rule import Step
 from megatrain.state.unit_state import UnitState
-from tests.optim.test_adamw import layout
+from tests.kernels.optimizers.test_adamw import layout
 
 SIZE = 64 * int8.GROUP
 

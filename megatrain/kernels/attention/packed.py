@@ -1,7 +1,10 @@
 """Causal attention over rows that lie end to end, with windows, caps and sinks, and without a mask in memory.
 
-Tensors are (tokens, heads, size), and `bounds` holds the offsets at which rows start and end. The compiler sees one
-opaque operator. It runs PyTorch's flash kernel where that applies, and else goes through blocks of queries.
+Tensors are (tokens, heads, size), and `bounds` holds the offsets at which rows start and end. `lse` is the log-sum-exp
+of each query's scores, as (heads, tokens) in fp32, and `sinks` is (heads,).
+
+The compiler sees one opaque operator. It runs PyTorch's flash kernel where that applies, and otherwise goes
+through blocks of queries.
 """
 
 from typing import Any
@@ -36,7 +39,7 @@ def _gradients(
     key: Tensor,
     value: Tensor,
     output: Tensor,
-    totals: Tensor,
+    lse: Tensor,
     seed: Tensor,
     bounds: Tensor,
     longest: int,
@@ -46,14 +49,14 @@ def _gradients(
     dropout: float,
 ) -> tuple[Tensor, Tensor, Tensor]:
     rule = Rule(longest, scale, window, cap, dropout)
-    return attend_backward(gradient, query, key, value, output, totals, seed, bounds, bounds, rule)
+    return attend_backward(gradient, query, key, value, output, lse, seed, bounds, bounds, rule)
 
 
 def empty_results(query: Tensor, key: Tensor, value: Tensor, *_: Any) -> tuple[Tensor, Tensor, Tensor]:
-    """Their shapes and types, for the compiler."""
+    """Empty tensors with the results' shapes and types, for the compiler."""
     tokens, heads, _size = query.shape
-    totals, seed = query.new_empty((heads, tokens), dtype=torch.float32), query.new_empty(2, dtype=torch.int64)
-    return query.new_empty((tokens, heads, value.shape[2])), totals, seed
+    lse, seed = query.new_empty((heads, tokens), dtype=torch.float32), query.new_empty(2, dtype=torch.int64)
+    return query.new_empty((tokens, heads, value.shape[2])), lse, seed
 
 
 @_gradients.register_fake
@@ -68,8 +71,8 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None
 
 def _backward(context: Any, gradient: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
     *saved, sinks = context.saved_tensors
-    of_sinks = sink_gradient(gradient, saved[3], saved[4], sinks)
-    return *_gradients(gradient, *saved, *context.rule), of_sinks, *[None] * 6
+    sinks_grad = sink_gradient(gradient, saved[3], saved[4], sinks)
+    return *_gradients(gradient, *saved, *context.rule), sinks_grad, *[None] * 6
 
 
 row_attention.register_fake(empty_results)
@@ -79,10 +82,10 @@ row_attention.register_autograd(_backward, setup_context=_save)
 def attend(
     query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None, bounds: Tensor, key_bounds: Tensor, rule: Rule
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """A row with fewer queries than keys has the queries of its last tokens."""
+    """Where a row has fewer queries than keys, the queries are those of its last tokens."""
     if _flash_applies(query, value, rule):
         rows = (bounds, key_bounds, min(rule.longest, len(query)), rule.longest)
-        output, totals, seed, *_ = torch.ops.aten._flash_attention_forward(
+        output, lse, seed, *_ = torch.ops.aten._flash_attention_forward(
             query, key, value, *rows, rule.dropout, True, False, **_flash_options(rule)
         )
         seed = seed.view(torch.int64)
@@ -90,9 +93,9 @@ def attend(
         seed = query.new_zeros(2, dtype=torch.int64)
         if rule.dropout:
             seed.random_()
-        output, totals = forward_in_blocks(query, key, value, blocks_of(query, key, seed, bounds, key_bounds, rule))
-    totals = add_sinks(output, totals, sinks)
-    return output.contiguous(), totals.contiguous(), seed
+        output, lse = forward_in_blocks(query, key, value, blocks_of(query, key, seed, bounds, key_bounds, rule))
+    lse = add_sinks(output, lse, sinks)
+    return output.contiguous(), lse.contiguous(), seed
 
 
 def attend_backward(
@@ -101,38 +104,38 @@ def attend_backward(
     key: Tensor,
     value: Tensor,
     output: Tensor,
-    totals: Tensor,
+    lse: Tensor,
     seed: Tensor,
     bounds: Tensor,
     key_bounds: Tensor,
     rule: Rule,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Weights are rebuilt from `totals`, so sinks are accounted for without being seen here."""
-    tensors = (gradient.contiguous(), query, key, value, output, totals)
+    """The attention weights are rebuilt from `lse`, which already includes the sinks."""
+    tensors = (gradient.contiguous(), query, key, value, output, lse)
     if not _flash_applies(query, value, rule):
         return backward_in_blocks(*tensors, blocks_of(query, key, seed, bounds, key_bounds, rule), rule)
     rows = (bounds, key_bounds, min(rule.longest, len(query)), rule.longest)
     state = (seed.view(torch.uint64), torch.empty(0, device=query.device))
-    of_query, of_key, of_value = torch.ops.aten._flash_attention_backward(
+    query_grad, key_grad, value_grad = torch.ops.aten._flash_attention_backward(
         *tensors, *rows, rule.dropout, True, *state, **_flash_options(rule)
     )
-    return of_query.contiguous(), of_key.contiguous(), of_value.contiguous()
+    return query_grad.contiguous(), key_grad.contiguous(), value_grad.contiguous()
 
 
-def add_sinks(output: Tensor, totals: Tensor, sinks: Tensor | None) -> Tensor:
-    """A sink is one more score, whose value is zero. Scales `output` in place, and returns the raised totals."""
+def add_sinks(output: Tensor, lse: Tensor, sinks: Tensor | None) -> Tensor:
+    """A sink is one more score, whose value is zero. Scales `output` in place, and returns `lse` with the sinks."""
     if sinks is None:
-        return totals
-    with_sinks = torch.logaddexp(totals, sinks.float()[:, None])
-    output.mul_((totals - with_sinks).exp().T[..., None])
+        return lse
+    with_sinks = torch.logaddexp(lse, sinks.float()[:, None])
+    output.mul_((lse - with_sinks).exp().T[..., None])
     return with_sinks
 
 
-def sink_gradient(gradient: Tensor, output: Tensor, totals: Tensor, sinks: Tensor | None) -> Tensor | None:
+def sink_gradient(gradient: Tensor, output: Tensor, lse: Tensor, sinks: Tensor | None) -> Tensor | None:
     if sinks is None:
         return None
     through_output = (gradient.float() * output).sum(dim=-1).T
-    return -((sinks.float()[:, None] - totals).exp() * through_output).sum(dim=1).to(sinks.dtype)
+    return -((sinks.float()[:, None] - lse).exp() * through_output).sum(dim=1).to(sinks.dtype)
 
 
 def has_flash(

@@ -4,8 +4,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from megatrain.optim import int8
-from megatrain.optim.cpu_parts import (
+from megatrain.kernels.optimizers import int8
+from megatrain.kernels.optimizers.arguments import FlatState, Rows
+from megatrain.kernels.optimizers.cpu_parts import (
     as_bits,
     as_float,
     kernel,
@@ -14,9 +15,7 @@ from megatrain.optim.cpu_parts import (
     use_widest_vectors,
     weight_format,
 )
-from megatrain.optim.int8 import GROUP, LOWEST_BASE, MEAN_CODES, SHIFT, SIGN, VARIANCE_CODES
-from megatrain.optim.rule import Rows
-from megatrain.state.unit_state import UnitState
+from megatrain.kernels.optimizers.int8 import GROUP, LOWEST_BASE, MEAN_CODES, SHIFT, SIGN, VARIANCE_CODES
 
 _BLOCK, _AHEAD = 128, 512  # elements updated between two prefetches, and how far ahead those reach
 _ONE_ROW = np.ones(1, dtype=bool)
@@ -35,18 +34,18 @@ class Coefficients(NamedTuple):
 
 
 def update(
-    state: UnitState, start: int, stop: int, coefficients: Coefficients, noise_seed: int = 0, rows: Rows | None = None
+    state: FlatState, start: int, stop: int, coefficients: Coefficients, noise_seed: int = 0, rows: Rows | None = None
 ) -> None:
     """Update elements `start` to `stop` of a unit or, taking them as rows of equal length, only some `rows`.
 
-    Stochastic rounding depends on the seed and the place alone.
+    Stochastic rounding depends only on the seed and on each element's index.
     """
     stored = state.as_numpy()
     # A missing remainder is never read.
     arrays = [stored.get(name, stored["weights"])[start:stop] for name in ("weights", "remainder", "gradient")]
     is_int8 = "mean" not in stored
     if is_int8:
-        arrays += [stored[array.name][array.stretch(start, stop)] for array in int8.ARRAYS]
+        arrays += int8.moments_between(stored, start, stop)
     else:
         arrays += [stored[name][start:stop] for name in ("mean", "variance")]
     *scales, beta1, beta2, eps = coefficients
@@ -67,7 +66,7 @@ def _adamw(weight: Any, gradient: Any, mean: Any, variance: Any, factors: Any) -
 
 @kernel
 def _in_rows(weight_format: Any, rows: Any, arrays: Any, factors: Any, first: Any) -> None:
-    """Memory is the limit, and a core's own prefetcher keeps too few loads in flight for five arrays."""
+    """The kernel for fp32 moments. It prefetches, since the hardware keeps too few loads in flight for five arrays."""
     weights, remainder, gradient, mean, variance = arrays
     width = weights.size // rows.size
     for row in np.flatnonzero(rows):
@@ -88,7 +87,7 @@ def _in_rows(weight_format: Any, rows: Any, arrays: Any, factors: Any, first: An
 
 @kernel
 def _in_groups(weight_format: Any, rows: Any, arrays: Any, factors: Any, first: Any) -> None:
-    """For int8 moments. Rows must be whole groups."""
+    """The kernel for int8 moments. Each row must consist of whole groups."""
     use_widest_vectors()
     weights, remainder, gradient, mean_codes, variance_codes, mean_bases, variance_bases = arrays
     means, variances = np.empty(GROUP, np.int32), np.empty(GROUP, np.int32)  # levels, and in the lowest bit a sign
