@@ -28,7 +28,8 @@ def full_depth() -> Rows:
     plain = [record for record in found if record["status"] == "ok" and not record["config"]["experiment"]]
     for record in sorted(plain, key=lambda record: (record["parameters"], -record["tokens_per_second"])):
         row = _run(record)
-        row["`python run.py`"] += " *" * bool(record["config"]["measure"]["warmup_tokens"])
+        if record["config"]["measure"]["warmup_tokens"]:
+            row["`python run.py`"] += " *"
         yield {
             **row,
             **_rate(record),
@@ -73,7 +74,7 @@ def default_speed() -> Rows:
 
 
 def where_a_step_goes() -> Rows:
-    """Of the last step, since a run of two steps has no other that is timed."""
+    """The profile of the last step, since a run of two steps has no other that is timed."""
     for record in _speed_runs():
         seconds = Counter[str]()
         for span in record["timeline"]:
@@ -132,7 +133,7 @@ def _overrides(record: Record) -> str:
     words = [f"model={config.model.name}"]
     for key in (key for key in _OVERRIDES if given[key] != defaults[key]):
         words.append(f"{key}={given[key]:g}" if isinstance(given[key], float) else f"{key}={json.dumps(given[key])}")
-    return " ".join(words).replace('"', "") + " model.freeze=..." * bool(config.model.freeze)
+    return " ".join(words).replace('"', "") + (" model.freeze=..." if config.model.freeze else "")
 
 
 def _run(record: Record) -> dict[str, str]:
@@ -141,7 +142,7 @@ def _run(record: Record) -> dict[str, str]:
 
 
 def _rate(record: Record) -> dict[str, str]:
-    rate = f"{record['tokens_per_second']:,.0f}" + ", folded" * (record["kind"] == "folded")
+    rate = f"{record['tokens_per_second']:,.0f}" + (", folded" if record["kind"] == "folded" else "")
     return {"Timed steps": str(record["timed_steps"]), "Tokens a second": rate}
 
 

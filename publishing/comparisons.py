@@ -52,7 +52,7 @@ def without_clipping() -> Rows:
         yield {
             "System": f"`{run.system}`",
             "Seconds a step": f"{run.step_seconds:.2f}",
-            "Speed-up over Reflow": ratio(reflow_seconds / run.step_seconds) * (run.system != "reflow"),
+            "Speed-up over Reflow": "" if run.system == "reflow" else ratio(reflow_seconds / run.step_seconds),
             **_parts_of_a_step(run),
         }
 

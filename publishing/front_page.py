@@ -71,7 +71,7 @@ def _greatest(found: pd.DataFrame, order: list[str]) -> str:
     run = found.sort_values(order).iloc[-1]
     rows = f" on rows of {run['seq_len']:,.0f} tokens" if run["seq_len"] != 1024 else ""
     rate = f"{run['tokens_per_second']:,.0f} tokens a second on one {gpu_of(run['record'])}"
-    return f"{run['model'].upper()}{rows} at {rate}" + f", with {precision_of(run['record'])}" * (not run["exact"])
+    return f"{run['model'].upper()}{rows} at {rate}" + ("" if run["exact"] else f", with {precision_of(run['record'])}")
 
 
 def beside_the_paper() -> Rows:

@@ -35,7 +35,7 @@ def models_that_do_not() -> Iterator[dict[str, str]]:
 
 def _abilities(found: dict[str, Any]) -> tuple[str, str, str, str]:
     experts = "with balancing loss" if found.get("balancing") else "yes" if found["experts"] else ""
-    return experts, ", ".join(found["scans"]), "yes" * found["packing"], "yes" * found["slices"]
+    return experts, ", ".join(found["scans"]), "yes" if found["packing"] else "", "yes" if found["slices"] else ""
 
 
 def _listed(names: list[str]) -> str:

@@ -33,7 +33,7 @@ class Projected(NamedTuple):
 
 
 def engine_runs() -> dict[str, Record]:
-    """Those of one process on full random rows, with nothing frozen. Newer families and reruns are shown elsewhere."""
+    """The engine's one-process runs on full random rows, with nothing frozen, apart from newer families and reruns."""
     others = records_in("families*") | records_in("reruns")
     return {name: record for name, record in records_in("*").items() if name not in others and _is_plain(record)}
 
@@ -65,7 +65,7 @@ def project_engine(record: Record) -> Projected:
 
 
 def baseline_runs() -> dict[str, Record]:
-    """Their headline runs with clipping and all state on the host."""
+    """The baselines' headline runs with clipping and all state on the host."""
     return {
         name: record
         for name, record in records_in("headline").items()

@@ -30,7 +30,7 @@ def gpu_of(record: Record) -> str:
 
 
 def precision_of(record: Record) -> str:
-    """What it has that is not exact."""
+    """The record's settings that are not exact."""
     config = parse_config(record["config"])
     inexact = {
         "Adafactor": config.optim.name == "adafactor",
@@ -42,7 +42,7 @@ def precision_of(record: Record) -> str:
 
 
 def records_in(folder: str) -> dict[str, Record]:
-    """By the six characters that end each file's name, oldest first."""
+    """The records, oldest first, keyed by the six characters that end each file's name."""
     files = [file for place in (PUBLISHED, SUPPORTING) for file in sorted(place.glob(f"{folder}/*.json"))]
     return {file.stem[-6:]: json.loads(file.read_text()) for file in files}
 
@@ -54,7 +54,7 @@ def runs_under(*folders: Path) -> pd.DataFrame:
 
 @cache
 def runs() -> pd.DataFrame:
-    """As the report sees them, each with its whole `record`. A run that only checks an older commit is left out."""
+    """The runs as the report sees them, each with its `record`. One that only checks an older commit is left out."""
     folders = [folder for folder in sorted(SUPPORTING.iterdir()) if folder.name != "reruns"]
     found, records = pooled(runs_under(PUBLISHED, *folders)), records_in("*")
     return found.assign(record=[records[name[-11:-5]] for name in found["file"]])

@@ -31,7 +31,7 @@ def projected_scaling() -> Rows:
             plan = search.best()
             assert plan is not None
             seconds = step_time(search.work, plan.policy, Rates(peer_bytes=peer_gb * 1e9)).step
-            row[f"{ranks} GPU{'s' * (ranks > 1)}"] = (
+            row[f"{ranks} GPU{'s' if ranks > 1 else ''}"] = (
                 f"{round(settings.batch_size * settings.seq_len / seconds, -1):,.0f}"
             )
         yield row

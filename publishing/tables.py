@@ -35,7 +35,7 @@ def convergence() -> Rows:
     rows.sort(key=lambda row: (row[0] != "native PyTorch", row[0] != "exact", "Adafactor" in row[0], row))
     for number, (setting, lr, seed, loss, gpu) in enumerate(rows):
         yield {
-            "Setting": setting + f", seed {seed}" * bool(seed),
+            "Setting": f"{setting}, seed {seed}" if seed else setting,
             "GPU": gpu,
             "Learning rate": f"{lr:g}",
             "Final loss": f"{loss:.4f}",
@@ -129,7 +129,7 @@ def contexts_beside_zero3() -> Rows:
             "GPU": gpu_of(pair["record"].iloc[0]),
             **{f"{name}, tokens a second": _rate(run) for name, run in both.items()},
             "Speed-up": _ratio(both["`zero3_tuned`"].ratio),
-            **{f"{name}, GPU GB": f"{run.gpu_gb:.1f}" * (run.status == "ok") for name, run in both.items()},
+            **{f"{name}, GPU GB": f"{run.gpu_gb:.1f}" if run.status == "ok" else "" for name, run in both.items()},
         }
 
 
@@ -202,7 +202,7 @@ def _folded_cells(run: Any) -> dict[str, str]:
 def _rate(run: Any) -> str:
     if run.status != "ok":
         return run.status.replace("_", " ")
-    words = (f"{run.tokens_per_second:,.0f}", "folded" * (run.kind == "folded"), precision_of(run.record))
+    words = (f"{run.tokens_per_second:,.0f}", "folded" if run.kind == "folded" else "", precision_of(run.record))
     return ", ".join(filter(None, words))
 
 
@@ -224,5 +224,7 @@ def _paper_value(experiment: str, case: str, system: str, figure: str, hardware:
     for row in values.itertuples():
         if (row.experiment, row.case, row.hardware) == (experiment, case, hardware) and row.system.startswith(system):
             value = getattr(row, figure)
-            return (f"{value:,.0f}" if value >= 100 else f"{value:.1f}") + ", doubtful" * (row.caveat == "doubtful")
+            return (f"{value:,.0f}" if value >= 100 else f"{value:.1f}") + (
+                ", doubtful" if row.caveat == "doubtful" else ""
+            )
     return ""

@@ -30,7 +30,7 @@ class Marked:
 
 
 class ChatTemplate:
-    """For the conversations that have a list of tools, or for those that have none."""
+    """A chat template, either for conversations that have a list of tools or for those that have none."""
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase, today: date, has_tools: bool) -> None:
         self._tokenizer = tokenizer
@@ -42,7 +42,7 @@ class ChatTemplate:
 
     @property
     def end_token(self) -> str:
-        """The one that closes a reply, if there is one."""
+        """The token that closes a reply, if there is one."""
         return self._dialect.closing.token
 
     def has_reasoning(self, conversation: Conversation) -> bool:
@@ -86,7 +86,7 @@ class ChatTemplate:
         return rows
 
     def _prepared(self, conversation: Conversation, findings: Findings, thinks: bool) -> Conversation:
-        """Up to the last reply, with reasoning apart from the content, and with the switch for reasoning set."""
+        """The conversation up to its last reply, with reasoning apart from content, and the reasoning switch set."""
         dialect = self._dialect
         bare = [self._without_own_marks(turn, number) for number, turn in enumerate(conversation.turns, start=1)]
         findings.revise(3, bare != conversation.turns)
@@ -246,5 +246,5 @@ def _with_stand_ins(conversation: Conversation) -> Conversation:
             calls=tuple(Call(next(words), {"key": next(words)}, call.id) for call in turn.calls),
         )
 
-    tools = [example_tool(next(words))] * bool(conversation.tools)
+    tools = [example_tool(next(words))] if conversation.tools else []
     return Conversation([stand_in(turn) for turn in conversation.turns], tools, conversation.options)

@@ -41,7 +41,7 @@ class Turn:
     calls: tuple[Call, ...] = ()
     trained: bool = True  # it matters only for the assistant's turns
     extra: dict[str, Any] = field(default_factory=dict)  # other fields, which go on to the chat template
-    is_revised: bool = field(default=False, compare=False)  # encoding 2 missed the mark that masks it
+    is_revised: bool = field(default=False, compare=False)  # masked by a mark that encoding 2 ignored
     thought: str = ""  # the reasoning with its tags, as written, if it was taken from the start of the content
 
     @property
@@ -106,7 +106,7 @@ def _take(fields: dict[str, Any], *names: str) -> Any:
 
 
 def _read_content(content: Any, role: str) -> dict[str, list[Any]]:
-    """Its text, its reasoning and its tool calls."""
+    """A turn's text, its reasoning and its tool calls."""
     parts: dict[str, list[Any]] = {"text": [], "reasoning": [], "call": []}
     is_parts = isinstance(content, list) and all(isinstance(part, dict) and _kind(part) for part in content)
     if not is_parts:

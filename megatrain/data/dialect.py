@@ -157,7 +157,7 @@ class Dialect:
             words["content"] = None
         if turn.reasoning and field == "parts":
             thinking = {"type": "thinking", "thinking": turn.reasoning}
-            words["content"] = [thinking, *[{"type": "text", "text": content}] * bool(content)]
+            words["content"] = [thinking, {"type": "text", "text": content}] if content else [thinking]
         elif turn.reasoning and field:
             words[field] = turn.reasoning
         return words

@@ -112,7 +112,7 @@ class Encoder:
             text = repr(self.tokenizer.decode(tokens))[1:-1] if as_text else f" {' '.join(map(str, tokens))} "
             text = text if len(text) <= 300 else f"{text[:200]} ... {text[-80:]}"
             pieces.append(f"[[{text}]]" if is_target else text)
-        return "".join(pieces[:8]) + " ..." * (len(pieces) > 8)
+        return "".join(pieces[:8]) + (" ..." if len(pieces) > 8 else "")
 
     def _document(self, document: Text, length: int, findings: Findings) -> list[Encoded]:
         findings.used_tokenizer = True
@@ -168,7 +168,7 @@ class Encoder:
             characters *= 2
 
     def _piece_tokens(self, piece: Text) -> tuple[list[int], list[int]]:
-        """Those before the piece, and those that start in it."""
+        """The tokens before the piece, and the tokens that start in it."""
         text, start = piece.before + piece.text + piece.after, len(piece.before)
         encoded, _ = self._first_tokens(text, len(text))
         first, last = (self._reaching(encoded, text, 0, end).stop for end in (start, start + len(piece.text)))
@@ -178,7 +178,7 @@ class Encoder:
         return sum(len(self._piece_tokens(piece)[1]) for piece in in_pieces([text]))
 
     def _reaching(self, encoded: Any, text: str, start: int, end: int) -> slice:
-        """The tokens that reach into these characters."""
+        """The tokens that overlap the characters from `start` to `end`."""
         if not self.tokenizer.is_fast:
             return slice(*(len(self.tokenizer.tokenize(text[:place])) for place in (start, end)))
         first = bisect.bisect_right(encoded["offset_mapping"], start, key=lambda offsets: offsets[1])

@@ -32,7 +32,7 @@ def read_rows(parts: Iterable[Part], layouts: Columns = (), lines: bool = False)
 
 
 def named_fields(fields: dict[Any, Any], subject: str) -> dict[str, Any]:
-    """With names in lower case, and None for the NaN that pandas writes in an empty cell."""
+    """The fields with their names in lower case, and with None for the NaN that pandas writes in an empty cell."""
     named: dict[str, Any] = {}
     for key, value in fields.items():
         name = str(key).strip().lower()
@@ -98,7 +98,7 @@ def _read_json(path: Path, layouts: Columns) -> Placed:
 
 
 def _json_values(path: Path) -> Iterator[tuple[int, Any]]:
-    """Each with its line. A file of one object a line is never in memory whole."""
+    """The file's JSON values, each with its line number. JSON Lines are never in memory whole."""
     first = "".join(head_of(path)).lstrip().partition("\n")[0].rstrip()
     is_wrapped = len(first) > 2**15 and re.match(r'\{\s*"[^"]*"\s*:\s*\[', first) and _has_one_line(path)
     if not (first.startswith("[") or first.endswith(("{", "[", ",")) or is_wrapped):

@@ -95,7 +95,7 @@ class Layouts:
         return read
 
     def read_pair(self, row: dict[str, Any], findings: Findings) -> list[Row]:
-        """Its chosen side and its rejected one."""
+        """A pair's chosen side and its rejected side."""
         column, prompt, replies = read_sides(row)
         is_text = prompt is None and not any(isinstance(reply, list) for reply in replies)
         used = {
@@ -182,7 +182,8 @@ def _dialogue(row: dict[str, Any], columns: tuple[str, ...]) -> Conversation | E
             return Exchange(system, prompt, reply, joint="" if columns == _PAIRS[0] else "\n")
         turns = [Turn("user", prompt), Turn("assistant", reply)]
 
-    opening = turns[:1] if turns and turns[0].role == "system" else [Turn("system", system)] * bool(system)
+    from_column = [Turn("system", system)] if system else []
+    opening = turns[:1] if turns and turns[0].role == "system" else from_column
     if system and opening[0].content.strip() != system.strip():
         raise InputError("the system column and the first turn give different system prompts. Keep one of them.")
     turns = [*opening, *_history(row), *(turn for turn in turns if turn is not next(iter(opening), None))]

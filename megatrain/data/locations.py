@@ -81,7 +81,7 @@ def format_of(path: Path) -> str:
 
 
 def content_digest(path: Path) -> str:
-    """Of a file, or of all the files in a folder."""
+    """The hash of a file, or of all the files in a folder."""
     digest = hashlib.sha256()
     try:
         for file in _files_under(path) if path.is_dir() else [path]:

@@ -27,7 +27,8 @@ def read_sides(row: dict[str, Any]) -> tuple[str | None, Any, list[Any]]:
         raise InputError("chosen and rejected must both be text, or both be turns.")
     turns = [read_turn(turn) for turn in replies[0]] if isinstance(replies[0], list) else []
     is_whole = next((turn.role for turn in turns if turn.role not in ("system", "developer")), None) == "user"
-    column = next((name for name in _PROMPTS + _CONVERSATIONS * (not is_whole) if not is_blank(row.get(name))), None)
+    names = _PROMPTS if is_whole else _PROMPTS + _CONVERSATIONS
+    column = next((name for name in names if not is_blank(row.get(name))), None)
     if column is None:
         return None, None, replies
     prompt = as_list(row[column], column) if column in _CONVERSATIONS else as_turns(row[column])

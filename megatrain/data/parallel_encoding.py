@@ -21,7 +21,7 @@ from megatrain.errors import InputError
 from megatrain.hardware.machine import usable_cores
 
 CHUNK_ROWS = 256
-_CHUNK_CHARACTERS = 2**21  # about; long rows make short chunks, so that few of them are in memory at once
+_CHUNK_CHARACTERS = 2**21  # a chunk ends near this size, so that few long rows are in memory at once
 
 _Read = list[tuple[str, dict[str, Any]]]
 

@@ -11,7 +11,7 @@ _MARK = "qzxmxzq"
 
 
 class Reply(NamedTuple):
-    """Joined, these are a row that ends with the reply."""
+    """A reply and its prompt. Joined, the fields make a row that ends with the reply."""
 
     prompt: str  # as at inference
     body: str
@@ -53,7 +53,7 @@ class Replies:
         return self._render(self._dialect.messages([*self._conversation.turns[:index], *turns]))
 
     def _realigned(self, index: int, prompt: str, whole: str) -> str:
-        """The gain, if adding the reply also changes the text before it, or the prompt opens the reply in its own way.
+        """The text that a reply adds, where it also changes earlier text or the prompt opens it in another way.
 
         A mark in the turn before the reply shows, in both renderings, where that turn's words end.
         """

@@ -30,20 +30,20 @@ ENCODING = 3
 @dataclass
 class Summary:
     read: int = 0  # rows of the data
-    examples: int = 0  # with those that were dropped
+    examples: int = 0  # examples, including those that were dropped
     kept: int = 0  # rows to train on, of which one conversation or document may make several
     cut: int = 0
     dropped: int = 0
     lost_tokens: int = 0  # of the rows that were cut, or dropped for their length
     ties: int = 0  # of the dropped pairs, those whose sides are equal
     split: int = 0  # conversations that made several rows
-    divided: int = 0  # documents that did
+    divided: int = 0  # documents that made several rows
     findings: Findings = field(default_factory=Findings)
     fingerprint: str = ""
     sides: int = 1  # 2 for preference pairs. The counts are then of pairs, and each is stored as two rows
 
     def counts(self) -> dict[str, int]:
-        """For a record."""
+        """The counts that a run's record holds."""
         return {name: getattr(self, name) for name in ("kept", "cut", "dropped", "lost_tokens")}
 
     def add(self, other: "Summary") -> None:
@@ -110,7 +110,7 @@ class Rows:
         return int((self._ends - self._starts).max(initial=0)) // 8
 
     def lengths(self) -> Tokens:
-        """Of a pair, both sides together."""
+        """Each row's length in tokens. A pair's length is that of both sides together."""
         return (self._ends[:, -1] - self._starts[:, 0]) // 8
 
     def take(self, indices: Iterable[int]) -> "Taken":

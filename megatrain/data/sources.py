@@ -21,7 +21,7 @@ class Source(Protocol):
     def batch(self, step: int) -> Batch: ...
 
     def most_tokens(self, steps: int) -> int:
-        """In any of the first `steps` steps. It may look only so far ahead, since a larger step still runs."""
+        """The most tokens in any of the first `steps` steps. An underestimate is safe, since a larger step runs too."""
 
 
 class RandomTokens:

@@ -16,7 +16,7 @@ from megatrain.errors import InputError, first_line
 MOST_ROW_CHARACTERS = 64_000_000  # a row of 512K tokens has about 2 million
 
 Placed = Iterator[tuple[str, dict[str, Any]]]  # rows, each with its place for messages
-Columns = Sequence[Sequence[str]]  # those of each layout
+Columns = Sequence[Sequence[str]]  # the column names of each layout
 
 _HEAD_LINES, _HEAD_CHARACTERS = 20, 2**16
 

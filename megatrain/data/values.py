@@ -45,7 +45,7 @@ def as_text(value: Any, name: str) -> str:
 
 
 def as_flag(value: Any) -> bool | None:
-    """None for anything but 0, 1, false and true."""
+    """The cell as a boolean, or None for anything but 0, 1, false and true."""
     return _FLAGS.get(str(value).strip().lower())
 
 

@@ -25,7 +25,7 @@ _PROBE_THREADS, _PROBE_BLOCK_BYTES, _PROBE_BLOCKS, _PROBE_SECONDS = 8, 2**24, 8,
 class LocalDisk(NamedTuple):
     folder: str
     free_bytes: int
-    measure: Callable[[], float]  # its bytes a second, read or written. That takes up to two seconds
+    measure: Callable[[], float]  # takes up to two seconds, and returns the disk's bytes a second
 
 
 def find_local_disk(mounts: Path = Path("/proc/mounts")) -> LocalDisk | None:
@@ -39,7 +39,7 @@ def find_local_disk(mounts: Path = Path("/proc/mounts")) -> LocalDisk | None:
 
 
 def use_direct_io(descriptor: int) -> None:
-    """Direct I/O keeps the page cache out of the memory budget. A file system that lacks it is only hungrier."""
+    """Direct I/O keeps the page cache out of the memory budget. Without it, a run only uses more cache."""
     with suppress(OSError):
         fcntl.fcntl(descriptor, fcntl.F_SETFL, fcntl.fcntl(descriptor, fcntl.F_GETFL) | os.O_DIRECT)
 

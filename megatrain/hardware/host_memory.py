@@ -17,7 +17,7 @@ from megatrain.errors import SpeedWarning
 
 
 def allocate_host(size_bytes: int, pinned: bool, zero: Callable[[Tensor], object] = Tensor.zero_) -> Tensor:
-    """Zeroed bytes on huge pages, pinned where they lie, and freed with the last view of them.
+    """Zeroed bytes on huge pages, pinned in place. They are freed with the last view of them.
 
     PyTorch's pinned allocator rounds sizes up to a power of two, and is many times slower.
     `zero` takes the page faults, on every core. A page lies on the NUMA node of the thread that touches it first.
@@ -37,7 +37,7 @@ def allocate_host(size_bytes: int, pinned: bool, zero: Callable[[Tensor], object
 
 
 def zero_on_nodes(parts: Sequence[Sequence[Tensor]], nodes: list[set[int]]) -> None:
-    """Puts the parts on the nodes in turn, which is how the update's threads divide them."""
+    """Zero the parts from the NUMA nodes in turn, so that each lies on the node whose threads will update it."""
 
     def zero(number: int) -> None:
         os.sched_setaffinity(0, nodes[number % len(nodes)])  # of this thread alone

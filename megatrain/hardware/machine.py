@@ -49,7 +49,7 @@ def free_host_bytes(root: Path = Path("/")) -> int:
 
 
 def free_disk_bytes(folder: str | None) -> int:
-    """Where the folder is or would be made, or else in the working directory. A margin is left for other files."""
+    """The free space on the disk of the folder, or of the working directory, less a margin for other files."""
     path = Path(folder or ".").expanduser().absolute()
     usage = shutil.disk_usage(next(place for place in (path, *path.parents) if os.path.exists(place)))  # noqa: PTH110
     return max(0, usage.free - min(usage.free // 16, 2**31))
@@ -75,7 +75,7 @@ def usable_cores(root: Path = Path("/")) -> int:
 
 
 def share_of_cores(others: Sequence[set[int]], root: Path = Path("/")) -> int:
-    """This process's cores, beside processes with the `others` as their allowed cores. They share any quota."""
+    """How many cores this process gets, given the allowed cores of `others`. All of them share any quota."""
     bound = sum(Fraction(1, 1 + sum(core in other for other in others)) for core in allowed_cores())
     quotas = (math.ceil(cores) // (1 + len(others)) for _, cores in _cpu_quotas(root))
     return max(1, min([int(bound), *quotas]))

@@ -15,7 +15,7 @@ def cores_by_node(root: Path = Path("/")) -> list[set[int]]:
 
 
 def free_bytes_without_cores(root: Path = Path("/")) -> int:
-    """On nodes that have no processor. A GH200 shows its GPU's memory as such a node, and counts it as the host's."""
+    """The free memory of nodes without a processor. A GH200 shows its GPU's memory as one, among the host's."""
     listings = ((node / "meminfo").read_text() for node, cores in _nodes(root) if not cores)
     return sum(1024 * int(free) for listing in listings for free in re.findall(r"MemFree:\s*(\d+) kB", listing))
 

@@ -83,11 +83,11 @@ class Ranks:
         return values
 
     def wait_for_all(self) -> None:
-        """For as long as some rank makes progress. Call it after work that may take one rank much longer."""
+        """Wait for all ranks, as long as one makes progress. Call it after work that may take one rank much longer."""
         self.most(0)
 
     def on_first(self, work: Callable[[], object], gathered: Iterable[object] = ()) -> None:
-        """Only the first rank works, but all raise its error. All take part in what it reads of `gathered`."""
+        """Run the work on the first rank, and raise its error on all. Every rank helps to produce `gathered`."""
         failure = None
         try:
             if self.is_first:
@@ -104,11 +104,11 @@ class Ranks:
         return int(self._reduce(torch.tensor(number), dist.ReduceOp.MAX))
 
     def add_up(self, tensor: Tensor) -> Tensor:
-        """In place."""
+        """Sum the tensor over all ranks, in place."""
         return self._reduce(tensor, dist.ReduceOp.SUM)
 
     def evened(self, groups: list[list[T]]) -> list[list[T]]:
-        """With empty groups at the end, so that every rank has as many."""
+        """Append empty groups, so that every rank has the same number of them."""
         return groups + [[] for _ in range(self.most(len(groups)) - len(groups))]
 
     def own_rows(self, lengths: list[int]) -> list[int]:
@@ -126,7 +126,7 @@ class Ranks:
         return Sum(whole, self.count)
 
     def least(self, free: Resources, device: torch.device) -> Resources:
-        """What every rank can count on, so that all of them make the same plan."""
+        """The least that any rank has of each resource, so that all ranks make the same plan."""
         gpu = _uuid(device) if self.is_joined and device.type == "cuda" else None
         if gpu and free.gpu_bytes and "nccl" in dist.get_backend_config():
             taken_bytes = self._connect(device)

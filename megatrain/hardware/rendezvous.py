@@ -21,7 +21,7 @@ _LEAST_BYTES = 1024
 
 
 def open_store(rank: int, count: int, store_file: str | None, timeout: timedelta) -> dist.Store:
-    """A file opens no port. Without one, the launcher's variables say where the store is."""
+    """The store where ranks meet: in a file, which opens no port, or else where the launcher's variables say."""
     if store_file:
         store: dist.Store = dist.FileStore(store_file, count)
     else:

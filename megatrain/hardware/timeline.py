@@ -23,7 +23,7 @@ class Span(NamedTuple):
 
 @dataclass
 class Wait:
-    """A wait is the update's if the weights that it was for were still being updated when it began."""
+    """A wait counts against the update if the weights that it was for were still being updated when it began."""
 
     updated_at: float = -math.inf
 
@@ -43,14 +43,14 @@ class Timeline:
 
     @contextmanager
     def working(self, lane: str, name: str) -> Iterator[None]:
-        """Around what is queued on the current stream."""
+        """Time the work that is queued on the current stream inside this context."""
         start = self._mark()
         yield
         self._notes.append((lane, name, start, self._mark()))
 
     @contextmanager
     def waiting(self, name: str) -> Iterator[Wait]:
-        """Around whatever holds up the compute stream. A wait inside another is part of that one."""
+        """Time whatever holds up the compute stream inside this context. A nested wait is part of the outer one."""
         wait = Wait()
         if self._waiting:
             yield wait
@@ -69,7 +69,7 @@ class Timeline:
             self._anchor = (event, time.perf_counter())
 
     def spans(self) -> list[Span]:
-        """Nothing may have been queued since `synchronise`."""
+        """The recorded spans. Call `synchronise` first, and queue nothing in between."""
         spans = []
         for lane, name, *marks in self._notes:
             start, end = map(self._seconds, marks)

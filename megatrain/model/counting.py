@@ -58,7 +58,7 @@ def count(decoder: "Decoder") -> ModelSize:
 
 
 def active_weights(decoder: "Decoder", entries: Iterable[Entry]) -> int:
-    """The weights of the matrices among these entries that one token meets."""
+    """How many matrix weights one token is multiplied by, among these entries."""
     return sum(shape.numel() for shape in _matrices(entries, decoder.structure.chosen_experts or 1))
 
 
@@ -82,7 +82,7 @@ def _layer(unit: Unit, hidden: int, chosen: int, has_experts: bool) -> tuple[int
 
 
 def _attention(config: PreTrainedConfig) -> tuple[int, int, int]:
-    """The heads, their joint width, and that of the keys. Latent attention has narrower values than keys."""
+    """The number of heads, their total width, and the keys' width. Latent attention's values are narrower."""
     heads = getattr(config, "num_attention_heads", None) or 0
     key = heads and key_size(config)
     value = getattr(config, "v_head_dim", None) or key

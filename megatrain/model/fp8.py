@@ -44,7 +44,7 @@ def block_shape(config: PreTrainedConfig) -> list[int] | None:
 
 
 def dequantize(values: Tensor, scales: Tensor, block: list[int] | None) -> Tensor:
-    """In fp32. Raises ValueError if the scales do not divide the values into blocks."""
+    """The scaled values in fp32. Raises ValueError if the scales do not divide the values into blocks."""
     scales = (scales.float() - 127).exp2() if scales.dtype == torch.uint8 else scales.float()  # those are exponents
     if scales.numel() == 1:
         return values.float().mul_(scales.flatten()[0])

@@ -40,6 +40,6 @@ class Imitation(TorchDispatchMode):
 
 
 def imitate_experts(experts: nn.Module, hidden: Tensor, chosen: Tensor, shares: Tensor) -> Tensor:
-    """Depends on all that real experts would."""
+    """A cheap result that depends on every input and parameter that real experts would use."""
     corners = [parameter[(0,) * parameter.ndim] for parameter in experts.parameters()]
     return (hidden + shares.sum(dim=-1, keepdim=True) + sum(corners)).to(hidden.dtype)

@@ -31,7 +31,7 @@ def check_packable(config: PreTrainedConfig) -> None:
 
 
 def unpack(blocks: Tensor, scales: Tensor) -> Tensor:
-    """As (experts, inputs, outputs) in bf16, which holds every such value exactly."""
+    """The weights as (experts, inputs, outputs) in bf16, which holds every MXFP4 value exactly."""
     return convert_moe_packed_tensors(blocks, scales, dtype=torch.bfloat16, rows_per_chunk=2**20)
 
 

@@ -46,7 +46,7 @@ def loss_coefficient(model: PreTrainedModel) -> float:
 
 
 def set_coefficient(config: PreTrainedConfig, coefficient: float) -> None:
-    """Set it under the name that this family reads. Zero turns the loss off, and suits any model."""
+    """Set the loss's coefficient, under the name that this family reads. Zero turns it off in any model."""
     text = config.get_text_config()
     if not coefficient:
         if hasattr(text, "output_router_logits"):
@@ -160,7 +160,7 @@ class RouterLoss:
         self.recorded.clear()
 
     def gradient(self) -> Tensor:
-        """Of the loss, at each result of `take`. It holds once the whole batch has been counted."""
+        """The loss's gradient for each result of `take`. It is valid once the whole batch has been counted."""
         return (self._factor * self._choices / self._tokens.clamp(min=1).square()).float()
 
     def value(self) -> float:

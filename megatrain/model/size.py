@@ -9,7 +9,7 @@ SMALLEST_SLICE = 4096  # tokens, unless it is set by hand
 
 
 class Measured(NamedTuple):
-    """For one token, in the hungriest kind of layer."""
+    """The measured activation memory for one token, in the kind of layer that needs the most."""
 
     saved_bytes: float
     peak_bytes: float  # while it is recomputed and differentiated
@@ -18,7 +18,7 @@ class Measured(NamedTuple):
 
 @dataclass(frozen=True)
 class ModelSize:
-    """Units are counted in elements."""
+    """The sizes that a plan is made from. A unit's size is its number of elements."""
 
     embedding: int
     layers: tuple[int, ...]
@@ -30,18 +30,18 @@ class ModelSize:
     window: int | None  # of sliding attention that needs a mask once rows are this long
     active: tuple[int, ...] = ()  # for each layer, the weights of the matrices that a token meets
     attention_width: int = 0  # heads times their size
-    key_width: int = 0  # the same for keys
+    key_width: int = 0  # key heads times their size
     router_loss: bool = False
     has_experts: bool = False
     sliceable: bool = False
-    derived_width: int = 0  # of `activation_width`: the outputs of norms and of the activation function
+    derived_width: int = 0  # the part of `activation_width` that is outputs of norms and of the activation function
     direct_head: bool = False  # whether a GPU multiplies the head's gradient straight into its fp32 sum
     factors: int = 0  # the rows and columns of all matrices, and the elements of all vectors
     linked_width: int = 0  # values for each token that reach layers beside the hidden state
-    other_layers: int = 0  # without softmax attention
+    other_layers: int = 0  # how many layers have no softmax attention
     loops: bool = False  # a scan is a Python loop, which the compiler would unroll for every length of row
     measured: Measured | None = None  # takes the place of the formula
-    frozen: tuple[int, ...] = ()  # of each unit, in the order of `by_residence`
+    frozen: tuple[int, ...] = ()  # each unit's frozen elements, in the order of `by_residence`
     lowest_trained: int = 0  # the layers below it have no backward pass
 
     def saved_bytes(self, element_bytes: int, seq_len: int, compiled: bool) -> float:
@@ -65,11 +65,11 @@ class ModelSize:
         return [self.embedding, *([] if self.head is None else [self.head]), *self.layers]
 
     def streamed(self, resident_units: int) -> tuple[int, int]:
-        """The sum and the largest of the units that are not resident."""
+        """The total size of the units that are not resident, and the size of the largest of them."""
         return self._tails[max(0, len(self._tails) - 1 - resident_units)]
 
     def last(self, units: int) -> int:
-        """The sum of the last units of `by_residence`."""
+        """The total size of the last `units` units of `by_residence`."""
         return self._tails[units][0]
 
     @property

@@ -67,7 +67,7 @@ def refuse(config: PreTrainedConfig, reason: str) -> NoReturn:
 
 
 def without_quantization(config: PreTrainedConfig) -> PreTrainedConfig:
-    """A copy. MXFP4 and fp8 weights are dequantized as they are read."""
+    """A copy of the configuration without quantization. MXFP4 and fp8 weights are dequantized as they are read."""
     config, is_readable = copy.deepcopy(config), is_mxfp4(config) or is_fp8(config)
     for part in (config, config.get_text_config()):
         statements = [vars(part).pop(key, None) for key in STATED_IN]
@@ -111,7 +111,7 @@ def build_skeleton(config: PreTrainedConfig, dtype: torch.dtype) -> PreTrainedMo
 
 
 def _keep_in_fp32(model: PreTrainedModel, dtype: torch.dtype) -> None:
-    """Widen what `from_pretrained` would. A tensor that its module declares as fp32 is so already."""
+    """Make fp32 the parameters that `from_pretrained` would. One that its module declares as fp32 is so already."""
     patterns = [pattern.replace("*", ".*") for pattern in model._get_dtype_plan(dtype)]
     for name, tensor in itertools.chain(model.named_parameters(remove_duplicate=False), model.named_buffers()):
         if tensor.is_floating_point() and any(re.search(pattern, name) for pattern in patterns):
@@ -119,7 +119,7 @@ def _keep_in_fp32(model: PreTrainedModel, dtype: torch.dtype) -> None:
 
 
 def _make_buffers(model: PreTrainedModel) -> None:
-    """A parameter that the model does not train, such as some routers' bias, becomes one too."""
+    """Create the real buffers. A parameter that the model does not train, such as a router's bias, becomes one."""
     fixed = sum(parameter.numel() for parameter in model.parameters() if not parameter.requires_grad)
     for module in model.modules():
         for name, parameter in list(module.named_parameters(recurse=False)):

@@ -79,7 +79,7 @@ class StoredModel:
         return cls(model, {key: Stored(key, list(tensor.shape), tensor.clone) for key, tensor in saved.items()})
 
     def beside_layers(self, layer_name: str) -> dict[str, Stored]:
-        """`unused`, without anything in the stack of layers to which the tensor `layer_name` belongs."""
+        """The `unused` tensors that lie outside the stack of layers to which the tensor `layer_name` belongs."""
         stack = _NUMBER.split(self.tensors[layer_name].key)[0]
         return {key: stored for key, stored in self.unused.items() if _NUMBER.split(key)[0] != stack}
 

@@ -22,7 +22,7 @@ from megatrain.model import fp8, mxfp4
 class Stored:
     """A tensor that has not been read yet."""
 
-    key: str  # in the files; of several, the first
+    key: str  # its key in the files, or the first key if it is made of several tensors
     shape: list[int]
     read: Callable[[], Tensor]
     kind: str = "F32"  # its type in the files, as safetensors names it
@@ -41,7 +41,7 @@ class Stored:
 
 
 def list_tensors(path: str, config: PreTrainedConfig) -> dict[str, Stored]:
-    """By their keys. Only the files' headers are read."""
+    """The stored tensors, by key. Only the files' headers are read."""
     is_stated = _has_modelopt_file(path) or fp8.is_fp8(config)
     _optional_file(path, GENERATION_CONFIG_NAME)  # so that the cache has it for an export without a network
     if single := cached_file(path, SAFE_WEIGHTS_NAME, _raise_exceptions_for_missing_entries=False):

@@ -29,7 +29,7 @@ class Entry:
         return self.placeholder.ndim > 1 and not (attribute.endswith("bias") or is_norm or self.idle)
 
     def dtype_under(self, dtype: torch.dtype) -> torch.dtype:
-        """Its type in a model of that type. transformers keeps some parameters, such as many routers, in fp32."""
+        """The parameter's type in a model of `dtype`. transformers keeps some, such as many routers, in fp32."""
         return torch.float32 if self.placeholder.dtype == torch.float32 else dtype
 
     def assign(self, parameter: nn.Parameter) -> None:
@@ -37,7 +37,7 @@ class Entry:
             module._parameters[attribute] = parameter
 
     def fill(self, value: Tensor) -> nn.Parameter:
-        """Stand one number in for the whole parameter, which takes no memory."""
+        """Expand one number to the parameter's shape, which takes no memory, and bind that."""
         parameter = nn.Parameter(value.to(self.dtype_under(value.dtype)).expand(self.placeholder.shape))
         self.assign(parameter)
         return parameter
@@ -90,7 +90,7 @@ class Unit:
         return _round_up(end, self._alignment)
 
     def views(self, flat: Tensor) -> list[Tensor]:
-        """Of all parameters or, in an array of `trained_size`, of those that train."""
+        """Each parameter's view of the array. An array of `trained_size` has views only for those that train."""
         return [
             flat[offset : offset + entry.placeholder.numel()].view(entry.placeholder.shape)
             for entry, offset in zip(self.entries, self.offsets, strict=True)

@@ -147,7 +147,7 @@ class StoredWeights:
         return [row for row in rows if row != self._padding_row]
 
     def fingerprint(self) -> str:
-        """From the last layer, which any fine-tuning changes. It depends on neither the names nor the files."""
+        """A hash of the last layer, which any fine-tuning changes. It depends on neither the names nor the files."""
         tensors = (self._read(entry.names[0]) for entry in self._last_layer.entries)
         digests = sorted(hashlib.sha256(tensor.float().numpy().data).digest() for tensor in tensors)
         return hashlib.sha256(b"".join(digests)).hexdigest()[:16]
@@ -161,5 +161,5 @@ class StoredWeights:
 
 
 def _empty_rows(matrix: Tensor) -> Tensor:
-    """A flag for each row, on the CPU."""
+    """Whether each row is untrained, as (rows,) on the CPU."""
     return torch.cat([rows.float().abs().amax(dim=1) <= _UNTRAINED for rows in matrix.split(4096)]).cpu()

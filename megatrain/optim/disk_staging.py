@@ -23,7 +23,7 @@ class DiskStaging:
             self._free.put({name: allocate_host(size_bytes, pinned=False) for name, size_bytes in sizes.items()})
 
     def update(self, state: UnitState, start: int, stop: int, step: Step, decayed_size: int) -> None:
-        """Weight decay ends at `decayed_size`. A stretch cannot, since two stretches must not share a disk block."""
+        """Update a stretch, with weight decay up to `decayed_size`. Splitting it there would share a disk block."""
         buffers = self._free.get()
         try:
             window, changed = {}, []

@@ -40,12 +40,12 @@ class Arrival(Protocol):
 
 
 class _UnitUpdate(NamedTuple):
-    """A unit's update without its table."""
+    """The update of a unit's parameters, apart from its embedding table."""
 
     state: UnitState
     step: Step
-    decayed: range  # where the parts start
-    others: range
+    decayed: range  # the first index of each part that has weight decay
+    others: range  # the same for the parts without it
 
     @property
     def parts(self) -> int:
@@ -59,7 +59,7 @@ class _UnitUpdate(NamedTuple):
 
 
 class _TableUpdate:
-    """Each row is updated once, by the first task that wants it."""
+    """The update of an embedding table. Each row is updated once, by the first task that wants it."""
 
     def __init__(self, table: Table, update: _UnitUpdate, rule: UpdateRule, arrived: Arrival | None) -> None:
         self._arrived = arrived
@@ -173,7 +173,7 @@ class Optimizer:
             self._workers.submit(self._tasks[unit][-1])
 
     def is_done(self, unit: Unit) -> bool:
-        """Whether all is updated but the rows of a table that were not prioritized."""
+        """Whether the unit is updated. Rows of its table that were not prioritized may still be waiting."""
         return all(task.done.is_set() for task in self._tasks[unit])
 
     def wait(self, unit: Unit, whole: bool = True) -> float:
@@ -189,7 +189,7 @@ class Optimizer:
         return max(ends, default=-math.inf)
 
     def queueing(self) -> AbstractContextManager[None]:
-        """Around a pass through the model. The GPU takes its share only while that waits for the update."""
+        """Wrap a pass through the model in this. The GPU then takes its share only while the pass waits for it."""
         return self._workers.queueing()
 
     def flush(self) -> None:
@@ -208,7 +208,7 @@ class Optimizer:
         self._workers.close()
 
     def _table(self, unit: Unit) -> Table | None:
-        """The table whose rows may be updated apart."""
+        """The unit's embedding table, if its rows can be updated separately."""
         state = self._states[unit]
         is_divisible = unit.table and not (state.on_gpu or state.on_disk or unit.table.width % state.layout.group)
         return unit.table if is_divisible and not self._settings.ranks else None

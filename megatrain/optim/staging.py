@@ -47,7 +47,7 @@ class Staging:
 
     @contextmanager
     def _buffer(self) -> Iterator[UnitState]:
-        """A buffer, under its own stream. Ends when that stream is idle."""
+        """Lend a buffer, with its own stream as the current one. The context ends once that stream is idle."""
         staged, stream = self._free.get()
         try:
             with torch.cuda.stream(stream) if stream else nullcontext():

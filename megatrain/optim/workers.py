@@ -25,7 +25,7 @@ from megatrain.hardware.threads import bind_thread
 Work = Callable[[int], None]  # is given the number of a part
 
 _CPU, _GPU, _DISK = range(3)  # the kinds of thread
-PAUSE_SECONDS = 0.1  # at most, unless the caller is queueing, since it may be busy elsewhere
+PAUSE_SECONDS = 0.1  # the GPU threads' longest pause outside `queueing`, where the caller may never wait
 
 
 @dataclass
@@ -78,7 +78,7 @@ class Workers:
         self._pool = ThreadPoolExecutor(len(self._resting), "update", _prepare_thread, (device,))
 
     def submit(self, *tasks: Task) -> None:
-        """Each must have at least one part."""
+        """Queue the tasks. Each must have at least one part."""
         self._pause_gpu_threads()
         lanes = len(self._nodes) or 1
         for task in tasks:
@@ -90,7 +90,7 @@ class Workers:
             self._pool.submit(self._serve, kind, node)
 
     def wait(self, task: Task) -> None:
-        """As `task.wait`, and the GPU threads work meanwhile."""
+        """Wait for the task, and let the GPU threads work meanwhile."""
         if task.done.is_set():
             task.wait()
         else:
@@ -100,7 +100,7 @@ class Workers:
 
     @contextmanager
     def queueing(self) -> Iterator[None]:
-        """Meanwhile, a pause ends only when the caller waits."""
+        """Inside this context, paused GPU threads resume only when the caller waits for a task."""
         self._is_queueing = True
         try:
             yield

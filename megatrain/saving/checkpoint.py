@@ -50,7 +50,7 @@ class Notes:
 
 
 def read_notes(checkpoint: Path) -> Notes | None:
-    """None if it has none that can be read. `Checkpoint.verify` finds any damage."""
+    """The checkpoint's notes, or None if they cannot be read. `Checkpoint.verify` finds any damage."""
     try:
         stored = json.loads((checkpoint / _NOTES).read_bytes())
         return Notes(**{name: stored[name] for name in Notes.__dataclass_fields__})
@@ -89,7 +89,7 @@ class Checkpoint:
         return key in self._pieces
 
     def pieces(self, key: str) -> Iterator[tuple[int, Tensor]]:
-        """Of a flattened tensor, each with where it starts."""
+        """The stored pieces of a flattened tensor, each with the index at which it starts."""
         for path, stored, start in self._pieces.get(key, []):
             with safe_open(path, "pt") as file:  # a file that stayed mapped would count as memory
                 yield start, file.get_tensor(stored).flatten()
@@ -135,7 +135,7 @@ def write_parts(folder: Path, parts: Iterable[dict[str, Tensor]], ranks: Ranks) 
 
 
 def write_manifest(folder: Path, manifest: Manifest, config: PreTrainedConfig, notes: Notes) -> None:
-    """With the model's configuration beside it, for an export, and the run's notes."""
+    """Write the manifest, the run's notes, and the model's configuration, which an export needs."""
     config.to_json_file(folder / "config.json")
     (folder / _NOTES).write_text(json.dumps(asdict(notes), indent=1))
     files = dict(manifest.files)

@@ -41,7 +41,7 @@ _BEST = "best.json"
 
 
 class State(Protocol):
-    """What is saved. `Engine` describes these."""
+    """The object whose state is saved. `Engine` documents these methods."""
 
     @property
     def updates(self) -> int: ...
@@ -84,14 +84,14 @@ class Checkpoints:
 
     @property
     def best(self) -> Best | None:
-        """On the rows that were evaluated last."""
+        """The best checkpoint on the rows that were evaluated last."""
         return next(iter(self._bests), None)
 
     def best_on(self, rows: str) -> Best | None:
         return next((best for best in self._bests if best.rows == rows), None)
 
     def restore(self, engine: State) -> None:
-        """`latest` should have been verified."""
+        """Load the latest checkpoint, which should have been verified."""
         if self.latest:
             engine.load_state(self.latest.pieces, steps=self.step, updates=self.latest.manifest.updates)
 
@@ -125,7 +125,7 @@ class Checkpoints:
         return math.isfinite(candidate.loss) and (not best or candidate.loss < best.loss)
 
     def keep_as_best(self, best: Best) -> None:
-        """Its step must have been saved."""
+        """Mark a checkpoint as the best. Its step must have been saved already."""
         self._bests = [best, *(other for other in self._bests if other.rows != best.rows)]
         self._ranks.on_first(lambda: _write_bests(self.folder, self._bests))
         self._ranks.on_first(self._remove_old)
@@ -134,7 +134,7 @@ class Checkpoints:
         return self.folder / f"step-{step:08d}"
 
     def replaceable(self) -> list[Path]:
-        """Those that count towards `keep`, oldest first."""
+        """The checkpoints that count towards `keep`, oldest first."""
         return [path for path in complete(self.folder) if path not in self._spared]
 
     def remove_unless_kept(self) -> None:
@@ -161,7 +161,7 @@ class Checkpoints:
         return {self.path_of(best.step) for best in self._bests}
 
     def _remove_old(self) -> None:
-        """A checkpoint of a run that has diverged never pushes out a sound one."""
+        """Remove the checkpoints beyond `keep`. One from a run that has diverged never pushes out a sound one."""
         paths = self.replaceable()
         sound = [path for path in paths if not (read_notes(path) or Notes()).diverged]
         for old in set(paths) - {*paths[-self.keep :], *sound[-self.keep :], *self._best_paths()}:
@@ -190,7 +190,7 @@ def find(folder: Path, step: int | str | None = None) -> Checkpoint:
 
 
 def complete(folder: Path) -> list[Path]:
-    """Oldest first. A checkpoint gets such a name only once all of it is on disk."""
+    """The complete checkpoints, oldest first. A checkpoint gets its final name only once all of it is on disk."""
     if (folder / MANIFEST).exists():
         raise InputError(f"{folder} is one checkpoint. Set checkpoint.dir to the folder that holds it.")
     return sorted(filter(lambda path: _COMPLETE.fullmatch(path.name), folder.glob("step-*")), key=_step_of)
@@ -217,7 +217,7 @@ def _write_bests(folder: Path, bests: list[Best]) -> None:
 
 
 def _read_bests(folder: Path) -> list[Best]:
-    """The latest first, and without those whose checkpoint was moved away."""
+    """The best checkpoints, latest first. Those that were moved away are left out."""
     if not (path := folder / _BEST).exists():
         return []
     try:

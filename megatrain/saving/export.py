@@ -33,9 +33,9 @@ class Origin:
 
     dtype: str
     weights: str | None = None  # the source's folder or hub name, or None for a random start
-    tokenizer: str | None = None  # that of a tokenizer which replaces the source's
+    tokenizer: str | None = None  # the folder or hub name of a tokenizer that replaces the source's
     template: str | None = None  # a chat template which replaces the tokenizer's
-    stop_tokens: list[int] = field(default_factory=list)  # those that end a reply in the rows
+    stop_tokens: list[int] = field(default_factory=list)  # the tokens that end a reply in the rows
     has_tokenizer: bool = False
 
     def __post_init__(self) -> None:
@@ -61,7 +61,7 @@ def weights_bytes(decoder: Decoder) -> int:
 
 
 def saved_weights(checkpoint: Checkpoint, decoder: Decoder) -> Iterator[tuple[str, Tensor]]:
-    """One at a time, each in the type in which it is exported."""
+    """The checkpoint's weights, one at a time, each in the type in which it is exported."""
     for entry in (entry for unit in decoder.units for entry in unit.entries):
         name, shape = entry.names[0], entry.placeholder.shape
         yield name, checkpoint.tensor(f"master/{name}", shape, entry.dtype_under(decoder.dtype))
@@ -113,7 +113,7 @@ class Exporter:
         return weights_bytes(self._decoder) + copied
 
     def check(self, folder: Path) -> None:
-        """Refuse a folder in which files of the user's would stand against the new weights."""
+        """Refuse a folder in which the user's own files would misdescribe the new weights."""
         if names := Listing(folder).disagreeing(self._model_files):
             raise InputError(
                 f"export_dir={folder} holds {listed(names)}, which MegaTrain did not write as it is now, and which "

@@ -35,7 +35,7 @@ class Claims:
         self.release = weakref.finalize(self, _close_all, self._descriptors)
 
     def claim(self, path: str | Path, setting: str) -> Path:
-        """The first rank claims it for all."""
+        """Claim a folder. The first rank does so for all ranks."""
         if self._ranks:
             self._ranks.on_first(lambda: self._lock(path, setting))
         else:

@@ -56,7 +56,7 @@ class Identity:
 
 
 def identify(decoder: Decoder, weights: str | None, settings: Settings) -> Identity:
-    """Without the data, which only the caller knows."""
+    """The identity of a run, apart from its data, which only the caller knows."""
     frozen = sorted(entry.names[0] for unit in decoder.units for entry in unit.entries if entry.frozen)
     digest = hashlib.sha256(" ".join(frozen).encode()).hexdigest()[:8]
     optimizer = {

@@ -48,7 +48,7 @@ class Listing:
                 (new / name).replace(new / beside(name))
             else:
                 (new / name).unlink()
-            if name not in differing:  # listed, the user's equal file would pass for ours
+            if name not in differing:  # if it were listed, the user's equal file would be taken for ours
                 del due[name]
         (new / LISTING).write_text("".join(f"{name}\t{checksum}\n" for name, checksum in due.items()))
 
@@ -76,7 +76,7 @@ def _leaves_folder(name: str) -> bool:
 
 
 def _checksum(path: Path) -> str | None:
-    """A shard counts by its two ends, since reading all of a large model would take minutes."""
+    """A file's checksum. Only a shard's two ends are read, since all of a large model would take minutes."""
     if not path.is_file():
         return None
     with path.open("rb") as file:

@@ -85,7 +85,7 @@ def write_model_files(
 
 
 def describes_the_model(name: str) -> bool:
-    """Whether the weights are of no use with a wrong file of this name."""
+    """Whether a wrong file of this name would make the weights unusable."""
     return name == _CONFIG or _matches(name, _OF_TOKENIZER)
 
 
@@ -147,7 +147,7 @@ def _fetch(source: str, expected: tuple[str, ...]) -> Path:
 
 
 def _copy(source: str, folder: Path, tokenizer: bool | None) -> None:
-    """The source's side files: those of its `tokenizer`, the others, or for None all."""
+    """Copy the source's side files: the tokenizer's if `tokenizer` is true, the others if false, and all if None."""
     usual = (_CONFIG, _TOKENIZER, _TEMPLATE, _GENERATION, "README.md", "LICENSE")
     expected = tuple(name for name in usual if tokenizer in (None, _matches(name, _OF_TOKENIZER)))
     root = Path(source) if is_local(source) else _fetch(source, expected)

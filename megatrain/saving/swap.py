@@ -66,7 +66,7 @@ def _link(path: Path, target: str, work: Path) -> None:
 
 
 def _settle(folder: Path) -> None:
-    """Give each link's place to the file that it leads to, and remove what an export has left behind."""
+    """Replace each link with the file that it points to, and remove what an export has left behind."""
     for path in [*folder.glob("*"), *folder.glob("[!.]*/*")]:
         if path.is_symlink() and _WORK in path.readlink().parts:
             if path.exists():

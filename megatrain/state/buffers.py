@@ -1,6 +1,7 @@
 """The pieces in which state is updated and moved, and their buffers. The plan counts memory by these."""
 
-UPDATE_CHUNK = 2**22  # elements in a part: long against the hand-over, yet so few that all threads share a layer
+# The elements in one part of an update: enough to repay handing it to a thread, and few enough to share out a layer.
+UPDATE_CHUNK = 2**22
 STAGING_BUFFERS = 3  # for the GPU's share of the update: one uploading, one downloading and one between
 GRADIENT_BUFFERS = 2  # on the host, for an update in backward: one being filled and one being read
 WHOLE_TENSOR_BLOCK = 2**25  # elements that a whole-tensor rule works on at once

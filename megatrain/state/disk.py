@@ -23,12 +23,12 @@ class Disk:
         with self._failing_clearly():
             Path(folder).expanduser().mkdir(parents=True, exist_ok=True)
             self._file = tempfile.TemporaryFile(dir=Path(folder).expanduser(), buffering=0)  # noqa: SIM115
-        # Direct I/O keeps the page cache out of the memory budget. A file system that lacks it is only hungrier.
+        # Direct I/O keeps the page cache out of the memory budget. Without it, a run only uses more cache.
         with suppress(OSError):
             fcntl.fcntl(self._file, fcntl.F_SETFL, fcntl.fcntl(self._file, fcntl.F_GETFL) | os.O_DIRECT)
 
     def allocate(self, length: int, dtype: torch.dtype) -> "DiskArray":
-        """Zeros. Their space is taken now, so that a disk which fills up later cannot fail a step."""
+        """An array of zeros. Its space is reserved now, so that a disk which fills up later cannot fail a step."""
         offset, size_bytes = self._size_bytes, whole_blocks(length * dtype.itemsize)
         with self._failing_clearly():
             os.posix_fallocate(self._file.fileno(), offset, size_bytes)
@@ -36,7 +36,7 @@ class Disk:
         return DiskArray(self, offset, length, dtype)
 
     def move(self, blocks: Tensor, offset: int, write: bool) -> None:
-        """Between these bytes in memory and the file."""
+        """Write these bytes to the file, or read them from it."""
         left = blocks.numpy().data
         with self._failing_clearly():
             while left:
@@ -59,7 +59,7 @@ class Disk:
 
 
 class DiskArray:
-    """Slicing it reads a copy, and assigning to a slice writes, as with a tensor."""
+    """An array in a file. Slicing it reads a copy, and assigning to a slice writes."""
 
     def __init__(self, disk: Disk, offset: int, length: int, dtype: torch.dtype) -> None:
         self.dtype = dtype
@@ -77,18 +77,18 @@ class DiskArray:
         self._disk.move(blocks, offset, write=True)
 
     def part(self, stretch: slice) -> "DiskArray":
-        """The same storage. The stretch must start at a block."""
+        """A view of the same storage. The stretch must start at a block."""
         offset = self._offset + stretch.start * self.dtype.itemsize
         return DiskArray(self._disk, offset, stretch.stop - stretch.start, self.dtype)
 
     def read(self, stretch: slice, buffer: Tensor) -> Tensor:
-        """The elements, in `buffer`. The stretch must start at a block, and end at one or at the array's end."""
+        """Read the elements into `buffer`. The stretch must start at a block, and end at one or at the array's end."""
         start, stop, _ = stretch.indices(self._length)
         self._move(start, stop, buffer, write=False)
         return self.within(buffer, stop - start)
 
     def write(self, stretch: slice, buffer: Tensor) -> None:
-        """The way back from `read`."""
+        """Write back a `buffer` that `read` filled."""
         self._move(*stretch.indices(self._length)[:2], buffer, write=True)
 
     def within(self, buffer: Tensor, length: int) -> Tensor:

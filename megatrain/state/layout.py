@@ -9,8 +9,8 @@ ITEM_BYTES = {"fp32": 4, "bf16": 2, "int16": 2, "uint8": 1}
 
 class Role(Enum):
     WEIGHTS = auto()  # what the passes compute with
-    REMAINDER = auto()  # what bf16 weights lack of their fp32 masters
-    OPTIMIZER = auto()  # the update rule's own
+    REMAINDER = auto()  # the low 16 bits of the fp32 masters, which bf16 weights lack
+    OPTIMIZER = auto()  # the update rule's state, such as Adam's moments
     GRADIENT = auto()
 
 
@@ -30,7 +30,7 @@ class Array:
         return ITEM_BYTES[self.dtype] / self.group
 
     def stretch(self, start: int, stop: int) -> slice:
-        """Its elements for the parameters from `start`, which begins a group, to `stop`."""
+        """The elements that belong to parameters `start` to `stop`. A group must begin at `start`."""
         return slice(start // self.group, -(-stop // self.group))
 
 
@@ -46,29 +46,32 @@ class Layout:
 
     @cached_property
     def dtype(self) -> str:
-        """Of the arithmetic."""
+        """The type that the passes compute in."""
         return self.with_role(Role.WEIGHTS)[0].dtype
 
     @cached_property
     def group(self) -> int:
-        """An update starts at a multiple of this."""
+        """An update must start at a multiple of this many parameters."""
         return max(array.group for array in self.arrays)
 
     @cached_property
     def update_only_bytes(self) -> float:
-        """For a parameter, as are the next three."""
+        """The bytes per parameter that only the update reads."""
         return self.bytes_of(*UPDATE_ONLY)
 
     @cached_property
     def state_bytes(self) -> float:
+        """The bytes per parameter of all arrays but the gradient."""
         return self.bytes_of(Role.WEIGHTS) + self.update_only_bytes
 
     @cached_property
     def host_bytes(self) -> float:
-        return self.state_bytes + self.stores_gradient * self.bytes_of(Role.GRADIENT)
+        """The bytes per parameter that a streamed unit takes on the host."""
+        return self.state_bytes + (self.bytes_of(Role.GRADIENT) if self.stores_gradient else 0)
 
     @property
     def checkpoint_bytes(self) -> float:
+        """The bytes per parameter in a checkpoint."""
         return ITEM_BYTES["bf16" if self.stochastic_rounding else "fp32"] + self.bytes_of(Role.OPTIMIZER)
 
     def bytes_of(self, *roles: Role) -> float:

@@ -19,7 +19,7 @@ Pieces = Iterable[tuple[int, Tensor]]  # of a flattened tensor, each with where 
 
 
 class _Stored(NamedTuple):
-    """One parameter's share of one kind of state. The rest count from its own first element."""
+    """One kind of state for one parameter. `here`, `get` and `put` count from the parameter's first element."""
 
     key: str
     shape: torch.Size
@@ -31,7 +31,7 @@ class _Stored(NamedTuple):
 def named_masters(
     states: States, dtype: torch.dtype | None, device: torch.device | str, ranks: Ranks
 ) -> Iterator[tuple[str, Tensor]]:
-    """Without a `dtype`, each has the type that the model computes it in."""
+    """Each parameter's master weights. Without a `dtype`, each has the type that the model computes it in."""
     for unit, state in states.items():
         for entry, (name, shape, here, offset) in zip(unit.entries, _parameters(unit, state), strict=True):
             own_dtype = dtype or entry.dtype_under(state.weights.dtype)
@@ -57,7 +57,7 @@ def named_gradients(states: States, ranks: Ranks) -> Iterator[tuple[str, Tensor]
 
 
 def _whole(own: Tensor, here: range, shape: torch.Size, ranks: Ranks) -> Tensor:
-    """Adding a negative zero changes no bit, so the ranks' sum is their parts side by side."""
+    """Join the ranks' parts by padding each with -0.0 and summing them. Adding -0.0 changes no bit."""
     if len(here) < shape.numel():
         own = torch.nn.functional.pad(own, (here.start, shape.numel() - here.stop), value=-0.0)
     return ranks.add_up(own).view(shape)
@@ -101,7 +101,7 @@ def load_parts(states: States, read: Callable[[str], Tensor | Pieces]) -> None:
 
 
 def _parameters(unit: Unit, state: UnitState) -> list[tuple[str, torch.Size, range, int]]:
-    """Each with its name, its shape, and what `Shard.find` says of it."""
+    """For each parameter: its name, its shape, and the two results of `Shard.find`."""
     return [
         (entry.names[0], entry.placeholder.shape, *state.shard.find(offset, entry.placeholder.numel()))
         for entry, offset in zip(unit.entries, unit.offsets, strict=True)

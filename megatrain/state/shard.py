@@ -7,7 +7,7 @@ from megatrain.model.units import Unit
 
 
 class Shard(NamedTuple):
-    """Both ranges count within the whole unit."""
+    """Both ranges are indices into the whole unit."""
 
     trained: range
     frozen: range
@@ -21,12 +21,12 @@ class Shard(NamedTuple):
         return cls(part(0, unit.trained_size), part(unit.trained_size, unit.size))
 
     def stretches(self) -> list[tuple[slice, slice]]:
-        """Each as it lies in the unit, and as it lies in the rank's own arrays."""
+        """For the trained part and the frozen part: its slice of the unit, and its slice of this rank's arrays."""
         parts = ((self.trained, 0), (self.frozen, len(self.trained)))
         return [(slice(part.start, part.stop), slice(start, start + len(part))) for part, start in parts if part]
 
     def find(self, offset: int, size: int) -> tuple[range, int]:
-        """Of a parameter: the elements that are here, and where its first one would lie in the rank's own arrays."""
+        """Which of a parameter's elements this rank holds, and the index that element 0 would have in its arrays."""
         for whole, own in self.stretches():
             if here := range(max(0, whole.start - offset), min(size, whole.stop - offset)):
                 return here, offset - whole.start + own.start

@@ -25,7 +25,7 @@ _GAP_BYTES = 131 * 256
 
 
 class UnitState:
-    """A resident unit lives on the compute device. Any other is streamed.
+    """A unit's arrays. A resident unit keeps them on the compute device, and any other unit is streamed.
 
     An array is a tensor or a `DiskArray`. `statistics` has a whole-tensor rule's state, by each parameter's offset.
     All arrays but the weights end at `trained_size`. They hold the `shard`, which for a single rank is the whole unit.
@@ -56,7 +56,7 @@ class UnitState:
         roles_on_disk: Collection[Role] = (),
         frozen_size: int = 0,
     ) -> "UnitState":
-        """Zeros. A resident gradient is left out, since it later takes memory that activations have left."""
+        """Allocate zeros. A resident unit's gradient is left out, since it later reuses the activations' memory."""
         has_gradient = layout.stores_gradient and not resident
         stored = [array for array in layout.arrays if array.role is not Role.GRADIENT or has_gradient]
         sizes = {array: size if array.role is Role.WEIGHTS else size - frozen_size for array in stored}
@@ -100,7 +100,7 @@ class UnitState:
         return min(max(0, unit.decayed_size - self.shard.trained.start), self.trained_size)
 
     def as_numpy(self) -> dict[str, NDArray[Any]]:
-        """With bf16 seen as int16. They are kept, since each PyTorch call makes a thread queue for the GIL."""
+        """NumPy views, with bf16 as int16. They are cached, since each PyTorch call makes a thread wait for the GIL."""
         if not self._numpy:
             self._numpy = {
                 name: (array.view(torch.int16) if array.dtype == torch.bfloat16 else array).numpy()
@@ -148,12 +148,12 @@ class UnitState:
         return join_master(weights, self.arrays["remainder"][stretch].to(device, non_blocking=True))
 
     def exact_weights(self, stretch: slice) -> Tensor:
-        """Where they lie. Without a remainder they are no copy, and have the type of the arithmetic."""
+        """The weights, on their own device: an fp32 copy if they have remainders, and otherwise the stored array."""
         weights = self.weights[stretch]
         return join_master(weights, self.arrays["remainder"][stretch]) if self._has_remainder(stretch) else weights
 
     def _kept_within(self, values: Tensor, start: int) -> Iterator[tuple[Tensor, Tensor]]:
-        """Each part of `frozen_in_fp32` that these weights overlap, with their own part that it matches."""
+        """Where these weights overlap `frozen_in_fp32`: each overlap as a view of the copy and as one of `values`."""
         for kept_start, kept in self.frozen_in_fp32.items():
             first, end = max(start, kept_start), min(start + len(values), kept_start + len(kept))
             if first < end:
@@ -163,7 +163,7 @@ class UnitState:
         return "remainder" in self.arrays and stretch.start < self.trained_size
 
     def _chunks(self, start: int, stop: int) -> Iterator[slice]:
-        """Each is all trained or all frozen."""
+        """Slices that each hold only trained weights, or only frozen ones."""
         yield from chunks(start, min(stop, self.trained_size))
         yield from chunks(max(start, self.trained_size), stop)
 
@@ -189,7 +189,7 @@ States = dict[Unit, UnitState]  # of a model, in forward order
 
 
 def largest_gradient(states: States) -> int:
-    """Among the streamed units, in elements."""
+    """The size of the largest gradient among the streamed units, in elements."""
     return max((state.trained_size for state in states.values() if not state.resident), default=0)
 
 

@@ -42,7 +42,7 @@ def accuracy_table(all_runs: pd.DataFrame) -> Table:
             rows.append(
                 {
                     "Model": run.model,
-                    "Source": run.hardware + " (stand-in)" * is_stand_in(run.model, run.settings),
+                    "Source": f"{run.hardware} (stand-in)" if is_stand_in(run.model, run.settings) else run.hardware,
                     "Data": run.data,
                     "System": run.system,
                     "Exact match, %": run.status.replace("_", " ")
@@ -64,7 +64,7 @@ def accuracy_table(all_runs: pd.DataFrame) -> Table:
 
 
 def _test(settings: dict[str, object]) -> str:
-    """The same for runs that are scored on the same rows."""
+    """A key that is equal for runs that are scored on the same rows."""
     return json.dumps({key: value for key, value in settings.items() if key.startswith("data.")}, sort_keys=True)
 
 

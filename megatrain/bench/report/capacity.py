@@ -38,7 +38,7 @@ def _rows(runs: pd.DataFrame) -> Iterator[dict[str, str]]:
             is_limit = ((own["status"] == "out_of_memory") & ~(own["parameters"] <= run.parameters)).any()
             yield {
                 **row,
-                "Largest model": run.model + " or more" * (not is_limit),
+                "Largest model": run.model if is_limit else f"{run.model} or more",
                 "Billions of parameters": number(run.parameters / 1e9),
                 **metric_cells(run, ("tokens_per_second", "host_gb", "gpu_gb")),
                 "Disk GB": number(run.on_disk_gb) if run.on_disk_gb else EMPTY,

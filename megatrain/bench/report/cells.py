@@ -161,4 +161,4 @@ def _setting(run: Any) -> str:
         parts.append(f"{number(run.layers)} layers")
     parts.append(f"{number(run.batch)} x {number(run.seq_len)} tokens")
     parts += [f"{key}={settings[key]}" for key in _ALWAYS_SHOWN if key in settings]
-    return ", ".join(parts + [settings["kind"]] * (settings["kind"] != "measured"))
+    return ", ".join(parts if settings["kind"] == "measured" else [*parts, settings["kind"]])

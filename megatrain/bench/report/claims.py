@@ -52,7 +52,8 @@ def claims_table(all_runs: pd.DataFrame) -> Table:
             claim,
             verdict,
             why
-            + f" With about {gb} GB of RAM, this settles it: python run.py {command}" * ("reproduced" not in verdict),
+            if "reproduced" in verdict
+            else f"{why} With about {gb} GB of RAM, this settles it: python run.py {command}",
         )
         for (claim, (verdict, why)), (gb, command) in zip(findings.items(), _SETTLING, strict=True)
     ]
@@ -66,7 +67,9 @@ def _verdict(holds: bool) -> str:
 
 def _speed_up(shapes: pd.DataFrame) -> Finding:
     runs = shapes[(shapes["model"] == "14b") & (shapes["seq_len"] == 1024)]
-    runs = runs.assign(clipping=[" without clipping" * (values.get("optim.clip") == 0) for values in runs["settings"]])
+    runs = runs.assign(
+        clipping=[" without clipping" if values.get("optim.clip") == 0 else "" for values in runs["settings"]]
+    )
     compared = runs[runs["system"].isin(["zero3", "zero3_tuned", "reflow"]) & runs["speed_up"].notna()]
     compared = compared.drop_duplicates(["hardware", "workload", "system"])
     compared = compared.sort_values("system", key=lambda systems: systems.map(system_order))

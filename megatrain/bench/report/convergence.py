@@ -60,5 +60,5 @@ def _rows(best: pd.DataFrame, group: pd.DataFrame) -> Iterator[dict[str, str]]:
 
 
 def _subject(settings: dict[str, object]) -> str:
-    """The same for runs that learn the same rows for as long."""
+    """A key that is equal for runs that learn the same rows for the same number of steps."""
     return json.dumps({key: value for key, value in settings.items() if key not in _VARIED}, sort_keys=True)

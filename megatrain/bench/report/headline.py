@@ -44,7 +44,7 @@ def leads_over_offloading(all_runs: pd.DataFrame) -> pd.DataFrame:
 
 
 def fastest_peer(group: pd.DataFrame) -> pd.DataFrame:
-    """Its runs, among those of one workload."""
+    """The fastest peer's runs, among the runs of one workload."""
     return group[group["system"] == group.groupby("system")["lead"].median().idxmin()]
 
 
@@ -87,11 +87,13 @@ def _rows(runs: pd.DataFrame) -> Iterator[dict[str, str]]:
 
 
 def _lead(runs: pd.DataFrame) -> str:
-    return EMPTY if runs.empty else ratio_with_range(runs["lead"]) + ", drifted" * bool(runs["drifted"].any())
+    if runs.empty:
+        return EMPTY
+    return ratio_with_range(runs["lead"]) + (", drifted" if runs["drifted"].any() else "")
 
 
 def _bars(group: pd.DataFrame) -> pd.DataFrame:
-    """With the columns that a plot reads, in which a step of the engine takes 1."""
+    """The runs with the columns that a plot reads. Times are relative to the engine's step."""
     bars = group.groupby("system")["lead"].agg(relative_step="median", fastest_step="min", slowest_step="max")
     bars.loc["megatrain host"] = [1.0, math.nan, math.nan]
     bars = bars.assign(step_seconds=bars["relative_step"], status="ok", source="").sort_values("relative_step")

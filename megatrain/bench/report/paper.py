@@ -66,7 +66,7 @@ def paper_values(experiment: str) -> pd.DataFrame:
 
 
 def projected_host_memory() -> pd.DataFrame:
-    """With the columns that tables read from our own runs."""
+    """The projected host memory, with the columns that tables read from our own runs."""
     figures = [(case, *figure) for case, parameters in _MODELS.items() for figure in host_gb(parameters).items()]
     return pd.DataFrame(figures, columns=["case", "system", "host_gb"]).assign(status="ok", source=PROJECTED)
 

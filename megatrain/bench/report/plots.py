@@ -56,7 +56,7 @@ def comparison_plot(groups: Sequence[pd.DataFrame]) -> Plot | None:
     panels = []
     for runs in groups:
         first = runs.iloc[0]
-        title = f"{first['setting']}\n{'folded, ' * (first['kind'] == 'folded')}{first['source']}"
+        title = f"{first['setting']}\n{'folded, ' if first['kind'] == 'folded' else ''}{first['source']}"
         panels.append((title, list(runs["system"]), runs))
     return _bars(panels, "tokens_per_second", same_scale=False)
 

@@ -52,8 +52,8 @@ def write_report(results_dir: Path) -> Path:
             f"Machine {machine[:6]} drifted: the same work took clearly different times on it."
             for machine in drifted(runs)
         ),
-        *[_FOLDED] * (runs["kind"] == "folded").any().item(),
-        *[_NOT_EXACT] * (not runs["exact"].all()),
+        *([_FOLDED] if (runs["kind"] == "folded").any() else []),
+        *([] if runs["exact"].all() else [_NOT_EXACT]),
         *([_BUSY] if current(runs)["lacked_cores"].any() else []),
         CITATION,
         *notes,
@@ -104,7 +104,7 @@ def _tables(runs: pd.DataFrame) -> tuple[list[Table], list[Table]]:
 
 
 def _timed(runs: pd.DataFrame) -> pd.DataFrame:
-    """Without the runs that are compared by what they learned."""
+    """The runs that are compared by speed, and not by what they learned."""
     return runs[~accuracy.is_accuracy(runs) & ~convergence.has_final_loss(runs)]
 
 

@@ -70,7 +70,9 @@ def _rows(shape: Shape, ours: pd.DataFrame, theirs: pd.DataFrame) -> Iterator[di
     metric = shape.metrics[0]
     for run in ours.itertuples():
         is_peer = not run.system.startswith("megatrain")
-        figure = cell(run, metric, with_steps=False) + f" (engine {ratio(run.lead)})" * (is_peer and pd.notna(run.lead))
+        figure = cell(run, metric, with_steps=False)
+        if is_peer and pd.notna(run.lead):
+            figure += f" (engine {ratio(run.lead)})"
         yield {
             shape.axis: run.case,
             "System": "megatrain" if shape.experiment == "ablation" and not is_peer else run.system,
@@ -87,8 +89,12 @@ def _rows(shape: Shape, ours: pd.DataFrame, theirs: pd.DataFrame) -> Iterator[di
 def _setting(run: Any, ours: pd.DataFrame, shape: Shape) -> str:
     """The GPU and the batch, and whatever else tells the row from another."""
     parts = [re.sub(r" \d+GB HBM\w*$", "", run.hardware), f"batch {number(run.batch)}"]
-    parts += [run.model] * (shape.model not in (None, run.model))
-    parts += [f"{run.gpu_cap_gb:g} GB"] * pd.notna(run.gpu_cap_gb) + ["folded"] * (run.kind == "folded")
+    if shape.model not in (None, run.model):
+        parts.append(run.model)
+    if pd.notna(run.gpu_cap_gb):
+        parts.append(f"{run.gpu_cap_gb:g} GB")
+    if run.kind == "folded":
+        parts.append("folded")
     shown = ["case", "system", "hardware", "batch", "model", "gpu_cap_gb", "kind"]
     alike = ours[(ours[shown].fillna(0) == ours.loc[run.Index, shown].fillna(0)).all(axis=1)]["settings"]
     differing = [key for key, value in run.settings.items() if any(other.get(key) != value for other in alike)]
