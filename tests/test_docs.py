@@ -80,7 +80,7 @@ def test_every_command_runs(folder, monkeypatch, page):
         (folder / text.splitlines()[0].removeprefix("# ")).write_text(text)
     for words in commands(page):
         arguments = words[words.index("run.py") + 1 :]
-        if words[0] == "torchrun" or "hydra/launcher=slurm" in arguments:  # tests/parallel starts such runs
+        if words[0] == "torchrun" or "hydra/launcher=slurm" in arguments:  # tests/hardware/parallel starts such runs
             composed(*(word for word in arguments if word != "-m"))
             continue
         records = map(str, folder.glob("results/records/*.json"))
