@@ -1,5 +1,6 @@
 """Train a language model far larger than the GPU, with its state in host memory."""
 
+import importlib
 from typing import TYPE_CHECKING, Any
 
 from megatrain.batch import Batch
@@ -10,7 +11,9 @@ from megatrain.system import StepResult
 
 if TYPE_CHECKING:
     from megatrain.data.row_encoder import RowEncoder
+    from megatrain.data.rows import Taken
     from megatrain.engine import Engine
+    from megatrain.training.objective import Objective, RunContext
 
 __all__ = [
     "Batch",
@@ -19,24 +22,29 @@ __all__ = [
     "InputError",
     "MegaTrainError",
     "Notice",
+    "Objective",
     "Plan",
     "RowEncoder",
+    "RunContext",
     "SettingWarning",
     "Settings",
     "SpeedWarning",
     "StepResult",
+    "Taken",
     "Unsupported",
 ]
 
+# These are imported on first use, since PyTorch takes seconds to import and a run's supervisor never needs it.
+_MODULE_OF = {
+    "Engine": "engine",
+    "Objective": "training.objective",
+    "RowEncoder": "data.row_encoder",
+    "RunContext": "training.objective",
+    "Taken": "data.rows",
+}
+
 
 def __getattr__(name: str) -> Any:
-    # PyTorch takes seconds to import, and the process that supervises a run never needs it.
-    if name == "Engine":
-        from megatrain.engine import Engine
-
-        return Engine
-    if name == "RowEncoder":
-        from megatrain.data.row_encoder import RowEncoder
-
-        return RowEncoder
+    if name in _MODULE_OF:
+        return getattr(importlib.import_module(f"megatrain.{_MODULE_OF[name]}"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

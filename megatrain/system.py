@@ -17,15 +17,16 @@ class StepResult:
     loss: float  # the mean over all the step's targets
     grad_norm: float  # before clipping
     skipped: bool = False  # the gradient was not finite, so the step changed nothing
-    # With a loss of the caller's own: what it was given for each row, without gradients.
+    # After a step with `loss=`: each row's log-probabilities, (targets,), without gradients.
     log_probabilities: "list[Tensor] | None" = field(default=None, compare=False, repr=False)
+    metrics: dict[str, float] = field(default_factory=dict, compare=False, repr=False)  # an objective's, by name
 
 
 class Limits(TypedDict):
-    """For a baseline that has run out of GPU memory, and starts again."""
+    """What a baseline keeps to when it starts again after running out of GPU memory."""
 
     rows: int  # in a micro-batch
-    layers: int  # that are not recomputed
+    layers: int  # how many keep their activations, and so are not recomputed
 
 
 class System(Protocol):

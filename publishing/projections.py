@@ -16,7 +16,7 @@ from megatrain.planning.memory import device_bytes, host_bytes, process_bytes
 from megatrain.planning.plan import Plan
 from megatrain.planning.timing import Rates, deferred_parameters, step_time
 from megatrain.planning.workload import Workload
-from megatrain.training.job import open_model
+from megatrain.training.opening import open_model
 from publishing.records import Record, host_of, records_in, steady_seconds
 
 HOST_RATES = {"faster": Rates(), "slower": Rates(link_bytes=28e9, updates=3.3e9)}  # as in docs/scaling.md

@@ -10,7 +10,7 @@ from megatrain.hardware.machine import Resources
 from megatrain.optim.formats import layout_for
 from megatrain.planning.planner import Planner
 from megatrain.planning.timing import Rates, step_time
-from megatrain.training.job import open_decoder, open_model
+from megatrain.training.opening import open_decoder, open_model
 from publishing.tables import Rows
 
 _ROWS_A_GPU = 96

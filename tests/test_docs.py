@@ -14,6 +14,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
+from megatrain import Batch
 from megatrain.cli import main as cli
 from megatrain.config.schema import SystemConfig
 from tests.command import ROOT, command_in_process, composed, read_records, write_rows
@@ -90,9 +91,14 @@ def test_every_command_runs(folder, monkeypatch, page):
         assert not failed, words
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")])
+def scripts(page):
+    """A block that opens with a file's name is an objective, which tests/training/test_objectives.py runs."""
+    return [block for block in blocks(page, "python") if not re.match(r"# \w+\.py\n", block)]
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if scripts(page)])
 def test_every_example_runs_and_its_loss_falls(folder, capsys, page):
-    for example in blocks(page, "python"):
+    for example in scripts(page):
         with chdir(folder):
             exec(example, {})
         losses = [float(line) for line in capsys.readouterr().out.splitlines()]
@@ -102,18 +108,18 @@ def test_every_example_runs_and_its_loss_falls(folder, capsys, page):
 def test_the_example_of_a_users_own_loss_has_autograds_gradients(folder):
     example = {}
     with chdir(folder):
-        exec(next(block for block in blocks("library.md", "python") if "focal" in block), example)
-    model, batch = AutoModelForCausalLM.from_pretrained(folder / MODEL), uneven_batch(0)
+        exec(next(block for block in blocks("library.md", "python") if "ranking_loss" in block), example)
+    model, batch = AutoModelForCausalLM.from_pretrained(folder / MODEL), uneven_batch(0, rows=4)
     rows = []
     for input_ids, labels in zip(batch.input_ids, map(torch.tensor, batch.labels), strict=True):
         losses = torch.nn.functional.cross_entropy(
             model(torch.tensor(input_ids)[None]).logits[0, :-1], labels[1:], reduction="none"
         )
         rows.append(-losses[labels[1:] != -100])
-    expected = example["focal_loss"](rows)
+    expected = example["ranking_loss"](range(4), rows)
     expected.backward()
-    with cpu_engine(folder / MODEL, micro_batch_size=2) as engine:
-        loss, weighted = example["differentiate"](example["focal_loss"], engine, batch)
-        engine.backward(weighted)
+    with cpu_engine(folder / MODEL, micro_batch_size=1) as engine:
+        grouped = Batch(batch.input_ids, batch.labels, groups=[0, 0, 1, 1])
+        loss = engine.backward(grouped, loss=example["ranking_loss"]).loss
         assert loss == pytest.approx(expected.item(), rel=2e-6)
         assert_same_gradients(dict(engine.named_gradients()), {name: p.grad for name, p in model.named_parameters()})

@@ -150,6 +150,7 @@ class Taken(Batch):
     def __init__(self, rows: Rows, indices: list[int], stored: list[bytes]) -> None:
         super().__init__(*unpack(stored))
         self.rows, self.indices = rows, indices
+        self.data_id, self.data_size = rows.summary.fingerprint, len(rows)
 
 
 def unpack(stored: list[bytes]) -> tuple[list[Tokens], list[Tokens]]:

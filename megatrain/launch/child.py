@@ -29,9 +29,9 @@ from megatrain.launch.systems import check_fits, start_system
 from megatrain.model.flops import FlopCounter, paper_flops_per_token
 from megatrain.system import Limits, Profiled, System
 from megatrain.training.context import context_warning
+from megatrain.training.events import Evaluation, Progress, Step
 from megatrain.training.job import Job, prepare
-from megatrain.training.loop import Step
-from megatrain.training.run import Evaluation, Progress, Run
+from megatrain.training.run import Run
 
 Report = Callable[..., None]
 
@@ -137,10 +137,11 @@ def _follow(
             if isinstance(system, Engine) and system.describe() != plan:
                 report(plan=(plan := system.describe()))
             if isinstance(event, Step):
+                result = {name: getattr(event.result, name) for name in ("loss", "grad_norm", "skipped", "metrics")}
                 counts = {"tokens": event.batch.tokens, "flops": flops.count(event.batch)}
                 timing = {"number": event.number, "lr": event.lr, "seconds": event.seconds, "timed": event.timed}
                 report(
-                    step={**asdict(event.result), **counts, **timing},
+                    step={**result, **counts, **timing},
                     last_update_seconds=event.update_seconds,
                     allocator_retries=_allocator_retries(),
                     **(_profile(system, event, job.config, origin) if isinstance(system, Profiled) else {}),

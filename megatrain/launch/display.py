@@ -11,7 +11,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
 from megatrain.launch.record import Record
 
-_RECENT_STEPS = 20  # that the shown speed is taken from
+_RECENT_STEPS = 20  # the shown speed is the mean over this many
 _QUIET_SECONDS = 15
 
 
@@ -58,7 +58,7 @@ class Display:
             self._console.print(f"Resuming after step {record.first_step}")
         if evaluation := fields.get("evaluation"):
             loss = "Evaluation loss at step {step}: {loss:.4f}".format(**evaluation)
-            self._console.print(loss + _rewards(evaluation["figures"]))
+            self._console.print(loss + _listed(evaluation["metrics"]))
         if "plan" in fields:
             self._progress.update(self._task, total=record.config["train"]["steps"])
             self._progress.start()
@@ -117,7 +117,7 @@ class Display:
         seconds = statistics.fmean(record.step_seconds[recent])
         speed = statistics.fmean(record.step_tokens[recent]) / seconds
         left = timedelta(seconds=round(seconds * (steps - done)))
-        text = f"loss {step['loss']:.4f}{_rewards(step)}  {speed:,.0f} tokens/s  {left} left"
+        text = f"loss {step['loss']:.4f}{_listed(step['metrics'])}  {speed:,.0f} tokens/s  {left} left"
         if step["skipped"]:
             self._console.print(f"Step {done} was skipped: its gradient is not finite.")
         self._progress.update(self._task, completed=done, description=text, refresh=True)
@@ -125,6 +125,5 @@ class Display:
             self._console.print(f"step {done}/{steps}  {text}")
 
 
-def _rewards(figures: dict[str, Any]) -> str:
-    words = "  reward margin {reward_margin:.4f}  accuracy {reward_accuracy:.1%}"
-    return words.format(**figures) if "reward_margin" in figures else ""
+def _listed(metrics: dict[str, float]) -> str:
+    return "".join(f"  {name} {value:.4g}" for name, value in metrics.items())

@@ -17,7 +17,8 @@ STATUSES = (*RESULTS, "unsupported", "interrupted", "killed", "failed")
 
 # Records are shared, so they hold none of the user's text.
 _ONLY_SHOWN = ("said", "progress", "warning", "place", "traceback")
-_PREFERENCE_LISTS = {"reward_margin": "reward_margins", "reward_accuracy": "reward_accuracies"}
+# Format 1 also has a field of its own for each of these metrics.
+_OWN_FIELDS = {"reward_margin": "reward_margins", "reward_accuracy": "reward_accuracies"}
 
 
 @dataclass(kw_only=True)
@@ -50,12 +51,14 @@ class Record:
     timed_steps: int = 0
     eval_steps: list[int] = field(default_factory=list)
     eval_losses: list[float] = field(default_factory=list)
+    eval_metrics: dict[str, list[float | None]] = field(default_factory=dict)
     eval_reward_margins: list[float] = field(default_factory=list)
     eval_reward_accuracies: list[float] = field(default_factory=list)
     exact_match: dict[str, int] | None = None
     skipped_steps: list[int] = field(default_factory=list)
     losses: list[float] = field(default_factory=list)
     grad_norms: list[float] = field(default_factory=list)
+    metrics: dict[str, list[float | None]] = field(default_factory=dict)
     reward_margins: list[float] = field(default_factory=list)
     reward_accuracies: list[float] = field(default_factory=list)
     step_seconds: list[float] = field(default_factory=list)
@@ -80,8 +83,7 @@ class Record:
             elif name == "evaluation":
                 self.eval_steps.append(value["step"])
                 self.eval_losses.append(value["loss"])
-                for figure, mean in value.get("figures", {}).items():
-                    getattr(self, f"eval_{_PREFERENCE_LISTS[figure]}").append(mean)
+                self._add_metrics("eval_", value.get("metrics", {}), len(self.eval_losses))
             elif name == "split":
                 for part, seconds in value.items():
                     getattr(self, f"{part}_seconds").append(seconds)
@@ -98,18 +100,27 @@ class Record:
         self.step_seconds.append(step["seconds"])
         self.step_tokens.append(step["tokens"])
         self.step_flops.append(step["flops"])
-        for figure in _PREFERENCE_LISTS.keys() & step:
-            getattr(self, _PREFERENCE_LISTS[figure]).append(step[figure])
+        self._add_metrics("", step.get("metrics", {}), len(self.losses))
         self.timed_steps += step["timed"]
         if step["skipped"]:
             self.skipped_steps.append(self.last_step)
+
+    def _add_metrics(self, prefix: str, values: dict[str, float], count: int) -> None:
+        """Each list grows to `count` entries, with None wherever its metric was not reported."""
+        lists = getattr(self, f"{prefix}metrics")
+        for name in {**lists, **values}:
+            if name not in lists:
+                lists[name] = [None for _ in range(count - 1)]
+            lists[name].append(values.get(name))
+            if name in _OWN_FIELDS:
+                setattr(self, prefix + _OWN_FIELDS[name], lists[name])
 
     @property
     def last_step(self) -> int:
         return self.first_step + len(self.losses)
 
     def compute_rates(self) -> None:
-        """Only for a run that ended well: any other has an update that no clock saw."""
+        """Call it only for a run that ended well. In any other, the last update was not timed."""
         if self.timed_steps:  # else it resumed at its last step
             self.update(rates(vars(self)))
 

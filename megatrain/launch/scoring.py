@@ -17,7 +17,8 @@ from megatrain.model.skeleton import learned_positions
 from megatrain.planning.workload import compute_dtype
 from megatrain.settings import RANGES
 from megatrain.training.answers import check_scoring, same_answer, split_question
-from megatrain.training.job import open_model, open_splits, usual_length
+from megatrain.training.batches import open_splits
+from megatrain.training.opening import open_model, usual_length
 
 _ROWS_AT_ONCE = 32
 

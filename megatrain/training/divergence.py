@@ -4,7 +4,7 @@ import math
 from typing import NamedTuple
 
 from megatrain.data.sources import Source
-from megatrain.training.objectives import Objective
+from megatrain.training.objective import Objective
 
 
 class Start(NamedTuple):
@@ -22,9 +22,10 @@ def divergence(objective: Objective, source: Source, start: Start, step: int) ->
     """
 
     def loss_of(number: int) -> float:
-        return objective.evaluate(source.batch(number - 1))[0]["loss"]
+        return float(objective.evaluate(source.batch(number - 1))["loss"])
 
     loss = loss_of(start.step)
-    if loss <= 1.5 * start.loss + 1 or (math.isfinite(loss) and loss_of(step) < start.loss):
+    most = start.loss + abs(start.loss) / 2 + 1  # an objective's loss may be negative
+    if loss <= most or (math.isfinite(loss) and loss_of(step) < start.loss):
         return None
     return f"The run diverged: by step {step}, the loss of its first batch went from {start.loss:.4g} to {loss:.4g}."

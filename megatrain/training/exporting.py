@@ -17,7 +17,8 @@ from megatrain.saving.checkpoint import Checkpoint
 from megatrain.saving.checkpoints import find
 from megatrain.saving.export import Origin, export_model, saved_weights
 from megatrain.saving.identity import Identity, describe_model
-from megatrain.training.job import open_model, prepare
+from megatrain.training.job import prepare
+from megatrain.training.opening import open_model
 
 
 def export_checkpoint(config: Config) -> None:

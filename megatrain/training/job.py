@@ -4,44 +4,40 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 import torch
-from transformers import AutoConfig, PreTrainedConfig, PreTrainedTokenizerBase
+from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
-from megatrain.config.schema import Config, ModelConfig
+from megatrain.config.schema import Config, dotted
 from megatrain.data.encoding import Encoder
 from megatrain.data.findings import Findings
-from megatrain.data.parallel_encoding import Encoding
 from megatrain.data.rows import ENCODING, Rows, Taken
-from megatrain.data.sources import Epochs, RandomTokens, Source
-from megatrain.data.splits import Splits, Tell
-from megatrain.data.tokenizer import load_tokenizer, read_template
-from megatrain.errors import InputError, Unsupported, first_line
+from megatrain.data.sources import Epochs, Source
+from megatrain.data.splits import Tell
+from megatrain.data.tokenizer import read_template
+from megatrain.errors import InputError, Unsupported
 from megatrain.hardware.devices import DTYPES, check_gpu, choose_device
 from megatrain.model import mxfp4, routers
 from megatrain.model.attention import packs_faster
 from megatrain.model.decoder import Decoder
-from megatrain.model.skeleton import load_config, with_depth
 from megatrain.planning.choices import check_settings
 from megatrain.planning.workload import compute_dtype
 from megatrain.runtime import fp8_products
-from megatrain.saving.checkpoints import template_date
 from megatrain.saving.export import Origin
 from megatrain.saving.identity import DATE, Identity, identify
-from megatrain.settings import RANGES, ROW_ALIGNMENT, Settings
+from megatrain.settings import Settings
 from megatrain.training.answers import check_scoring
-from megatrain.training.context import override_rope
-from megatrain.training.schedules import share_of
-
-CACHE = ".cache"  # under `results_dir`, for encoded rows
-DEFAULT_SEQ_LEN = 2048  # of rows that can have any length: plain text, and random tokens
+from megatrain.training.batches import read_batches
+from megatrain.training.objective import Objective
+from megatrain.training.objectives import find_objective
+from megatrain.training.opening import open_decoder, open_model, usual_length
 
 
 @dataclass(frozen=True)
 class Job:
-    config: Config  # with no default left open
+    config: Config  # with every default filled in
     settings: Settings
+    objective: type[Objective]
     model: PreTrainedConfig
     decoder: Decoder
     device: torch.device
@@ -50,8 +46,19 @@ class Job:
     rows: Rows | None  # None for random tokens
     eval_rows: Rows | None
     example: str | None  # the first row, with its targets marked
-    tokenizer: PreTrainedTokenizerBase | None  # to export
+    tokenizer: PreTrainedTokenizerBase | None  # the one that an export gets
     origin: Origin
+
+    @property
+    def steps(self) -> int:
+        assert self.config.train.steps is not None
+        return self.config.train.steps
+
+    def each_batch_once(self) -> Iterator[Taken]:
+        """The evaluated batches, then as much of the first epoch as the run reaches. Random tokens have none."""
+        yield from self.evaluation_batches()
+        if isinstance(source := self.source, Epochs):
+            yield from map(source.batch, range(min(self.steps, source.steps_per_epoch)))
 
     def evaluation_batches(self) -> Iterator[Taken]:
         if rows := self.eval_rows:
@@ -64,7 +71,7 @@ class Job:
             "rows": f"random, of {config.train.seq_len} tokens" if rows is None else rows.summary.fingerprint,
             "train.batch_size": config.train.batch_size,
             "train.seed": config.train.seed,
-            "train.loss": config.train.loss,
+            "train.loss": Path(config.train.loss).name,  # a file of the user's may move
             "data.shuffle": config.data.shuffle,
             "data.lengths": config.data.lengths,
             "encoding": ENCODING,
@@ -74,76 +81,12 @@ class Job:
         return replace(identify(self.decoder, config.model.path, self.settings), data=data, revised=revised_in)
 
 
-def open_model(config: Config) -> tuple[PreTrainedConfig, Encoder]:
-    """The model's configuration, and what turns rows into its tokens."""
-    data = config.data
-    model = _model_config(config.model)
-    template = read_template(data.template) if data.template else None
-    is_dpo = config.train.loss == "dpo"
-    today = template_date(config.checkpoint.dir) if config.checkpoint.dir else None
-    encoder = Encoder(data, lambda: load_tokenizer(data.tokenizer or config.model.path, template), today, is_dpo)
-    if data.tokenizer:
-        tokens = len(encoder.tokenizer)
-        if config.is_tiny:
-            model.get_text_config().vocab_size = max(model.get_text_config().vocab_size, tokens)
-    return model, encoder
-
-
-def open_splits(config: Config, model: PreTrainedConfig, encoder: Encoder, tell: Tell) -> Splits:
-    """Without `train.seq_len`, only the model's own limit cuts a row."""
-    vocabulary = model.get_text_config().vocab_size
-    encoding = Encoding(encoder, config.train.seq_len or _own_limit(model), vocabulary, usual_length(config, model))
-    return Splits(encoding, Path(config.results_dir).expanduser() / CACHE, tell)
-
-
-def usual_length(config: Config, model: PreTrainedConfig) -> int:
-    return config.train.seq_len or min(DEFAULT_SEQ_LEN, _own_limit(model))
-
-
-def _own_limit(model: PreTrainedConfig) -> int:
-    return getattr(model.get_text_config(), "max_position_embeddings", None) or int(RANGES["seq_len"][1])
-
-
-@dataclass(frozen=True)
-class Batches:
-    """What a run steps through."""
-
-    source: Source
-    rows: Rows | None  # None for random tokens
-    eval_rows: Rows | None
-    steps: int
-    longest: int  # of the rows, evaluated ones included
-
-    def fitted(self, settings: Settings) -> Settings:
-        """Memory is planned for the rows that there are, and not for a limit that none of them reaches."""
-        if self.rows is not None:
-            batch_size = min(settings.batch_size, len(self.rows)) * self.rows.summary.sides
-            seq_len = min(settings.seq_len, -(-self.longest // ROW_ALIGNMENT) * ROW_ALIGNMENT)
-            settings = replace(settings, seq_len=seq_len, batch_size=batch_size)
-        if self.source.is_uneven or settings.pack:
-            settings = replace(settings, batch_tokens=self.source.most_tokens(self.steps))
-        return settings
-
-
-def read_batches(config: Config, model: PreTrainedConfig, encoder: Encoder, tell: Tell) -> Batches:
-    data, train, splits = config.data, config.train, open_splits(config, model, encoder, tell)
-    assert train.batch_size is not None
-    # These come first, because they are fewer, and their faults should not wait for the others.
-    eval_rows = splits.evaluation() if data.eval_path or (data.holdout and data.path) else None
-    rows = None if config.has_random_tokens else splits.training()
-    source: Source
-    if rows is None:
-        vocabulary, longest = model.get_text_config().vocab_size, usual_length(config, model)
-        source = RandomTokens(vocabulary, train.batch_size, longest, train.seed, data.lengths)
-    else:
-        source, longest = Epochs(rows, train.batch_size, data.shuffle, train.seed), rows.longest
-    steps = train.steps or share_of(source.steps_per_epoch, train.epochs or 1)
-    return Batches(source, rows, eval_rows, steps, max(longest, eval_rows.longest if eval_rows else 0))
-
-
 def prepare(config: Config, tell: Tell) -> Job:
     data, train = config.data, config.train
-    _check_system(config)
+    objective = find_objective(train.loss)
+    _check_system(config, objective)
+    if objective.pairs:
+        _check_pairs(config)
     model, encoder = open_model(config)
     if config.export_mxfp4:
         mxfp4.check_packable(model)
@@ -156,8 +99,8 @@ def prepare(config: Config, tell: Tell) -> Job:
     check_settings(config.settings())
     if config.system.fp8:
         fp8_products.check_available(device)
-    if train.loss == "dpo" and routers.loss_coefficient(decoder.model):
-        raise Unsupported("train.loss=dpo has no balancing loss. Set model.router_loss=0.")
+    if not objective.allows_router_loss and routers.loss_coefficient(decoder.model):
+        raise Unsupported(f"train.loss={train.loss} has no balancing loss. Set model.router_loss=0.")
 
     batches = read_batches(asked, model, encoder, tell)
     source, rows, eval_rows, example = batches.source, batches.rows, batches.eval_rows, None
@@ -168,32 +111,41 @@ def prepare(config: Config, tell: Tell) -> Job:
         example = encoder.show(first.input_ids[0].tolist(), first.labels[0].tolist(), is_text)
 
     pack = source.is_uneven and packs_faster(decoder.config, device, DTYPES[dtype]) if data.pack is None else data.pack
+    lr = config.settings().rate(decoder.structure.hidden_size)
+    if config.optim.lr is None and config.optim.name == "adamw" and objective.default_lr is not None:
+        lr = objective.default_lr
     config = replace(
         config,
         train=replace(config.train, steps=batches.steps, seq_len=max(seq_len, batches.longest)),
         model=replace(config.model, layers=len(decoder.layers)),
         data=replace(data, pack=pack),
-        optim=replace(config.optim, lr=config.settings().rate(decoder.structure.hidden_size)),
+        optim=replace(config.optim, lr=lr),
     )
-    settings = batches.fitted(config.settings())
+    settings = replace(batches.fitted(config.settings()), dropout=objective.dropout)
     if batches.longest > seq_len:  # such rows may need another attention
         decoder = open_decoder(model, settings)
     origin, tokenizer = _origin(config, dtype, rows), None
     if config.exports and origin.has_tokenizer:
         with suppress(InputError):  # a model that trains on ready ids need not have one
             tokenizer = encoder.tokenizer
-    return Job(config, settings, model, decoder, device, encoder, source, rows, eval_rows, example, tokenizer, origin)
+    return Job(
+        config,
+        settings,
+        objective,
+        model,
+        decoder,
+        device,
+        encoder,
+        source,
+        rows,
+        eval_rows,
+        example,
+        tokenizer,
+        origin,
+    )
 
 
-def open_decoder(model: PreTrainedConfig, settings: Settings) -> Decoder:
-    assert settings.dtype is not None
-    rows = (settings.seq_len, settings.pack, bool(settings.slice_tokens))
-    decoder = Decoder(model, DTYPES[settings.dtype], *rows, settings.freeze, settings.ranks)
-    decoder.check_length(settings.seq_len)
-    return decoder
-
-
-def _check_system(config: Config) -> None:
+def _check_system(config: Config, objective: type[Objective]) -> None:
     if config.model.fold and (config.system.name, config.system.placement) != ("megatrain", "host"):
         raise Unsupported("model.fold works only with system=megatrain and system.placement=host.")
     if config.system.name == "megatrain":
@@ -202,8 +154,18 @@ def _check_system(config: Config) -> None:
         raise Unsupported("system=native is one process. system=fsdp is PyTorch on several ranks.")
     if config.optim.name != "adamw":
         raise Unsupported(f"Only system=megatrain has optim.name={config.optim.name}. The baselines run AdamW.")
-    if config.model.freeze or config.train.loss != "sft":
-        raise Unsupported(f"Only system=megatrain has {'model.freeze' if config.model.freeze else 'train.loss=dpo'}.")
+    if config.model.freeze:
+        raise Unsupported("Only system=megatrain has model.freeze.")
+    if objective.needs_engine:
+        raise Unsupported(f"Only system=megatrain has train.loss={config.train.loss}.")
+
+
+def _check_pairs(config: Config) -> None:
+    if not config.data.path:
+        raise InputError(f"train.loss={config.train.loss} needs data.path, with pairs of replies.")
+    for key, value in dotted(config).items():
+        if value and (key.endswith("_column") or key in ("measure.exact_match", "measure.warmup_tokens")):
+            raise InputError(f"train.loss={config.train.loss} trains on pairs, so it cannot be used with {key}.")
 
 
 def _origin(config: Config, dtype: str, rows: Rows | None) -> Origin:
@@ -211,29 +173,3 @@ def _origin(config: Config, dtype: str, rows: Rows | None) -> Origin:
     template = read_template(data.template) if data.template else None
     has_tokenizer = bool(config.model.path or data.tokenizer or template or findings.used_tokenizer)
     return Origin(dtype, config.model.path, data.tokenizer, template, findings.stop_tokens, has_tokenizer)
-
-
-def _model_config(model: ModelConfig) -> PreTrainedConfig:
-    if model.path:
-        config = load_config(model.path)
-    else:
-        try:
-            config = AutoConfig.for_model(**_widened(model.shape, model.width))
-        except InputError:
-            raise
-        except Exception as error:  # each config class validates in its own way
-            raise InputError(f"Bad model.shape: {first_line(error)[:200]}") from error
-    override_rope(config, model)
-    if model.router_loss is not None:
-        routers.set_coefficient(config, model.router_loss)
-    return with_depth(config, model.layers) if model.layers else config
-
-
-def _widened(shape: dict[str, Any], width: float) -> dict[str, Any]:
-    """Heads keep their size and grow in number."""
-    keys = ("hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads")
-    scaled = {key: shape[key] * width for key in keys if key in shape}
-    for key, value in scaled.items():
-        if value != int(value):
-            raise InputError(f"model.width={width:g} would make {key} {value:g}, which is not a whole number.")
-    return {**shape, **{key: int(value) for key, value in scaled.items()}}

@@ -2,33 +2,21 @@
 
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import replace
 
 from megatrain.batch import Batch
 from megatrain.config.schema import Config
 from megatrain.data.sources import Source
 from megatrain.errors import MegaTrainError
-from megatrain.system import StepResult, System
-from megatrain.training.objectives import Objective
+from megatrain.training.events import Step, plain_metrics
+from megatrain.training.objective import Objective
 from megatrain.training.schedules import learning_rate
 
 MOST_SKIPPED_IN_A_ROW = 3
 
 
-@dataclass(frozen=True)
-class Step:
-    number: int  # counted from 1, a resumed run's earlier steps included
-    batch: Batch
-    lr: float
-    result: StepResult
-    seconds: float
-    timed: bool  # whether it comes after the warm-up
-    pause: bool  # whether its update is done, so that the caller may evaluate or save
-    update_seconds: float | None = None  # of `seconds`, in a pause: waiting for the step's own update
-
-
 def train(
-    system: System | Objective,
+    objective: Objective,
     source: Source,
     config: Config,
     done: int = 0,
@@ -36,7 +24,8 @@ def train(
 ) -> Iterator[Step]:
     """Run the steps after the first `done`.
 
-    The timed steps hold exactly their own updates. The clock stops only in a pause, when no update is running.
+    An update runs into the next step. So the loop waits for it before the first timed step and after the last, and
+    stops the clock only in such a pause.
     """
     steps = config.train.steps
     assert steps is not None
@@ -48,11 +37,12 @@ def train(
         if number <= warm and (tokens := config.measure.warmup_tokens):
             rows = slice(max(1, tokens // max(batch.lengths)))
             batch = Batch(*([row[:tokens] for row in part[rows]] for part in (batch.input_ids, batch.labels)))
-        result = system.step(batch, lr)
+        result = objective.step(batch, lr)
+        result = replace(result, metrics=plain_metrics(result.metrics))
         pause = number in (warm, steps) or wants_pause(number)
         stepped = time.perf_counter()
         if pause:
-            system.flush()
+            objective.engine.flush()
         now = time.perf_counter()
         yield Step(number, batch, lr, result, now - last, number > warm, pause, now - stepped if pause else None)
         last = time.perf_counter() if pause else now

@@ -6,7 +6,7 @@ import math
 import os
 import sys
 import time
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +14,6 @@ from megatrain.config.schema import Config
 from megatrain.errors import InputError
 from megatrain.training.privacy import portable
 from megatrain.training.trackers import Tracker
-
-_STEP_FIGURES = ("loss", "grad_norm", "lr", "reward_margin", "reward_accuracy")
 
 
 class Metrics:
@@ -48,10 +46,10 @@ class Metrics:
                     tracker.start(self._config, resumes=fields["first_step"] > 0)
                 self._continue_after(fields["first_step"])
             if step := fields.get("step"):
-                figures = {name: step[name] for name in _STEP_FIGURES if name in step}
+                figures = {name: step[name] for name in ("loss", "grad_norm", "lr")} | step.get("metrics", {})
                 self._write(step["number"], {**figures, "tokens_per_second": step["tokens"] / step["seconds"]})
             if (evaluation := fields.get("evaluation")) and evaluation["step"] not in self._evaluated:
-                figures = {"loss": evaluation["loss"], **evaluation.get("figures", {})}
+                figures = {"loss": evaluation["loss"], **evaluation.get("metrics", {})}
                 self._write(evaluation["step"], {f"eval_{name}": value for name, value in figures.items()})
         except OSError as error:
             self._has_failed = True
@@ -68,7 +66,7 @@ class Metrics:
         """Steps that this run will take again move to a file of their own, so that each step stands once."""
         # Only runs that keep metrics pay for the import.
         from tensorboard.compat.proto.event_pb2 import SessionLog
-        from tensorboard.summary.writer.record_writer import RecordWriter
+        from tensorboard.summary.writer.event_file_writer import EventFileWriter
 
         self._lines.seek(0)
         lines = self._lines.read(os.fstat(self._lines.fileno()).st_size).splitlines(keepends=True)
@@ -86,12 +84,9 @@ class Metrics:
             self._lines.writelines(kept.values())
             self._lines.flush()
 
-        name = f"events.out.tfevents.{int(time.time())}.{time.time_ns() % 10**9:09d}"
-        self._board = RecordWriter(self._files.enter_context((self._folder / name).open("wb")))
-        self._event(file_version="brain.Event:2")
-        self._event(
-            step=first_step + bool(first_step), session_log=SessionLog(status=SessionLog.START)
-        )  # drops later ones
+        self._board = self._files.enter_context(closing(EventFileWriter(str(self._folder))))
+        # This tells TensorBoard to drop the events that earlier files hold from that step on.
+        self._event(step=first_step + 1 if first_step else 0, session_log=SessionLog(status=SessionLog.START))
 
     def _write(self, step: int, figures: dict[str, float]) -> None:
         from tensorboard.plugins.scalar.summary_v2 import scalar_pb
@@ -107,5 +102,5 @@ class Metrics:
     def _event(self, **fields: Any) -> None:
         from tensorboard.compat.proto.event_pb2 import Event
 
-        self._board.write(Event(wall_time=time.time(), **fields).SerializeToString())
+        self._board.add_event(Event(wall_time=time.time(), **fields))
         self._board.flush()

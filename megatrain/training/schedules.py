@@ -1,4 +1,4 @@
-"""The learning rate of each step."""
+"""Each step's learning rate, and what else is due at it."""
 
 import math
 from fractions import Fraction
@@ -19,3 +19,8 @@ def learning_rate(optim: OptimConfig, step: int, steps: int) -> float:
 def share_of(steps: int, share: float) -> int:
     """Rounded up. In floating point, 0.07 of 100 would be 8."""
     return math.ceil(steps * Fraction(str(share)))
+
+
+def is_due(step: int, every: int | None, steps: int) -> bool:
+    """Whatever happens every so many steps also happens after the last."""
+    return step == steps or (every is not None and step % every == 0)

@@ -8,7 +8,8 @@ from megatrain.config.schema import DEFAULT_ROWS_FILE, Config
 from megatrain.data.locations import identity
 from megatrain.errors import InputError
 from megatrain.saving.folders import writable
-from megatrain.training.job import open_model, open_splits
+from megatrain.training.batches import open_splits
+from megatrain.training.opening import open_model
 
 _SHOWN = 3
 

@@ -13,7 +13,7 @@ from megatrain.baselines.plain import Setup
 from megatrain.baselines.sizing import size_native, size_zero
 from megatrain.config.schema import TUNED_BASELINES, parse_config
 from megatrain.model.decoder import Decoder
-from megatrain.training.job import open_model
+from megatrain.training.opening import open_model
 from tests.command import ROOT, composed
 
 H100_BYTES = 84.3e9

@@ -16,7 +16,7 @@ from megatrain.launch import display
 from megatrain.launch.record import Record
 from megatrain.model.decoder import Decoder
 from megatrain.training.context import context_warning
-from megatrain.training.job import open_model
+from megatrain.training.opening import open_model
 from tests.command import composed
 from tests.model.test_attention import UNPACKABLE
 from tests.planning.test_search import H200, make_plan, planner

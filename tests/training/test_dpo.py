@@ -9,7 +9,8 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from megatrain import InputError, RowEncoder
-from tests.command import run_in_process, write_rows
+from megatrain.training.job import prepare
+from tests.command import composed, run_in_process, write_rows
 from tests.data.loading import real_templates, tokenizer_for
 from tests.reference import saved_model
 
@@ -90,6 +91,7 @@ def test_a_resumed_run_keeps_its_reference_and_is_bit_identical(dpo):
     unbroken = dpo(*same)
     assert unbroken.eval_reward_margins[0] == 0
     assert unbroken.reward_margins[0] == pytest.approx(0, abs=1e-5)
+    assert unbroken.metrics == {"reward_margin": unbroken.reward_margins, "reward_accuracy": unbroken.reward_accuracies}
     for step in range(2, 6):
         shutil.rmtree(f"saves/step-{step:08d}")
     resumed = dpo(*same)
@@ -97,6 +99,13 @@ def test_a_resumed_run_keeps_its_reference_and_is_bit_identical(dpo):
     assert (
         "train.loss" in dpo(*same, "train.loss=sft", "data.prompt_column=prompt", "data.response_column=chosen").error
     )
+
+
+def test_dpo_has_a_lower_default_rate_and_no_dropout(dpo):
+    given = ("model.path=model", "data.path=pairs.jsonl", "train.loss=dpo")
+    job = prepare(composed(*given), lambda **_: None)
+    assert (job.config.optim.lr, job.settings.lr, job.settings.dropout) == (1e-6, 1e-6, False)
+    assert prepare(composed(*given, "optim.lr=1e-5"), lambda **_: None).settings.lr == 1e-5
 
 
 def test_every_form_of_a_pair_gives_the_same_rows():

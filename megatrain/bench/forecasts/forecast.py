@@ -17,7 +17,7 @@ from megatrain.hardware.disks import find_local_disk
 from megatrain.hardware.machine import Resources, free_disk_bytes, free_host_bytes
 from megatrain.model.decoder import Decoder
 from megatrain.planning.timing import Rates
-from megatrain.training.job import open_decoder, open_model, usual_length
+from megatrain.training.opening import open_decoder, open_model, usual_length
 
 _START_SECONDS = 50  # to load, allocate and compile
 

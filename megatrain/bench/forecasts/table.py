@@ -18,7 +18,9 @@ from megatrain.planning.search import KERNEL_BYTES
 from megatrain.planning.timing import Rates
 from megatrain.planning.workload import compute_dtype
 from megatrain.settings import Settings
-from megatrain.training.job import open_decoder, open_model, read_batches, usual_length
+from megatrain.training.batches import read_batches
+from megatrain.training.objectives import find_objective
+from megatrain.training.opening import open_decoder, open_model, usual_length
 from megatrain.training.write_rows import print_told
 
 _ASSUMED_GPU_GB = 80
@@ -26,11 +28,12 @@ _ASSUMED_NETWORK_GB = 25  # a second, which is 200 Gbit
 
 
 def print_plan(config: Config) -> None:
+    objective = find_objective(config.train.loss)
     model, encoder = open_model(config)
     seq_len, dtype = usual_length(config, model), compute_dtype(config.train.dtype, has_gpu=True)
     system = replace(config.system, placement="host")  # every placement gets its row
     settings = replace(config, system=system, train=replace(config.train, seq_len=seq_len, dtype=dtype)).settings()
-    settings = replace(settings, gpu_gb=None, host_gb=None, disk_gb=None)
+    settings = replace(settings, gpu_gb=None, host_gb=None, disk_gb=None, dropout=objective.dropout)
     tokens, total, run = settings.batch_size * seq_len, 0, ""
     if config.data.path or config.data.lengths == "chat":
         batches = read_batches(config, model, encoder, print_told)
@@ -43,14 +46,14 @@ def print_plan(config: Config) -> None:
             run = f"The run has {steps:,} steps and about {total:,} tokens. Each figure is for its largest step.\n"
     elif config.train.epochs:
         raise InputError("train.epochs needs data.path, whose rows decide how many steps an epoch has.")
-    elif config.train.loss == "dpo":
+    elif objective.pairs:
         settings, tokens = replace(settings, batch_size=2 * settings.batch_size), 2 * tokens
     decoder, seq_len = open_decoder(model, settings), settings.seq_len
     resources, budgets = _budgets(config)
     rates = _rates(config.rates, config.parallel.machines)
 
     estimates = list(engine_estimates(decoder.size(), settings, resources, rates))
-    engine_alone = settings.fold or settings.freeze or settings.ranks or config.train.loss == "dpo"
+    engine_alone = settings.fold or settings.freeze or settings.ranks or objective.needs_engine
     if settings.optimizer == "adamw" and not engine_alone:
         estimates += baseline_estimates(decoder, settings, resources, rates, config.system.offload_ratio)
     rows = [_cells(estimate, tokens) for estimate in estimates]
@@ -128,7 +131,7 @@ def _cells(estimate: Estimate, tokens: int) -> dict[str, str]:
         "Fits": f"no: {', '.join(estimate.lacking)}" if estimate.lacking else "yes",
         "Host GB": f"{estimate.host_bytes / 1e9:,.1f}",
         "GPU GB": f"{estimate.gpu_bytes / 1e9:,.1f}",
-        "Largest batch": f"{batch:,}{'+' * (batch >= MOST_ROWS)}" if batch else "-",
+        "Largest batch": f"{batch:,}{'+' if batch >= MOST_ROWS else ''}" if batch else "-",
         "Step seconds": "-" if not seconds else f"{seconds:,.1f}" if seconds >= 10 else f"{seconds:.3g}",
         "Tokens/s": f"{tokens / seconds:,.0f}" if seconds else "-",
         "Limited by": estimate.limit or "-",

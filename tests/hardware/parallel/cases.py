@@ -19,6 +19,7 @@ from tests.reference import (
     ROWS,
     WIDTH,
     PlainTrainer,
+    assert_same_gradients,
     assert_trains_like,
     small_config,
     uneven_batch,
@@ -92,6 +93,23 @@ class Cases:
                 result = engine.step(Batch(batch.input_ids, batch.labels, [row.sin() for row in rows]))
                 found.append([*torch.cat(rows).tolist(), result.loss, result.grad_norm, engine.evaluate(batch)])
         assert found[1] == pytest.approx(found[0], rel=1e-4)
+
+    def a_loss_that_joins_rows_equals_that_of_one_process(self):
+        """First with groups whose rows alternate, then with one group, which leaves the other ranks no row."""
+        plain = uneven_batch(0)
+
+        def loss(rows, log_probabilities):
+            sums = dict(zip(rows, (values.sum() for values in log_probabilities), strict=True))
+            members = [[row for row in range(ROWS) if groups[row] == group] for group in {groups[row] for row in rows}]
+            return sum((sum((row + 1) * sums[row] for row in each) / 100).square() for each in members)
+
+        with self.engine(small_config()) as engine, self.engine(small_config(), alone=True) as alone:
+            for groups in ([row % 2 for row in range(ROWS)], [0 for _ in range(ROWS)]):
+                batch = Batch(plain.input_ids, plain.labels, groups=groups)
+                ours, theirs = (each.backward(batch, loss=loss) for each in (engine, alone))
+                assert (ours.loss, ours.grad_norm) == pytest.approx((theirs.loss, theirs.grad_norm), rel=1e-4)
+                torch.testing.assert_close(ours.log_probabilities, theirs.log_probabilities, rtol=1e-4, atol=1e-5)
+                assert_same_gradients(dict(engine.named_gradients()), dict(alone.named_gradients()))
 
     def narrow_state_is_divided_and_moves_between_counts(self):
         config = small_config(hidden_size=128, intermediate_size=250, vocab_size=500, num_hidden_layers=2)

@@ -1,0 +1,78 @@
+"""Opens the model that a run names, without its weights."""
+
+from typing import Any
+
+from transformers import AutoConfig, PreTrainedConfig
+
+from megatrain.config.schema import Config, ModelConfig
+from megatrain.data.encoding import Encoder
+from megatrain.data.tokenizer import load_tokenizer, read_template
+from megatrain.errors import InputError, first_line
+from megatrain.hardware.devices import DTYPES
+from megatrain.model import routers
+from megatrain.model.decoder import Decoder
+from megatrain.model.skeleton import load_config, with_depth
+from megatrain.saving.checkpoints import template_date
+from megatrain.settings import RANGES, Settings
+from megatrain.training.context import override_rope
+from megatrain.training.objectives import find_objective
+
+DEFAULT_SEQ_LEN = 2048  # for plain text and random tokens, whose rows can have any length
+
+
+def open_model(config: Config) -> tuple[PreTrainedConfig, Encoder]:
+    """The model's configuration, and what turns rows into its tokens."""
+    data = config.data
+    model = _model_config(config.model)
+    template = read_template(data.template) if data.template else None
+    pairs = find_objective(config.train.loss).pairs
+    today = template_date(config.checkpoint.dir) if config.checkpoint.dir else None
+    encoder = Encoder(data, lambda: load_tokenizer(data.tokenizer or config.model.path, template), today, pairs)
+    if data.tokenizer:
+        tokens = len(encoder.tokenizer)
+        if config.is_tiny:
+            model.get_text_config().vocab_size = max(model.get_text_config().vocab_size, tokens)
+    return model, encoder
+
+
+def open_decoder(model: PreTrainedConfig, settings: Settings) -> Decoder:
+    assert settings.dtype is not None
+    rows = (settings.seq_len, settings.pack, bool(settings.slice_tokens))
+    decoder = Decoder(model, DTYPES[settings.dtype], *rows, settings.freeze, settings.ranks)
+    decoder.check_length(settings.seq_len)
+    return decoder
+
+
+def usual_length(config: Config, model: PreTrainedConfig) -> int:
+    return config.train.seq_len or min(DEFAULT_SEQ_LEN, own_limit(model))
+
+
+def own_limit(model: PreTrainedConfig) -> int:
+    """The longest row that the model has positions for."""
+    return getattr(model.get_text_config(), "max_position_embeddings", None) or int(RANGES["seq_len"][1])
+
+
+def _model_config(model: ModelConfig) -> PreTrainedConfig:
+    if model.path:
+        config = load_config(model.path)
+    else:
+        try:
+            config = AutoConfig.for_model(**_widened(model.shape, model.width))
+        except InputError:
+            raise
+        except Exception as error:  # each config class validates in its own way
+            raise InputError(f"Bad model.shape: {first_line(error)[:200]}") from error
+    override_rope(config, model)
+    if model.router_loss is not None:
+        routers.set_coefficient(config, model.router_loss)
+    return with_depth(config, model.layers) if model.layers else config
+
+
+def _widened(shape: dict[str, Any], width: float) -> dict[str, Any]:
+    """Heads keep their size and grow in number."""
+    keys = ("hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads")
+    scaled = {key: shape[key] * width for key in keys if key in shape}
+    for key, value in scaled.items():
+        if value != int(value):
+            raise InputError(f"model.width={width:g} would make {key} {value:g}, which is not a whole number.")
+    return {**shape, **{key: int(value) for key, value in scaled.items()}}
