@@ -15,7 +15,7 @@ from megatrain import Engine, InputError
 from megatrain.config.unread import unread_keys
 from megatrain.launch import supervisor
 from megatrain.saving import export
-from megatrain.training import objectives, run
+from megatrain.training import objectives, saver
 from tests.command import QUICK, command_in_process, composed, read_records, write_rows
 from tests.reference import uneven_batch
 from tests.saving.test_checkpoints import contents, saves
@@ -101,7 +101,7 @@ def test_an_export_that_fails_leaves_a_checkpoint(job, monkeypatch):
 
 
 def test_each_hour_replaces_the_checkpoint_before_it(job, monkeypatch):
-    monkeypatch.setattr(run, "SAVE_EVERY_SECONDS", 0)
+    monkeypatch.setattr(saver, "SAVE_EVERY_SECONDS", 0)
     seen, step = [], Engine.step
     monkeypatch.setattr(Engine, "step", lambda *given: seen.append(in_runs("*/step-*")) or step(*given))
     assert job(*OWN, "train.steps=3").status == "ok"
