@@ -1,0 +1,75 @@
+"""Computes all experts of a layer in two grouped matrix products.
+
+The backward pass has no scattered additions. Those are slow, vary from run to run and, for a bias that thousands of
+tokens share, lose digits in bf16.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from megatrain.kernels import grouped
+from megatrain.kernels.projections import project
+
+
+def apply_experts(
+    experts: Any, hidden: Tensor, chosen: Tensor, shares: Tensor, *, fp8: bool = False, direct: bool = False
+) -> Tensor:
+    """`hidden` is (tokens, width). `chosen` and `shares` hold each token's experts, and their weights in its result.
+
+    With `direct`, the backward pass must run within `projections.receiving`.
+    """
+    numbers, order = chosen.flatten().int().sort(stable=True)
+    places = torch.empty_like(order).scatter(0, order, torch.arange(order.shape[0], device=order.device))
+    every = torch.arange(experts.num_experts, dtype=torch.int32, device=order.device)
+    ends = torch.searchsorted(numbers, every, right=True, out_int32=True)
+
+    def projected(rows: Tensor, weights: Tensor, up: bool) -> Tensor:
+        return project(
+            rows.to(weights.dtype), weights, ends, places.view(chosen.shape), up, experts.is_transposed, fp8, direct
+        )
+
+    name = "gate_up_proj" if experts.has_gate else "up_proj"
+    inner = projected(hidden, getattr(experts, name), up=True)
+    if experts.has_bias:
+        inner = _AddBias.apply(inner, getattr(experts, f"{name}_bias"), numbers, ends)
+    activated = experts._apply_gate(inner) if experts.has_gate else experts.act_fn(inner)
+
+    # With the shares applied here, no gradient needs the down projection's result, so it is never recomputed.
+    weighted = activated * _Permute.apply(shares.flatten(), order, places)[:, None]
+    output = projected(weighted, experts.down_proj, up=False)
+    if experts.has_bias:
+        every_share = ((chosen[..., None] == every) * shares[..., None]).sum(dim=1)  # (tokens, experts)
+        output = output + every_share.to(output.dtype) @ experts.down_proj_bias
+    return output.to(hidden.dtype)
+
+
+class _AddBias(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, rows: Tensor, bias: Tensor, numbers: Tensor, ends: Tensor) -> Tensor:
+        context.save_for_backward(ends)
+        return rows + bias[numbers]
+
+    @staticmethod
+    def backward(context: Any, *gradient: Tensor) -> tuple[Tensor, Tensor, None, None]:
+        return gradient[0], _sum_groups(gradient[0], context.saved_tensors[0]), None, None
+
+
+_sum_groups = torch.library.custom_op("megatrain::sum_groups", grouped.sum_groups, mutates_args=())
+
+
+@_sum_groups.register_fake
+def _(rows: Tensor, ends: Tensor) -> Tensor:
+    return rows.new_empty((ends.shape[0], rows.shape[1]))
+
+
+class _Permute(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, values: Tensor, order: Tensor, undo: Tensor) -> Tensor:
+        context.save_for_backward(undo)
+        return values[order]
+
+    @staticmethod
+    def backward(context: Any, *gradient: Tensor) -> tuple[Tensor, None, None]:
+        return gradient[0][context.saved_tensors[0]], None, None

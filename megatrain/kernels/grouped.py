@@ -1,0 +1,124 @@
+"""Products in which each group of rows has a matrix of its own, and the copying of rows into and out of their groups.
+
+Rows are sorted by group, and the int32 `ends` holds where each group ends. A group may be empty, and the last one ends
+at the last row. `places` is (tokens, copies), and holds the row of each copy of a token.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from types import ModuleType
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from megatrain.devices import has_triton
+from megatrain.kernels import plain
+
+_casts: ContextVar[dict[tuple[object, ...], tuple[Tensor, Tensor]]] = ContextVar("casts")
+
+
+class GroupedProduct(NamedTuple):
+    """A gradient that is still to be multiplied out: for each group, its rows of `left`, transposed, times `right`'s.
+
+    Its destination is contiguous, and has the shape (groups, columns of `left`, columns of `right`).
+    """
+
+    left: Tensor
+    right: Tensor
+    ends: Tensor
+
+    def add_to(self, total: Tensor) -> None:
+        self._multiply(total, adds=True)
+
+    def write_to(self, buffer: Tensor) -> None:
+        """Sums in fp32 and rounds once. An empty group's part becomes zero."""
+        self._multiply(buffer, adds=False)
+
+    def _multiply(self, out: Tensor, adds: bool) -> None:
+        shape = (len(self.ends), self.left.shape[1], self.right.shape[1])
+        if out.shape != shape or not out.is_contiguous():
+            raise ValueError(f"A grouped product needs a contiguous destination of the shape {shape}.")
+        _products(self.left).multiply_transposed(self.left.contiguous(), self.right.contiguous(), self.ends, out, adds)
+
+
+def multiply(rows: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
+    """(M, K) times (groups, K, N) gives (M, N)."""
+    if not weights.mT.is_contiguous():
+        weights = weights.contiguous()
+    out = rows.new_empty((len(rows), weights.shape[2]))
+    _products(rows).multiply(rows.contiguous(), weights, ends, out)
+    return out
+
+
+def multiply_in_fp8(rows: Tensor, weights: Tensor, ends: Tensor, places: Tensor | None = None) -> Tensor:
+    """Like `multiply`. With `places`, the rows are spread as they are cast.
+
+    Each row, and each column of the weights, is scaled by its own largest value. So a token's result depends on no
+    other token, and a recomputed layer gives the same bits.
+    """
+    count = len(rows) if places is None else places.numel()
+    values = rows.new_empty((count, rows.shape[1]), dtype=plain.FP8)
+    scales = rows.new_empty(count, dtype=torch.float32)
+    _copying(rows).spread(rows.contiguous(), places, values, scales)
+    columns, column_scales = _cast_weights(weights)
+    out = rows.new_empty((count, weights.shape[2]))
+    _products(rows).multiply(values, columns, ends, out, (scales, column_scales))
+    return out
+
+
+@contextmanager
+def keeping_casts() -> Iterator[None]:
+    """Within this, weights are cast to fp8 once for the forward product and once for the backward one.
+
+    They are known by their address, so no weights may change or move meanwhile. Each cast holds one byte a weight.
+    """
+    token = _casts.set({})
+    try:
+        yield
+    finally:
+        _casts.get().clear()  # autograd may hold a copy of the context
+        _casts.reset(token)
+
+
+def spread(rows: Tensor, places: Tensor) -> Tensor:
+    copies = rows.new_empty((places.numel(), rows.shape[1]))
+    _copying(rows).spread(rows.contiguous(), places, copies)
+    return copies
+
+
+def collect(copies: Tensor, places: Tensor) -> Tensor:
+    """For each token, the sum of its rows."""
+    return _copying(copies).collect(copies.contiguous(), places)
+
+
+def sum_groups(rows: Tensor, ends: Tensor) -> Tensor:
+    return _copying(rows).sum_groups(rows.contiguous(), ends)
+
+
+def uses_triton(rows: Tensor) -> bool:
+    return rows.is_cuda and rows.dtype == torch.bfloat16 and has_triton()
+
+
+def _cast_weights(weights: Tensor) -> tuple[Tensor, Tensor]:
+    kept, key = _casts.get({}), (weights.data_ptr(), weights.shape, weights.stride())
+    if key not in kept:
+        kept[key] = _copying(weights).cast_columns(weights)
+    return kept[key]
+
+
+def _products(rows: Tensor) -> ModuleType:
+    if not uses_triton(rows):
+        return plain
+    from megatrain.kernels import grouped_gpu
+
+    return grouped_gpu
+
+
+def _copying(rows: Tensor) -> ModuleType:
+    if not uses_triton(rows):
+        return plain
+    from megatrain.kernels import rows_gpu
+
+    return rows_gpu

@@ -1,0 +1,113 @@
+"""The experts' two projections as operators that the compiler does not look into.
+
+The up projection takes tokens, and gives a row for each of a token's experts. The down projection takes such rows, and
+gives each token the sum of its results. The wide copies on the tokens' side are the largest tensors of a layer. They
+exist only inside an operator, so they are neither saved nor alive at the same time.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from megatrain.kernels import grouped
+from megatrain.kernels.grouped import GroupedProduct
+
+Receive = Callable[[Tensor, GroupedProduct], None]
+
+_receive: ContextVar[Receive] = ContextVar("receive_grouped")
+
+
+@contextmanager
+def receiving(receive: Receive) -> Iterator[None]:
+    """Around the backward pass of `direct` projections. `receive` gets each stack of weights with its gradient.
+
+    Autograd then gets zeros for those weights, with strides of zero.
+    """
+    token = _receive.set(receive)
+    try:
+        yield
+    finally:
+        _receive.reset(token)
+
+
+@torch.library.custom_op("megatrain::project_experts", mutates_args=())
+def project(
+    rows: Tensor, weights: Tensor, ends: Tensor, places: Tensor, up: bool, transposed: bool, fp8: bool, direct: bool
+) -> Tensor:
+    """`weights` is (experts, outputs, inputs), or (experts, inputs, outputs) if `transposed`."""
+    return _multiply(rows, weights if transposed else weights.mT, ends, places.contiguous(), up, fp8)
+
+
+@project.register_fake
+def _(rows: Tensor, weights: Tensor, ends: Tensor, places: Tensor, up: bool, transposed: bool, *_: bool) -> Tensor:
+    return rows.new_empty((places.numel() if up else places.shape[0], weights.shape[2 if transposed else 1]))
+
+
+@torch.library.custom_op("megatrain::project_experts_backward", mutates_args=())
+def _gradients(
+    gradient: Tensor,
+    rows: Tensor,
+    weights: Tensor,
+    ends: Tensor,
+    places: Tensor,
+    up: bool,
+    transposed: bool,
+    fp8: bool,
+    direct: bool,
+    trained: bool,
+) -> tuple[Tensor, Tensor]:
+    """Of the rows and of the weights. The weights' is never computed in fp8."""
+    places, backwards = places.contiguous(), weights.mT if transposed else weights
+    if up or fp8:
+        of_rows = _multiply(gradient, backwards, ends, places, not up, fp8)
+        if trained and up:
+            rows = grouped.spread(rows, places)
+        elif trained:
+            gradient = grouped.spread(gradient, places)
+    else:  # both products read the same copies
+        gradient = grouped.spread(gradient, places)
+        of_rows = grouped.multiply(gradient, backwards, ends)
+
+    of_weights = _for_autograd(weights, direct, trained)
+    product = GroupedProduct(rows, gradient, ends) if transposed else GroupedProduct(gradient, rows, ends)
+    if trained and direct:
+        _receive.get()(weights, product)
+    elif trained:
+        product.write_to(of_weights)
+    return of_rows, of_weights
+
+
+@_gradients.register_fake
+def _(gradient: Tensor, rows: Tensor, weights: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
+    *_, direct, trained = rest
+    return rows.new_empty(rows.shape), _for_autograd(weights, direct, trained)
+
+
+def _for_autograd(weights: Tensor, direct: bool, trained: bool) -> Tensor:
+    return weights.new_empty(weights.shape) if trained and not direct else weights.new_zeros(()).expand_as(weights)
+
+
+def _multiply(rows: Tensor, weights: Tensor, ends: Tensor, places: Tensor, from_tokens: bool, fp8: bool) -> Tensor:
+    if fp8:
+        results = grouped.multiply_in_fp8(rows, weights, ends, places if from_tokens else None)
+    else:
+        results = grouped.multiply(grouped.spread(rows, places) if from_tokens else rows, weights, ends)
+    return results if from_tokens else grouped.collect(results, places)
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    rows, weights, ends, places, *ctx.options = inputs
+    ctx.save_for_backward(rows, weights, ends, places)
+
+
+def _backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+    trained = context.needs_input_grad[1]
+    of_rows, of_weights = _gradients(gradient, *context.saved_tensors, *context.options, trained)
+    return of_rows, of_weights if trained else None, *[None] * 6
+
+
+project.register_autograd(_backward, setup_context=_save)
