@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import grouped_mm
 
 from megatrain.devices import has_triton
 from megatrain.kernels import plain
@@ -47,8 +48,11 @@ def multiply(rows: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
     """(M, K) times (groups, K, N) gives (M, N)."""
     if not weights.mT.is_contiguous():
         weights = weights.contiguous()
+    rows = rows.contiguous()
+    if _prefers_pytorch(rows, weights):
+        return grouped_mm(rows, weights, offs=ends)
     out = rows.new_empty((len(rows), weights.shape[2]))
-    _products(rows).multiply(rows.contiguous(), weights, ends, out)
+    _products(rows).multiply(rows, weights, ends, out)
     return out
 
 
@@ -76,9 +80,9 @@ def keeping_casts() -> Iterator[None]:
     """
     token = _casts.set({})
     try:
-        yield
+        with torch.autograd.set_multithreading_enabled(False):  # autograd's own threads would not see the casts
+            yield
     finally:
-        _casts.get().clear()  # autograd may hold a copy of the context
         _casts.reset(token)
 
 
@@ -97,8 +101,16 @@ def sum_groups(rows: Tensor, ends: Tensor) -> Tensor:
     return _copying(rows).sum_groups(rows.contiguous(), ends)
 
 
-def uses_triton(rows: Tensor) -> bool:
+def _uses_triton(rows: Tensor) -> bool:
     return rows.is_cuda and rows.dtype == torch.bfloat16 and has_triton()
+
+
+def _prefers_pytorch(rows: Tensor, weights: Tensor) -> bool:
+    """PyTorch has a kernel for compute capabilities 9 and 10. Ours is as fast on 9, and is not tuned for 10."""
+    is_aligned = not any(side % 8 for side in weights.shape[1:]) and not (rows.data_ptr() | weights.data_ptr()) % 16
+    if not (rows.is_cuda and rows.dtype == torch.bfloat16 and len(rows) and is_aligned):
+        return False
+    return torch.cuda.get_device_capability(rows.device)[0] == 10 or not has_triton()
 
 
 def _cast_weights(weights: Tensor) -> tuple[Tensor, Tensor]:
@@ -109,7 +121,7 @@ def _cast_weights(weights: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _products(rows: Tensor) -> ModuleType:
-    if not uses_triton(rows):
+    if not _uses_triton(rows):
         return plain
     from megatrain.kernels import grouped_gpu
 
@@ -117,7 +129,7 @@ def _products(rows: Tensor) -> ModuleType:
 
 
 def _copying(rows: Tensor) -> ModuleType:
-    if not uses_triton(rows):
+    if not _uses_triton(rows):
         return plain
     from megatrain.kernels import rows_gpu
 

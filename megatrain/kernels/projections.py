@@ -29,7 +29,8 @@ def receiving(receive: Receive) -> Iterator[None]:
     """
     token = _receive.set(receive)
     try:
-        yield
+        with torch.autograd.set_multithreading_enabled(False):  # autograd's own threads would not see `receive`
+            yield
     finally:
         _receive.reset(token)
 

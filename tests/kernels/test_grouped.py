@@ -10,13 +10,17 @@ SIZES = {"uneven": [0, 1, 300, 0, 0, 128, 1400, 77, 0], "one group": [0, 0, 129]
 SIDES = [(208, 336), (50, 27)]  # neither is a multiple of a tile, and the second is not aligned for the TMA
 
 
-@pytest.fixture(params=["cpu", *(pytest.param(name, marks=pytest.mark.gpu) for name in ("cuda", "portable"))])
+@pytest.fixture(
+    params=["cpu", *(pytest.param(name, marks=pytest.mark.gpu) for name in ("cuda", "portable", "no triton"))]
+)
 def device(request, monkeypatch):
     torch.manual_seed(0)
     if request.param == "portable":
         from megatrain.kernels import grouped_gpu
 
         monkeypatch.setattr(grouped_gpu, "HOPPER", grouped_gpu.PORTABLE)
+    if request.param == "no triton":
+        monkeypatch.setattr(grouped, "has_triton", lambda: False)
     return "cpu" if request.param == "cpu" else "cuda"
 
 
