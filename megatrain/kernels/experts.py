@@ -36,6 +36,15 @@ def apply_experts(
         inner = _AddBias.apply(inner, getattr(experts, f"{name}_bias"), numbers, ends)
     activated = experts._apply_gate(inner) if experts.has_gate else experts.act_fn(inner)
 
+    if getattr(experts, "has_post_expert_norm", False):  # the shares must then come last
+        each_alone = torch.arange(order.shape[0], device=order.device)[:, None]
+        down = experts.down_proj
+        results = project(activated.to(down.dtype), down, ends, each_alone, False, experts.is_transposed, fp8, direct)
+        if experts.has_bias:
+            results = _AddBias.apply(results, experts.down_proj_bias, numbers, ends)
+        by_token = _Permute.apply(experts._apply_post_expert_norm(results, numbers), places, order)
+        return (by_token.unflatten(0, chosen.shape) * shares[..., None]).sum(dim=1).to(hidden.dtype)
+
     # With the shares applied here, no gradient needs the down projection's result, so it is never recomputed.
     weighted = activated * _Permute.apply(shares.flatten(), order, places)[:, None]
     output = projected(weighted, experts.down_proj, up=False)

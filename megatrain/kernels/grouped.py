@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import grouped_mm
 
-from megatrain.devices import has_triton
+from megatrain.hardware.devices import has_triton
 from megatrain.kernels import plain
 
 _casts: ContextVar[dict[tuple[object, ...], tuple[Tensor, Tensor]]] = ContextVar("casts")

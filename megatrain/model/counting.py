@@ -9,7 +9,7 @@ from transformers import PreTrainedConfig
 
 from megatrain.model import routers
 from megatrain.model.attention import MASK_FREE, PACKED, key_size
-from megatrain.model.experts import is_stack_of_experts
+from megatrain.model.experts import is_grouped, is_stack_of_experts
 from megatrain.model.size import ModelSize
 from megatrain.model.units import Entry, Unit
 
@@ -29,6 +29,12 @@ def count(decoder: "Decoder") -> ModelSize:
     heads, attention_widths, key_widths = zip(*map(_attention, configs), strict=True)
     masks = attention not in (MASK_FREE, PACKED)
     windows = [getattr(each, name, None) for each in configs for name in ("sliding_window", "attention_chunk_size")]
+    stacks = [sum(entry.placeholder.numel() for entry in unit.entries if is_grouped(entry)) for unit in decoder.layers]
+    expert_weights = max(stacks)
+    # A dense layer among the sparse ones may be the widest once the copies are left out.
+    is_sparse_everywhere = expert_weights and all(
+        stack or width <= max(widths) - 2 * chosen * hidden for stack, width in zip(stacks, widths, strict=True)
+    )
     return ModelSize(
         embedding=decoder.embedding.size,
         layers=tuple(unit.size for unit in decoder.layers),
@@ -45,6 +51,8 @@ def count(decoder: "Decoder") -> ModelSize:
         factors=sum(_factors(entry.placeholder.shape) for unit in decoder.units for entry in unit.trained),
         sliceable=not masks and not structure.linked_width,
         has_experts=decoder.has_experts,
+        expert_weights=expert_weights,
+        copied_width=2 * chosen * hidden if is_sparse_everywhere else 0,
         router_loss=bool(routers.loss_coefficient(decoder.model)),
         derived_width=2 * hidden + (getattr(config, "intermediate_size", None) or 0)
         if decoder.abilities.plain_layers

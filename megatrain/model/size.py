@@ -33,6 +33,8 @@ class ModelSize:
     key_width: int = 0  # key heads times their size
     router_loss: bool = False
     has_experts: bool = False
+    expert_weights: int = 0  # of the largest layer, in stacks that our grouped products compute
+    copied_width: int = 0  # of `activation_width`: a token's copies for its experts, which those products never save
     sliceable: bool = False
     derived_width: int = 0  # the part of `activation_width` that is outputs of norms and of the activation function
     direct_head: bool = False  # whether a GPU multiplies the head's gradient straight into its fp32 sum
@@ -93,6 +95,11 @@ class ModelSize:
         embedding, *others = (size - frozen for size, frozen in zip(self.by_residence(), self.frozen, strict=False))
         head = None if self.head is None else others.pop(0)
         return replace(self, embedding=embedding, head=head, layers=tuple(others), frozen=())
+
+    @cached_property
+    def with_grouped_experts(self) -> "ModelSize":
+        """For the memory of activations in the engine. A baseline computes experts in transformers' way."""
+        return replace(self, activation_width=self.activation_width - self.copied_width, copied_width=0)
 
     @cached_property
     def largest_layer(self) -> int:

@@ -76,6 +76,23 @@ def spreads_disk(work: Workload, policy: Policy) -> bool:
     return work.settings.update_in_backward and not policy.weights_on_disk
 
 
+def spreads_residents(work: Workload, policy: Policy) -> bool:
+    """Whether resident layers lie evenly among the streamed ones, so that the link works throughout both passes.
+
+    Otherwise they come first, and the forward pass runs through them while the host is still updating the others.
+    """
+    return (work.settings.update_in_backward or work.layout.whole_tensors) and not policy.cached_layers
+
+
+def needs_no_sum(work: Workload, policy: Policy) -> bool:
+    """Whether a layer of experts gets its whole gradient from one micro-batch, and so has no fp32 sum."""
+    settings = work.settings
+    takes_every_row = (settings.micro_batch_size or settings.batch_size) >= settings.batch_size
+    is_one_line = takes_every_row and (settings.pack or not settings.batch_tokens)  # uneven rows are grouped by length
+    is_whole = policy.micro_batch_size >= work.batch_size and not policy.slice_tokens
+    return bool(work.size.expert_weights and is_one_line and is_whole and not settings.ranks)
+
+
 def last_resorts(policy: Policy) -> tuple[bool, bool]:
     """What is chosen only to fit, however fast it would be: the disk, which wears, and slices of a row."""
     return bool(policy.optimizer_on_disk), bool(policy.slice_tokens)

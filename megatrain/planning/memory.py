@@ -2,6 +2,7 @@
 
 import math
 
+from megatrain.planning.choices import needs_no_sum
 from megatrain.planning.plan import Policy
 from megatrain.planning.workload import Workload
 from megatrain.state.buffers import (
@@ -25,7 +26,7 @@ def input_bytes(work: Workload, policy: Policy) -> int:
 
 def uncheckpointed_layer_bytes(work: Workload, policy: Policy) -> int:
     """The most that such a layer holds. Between depth-first groups, that includes its gradient's sum."""
-    size, element = work.size, work.element_bytes
+    size, element = work.size.with_grouped_experts, work.element_bytes
     if policy.slice_tokens:
         per_token = element * (size.hidden + 1.04 * size.attention_width)
     else:
@@ -37,7 +38,7 @@ def uncheckpointed_layer_bytes(work: Workload, policy: Policy) -> int:
     waiting = 4 * size.trained.largest_layer if policy.depth_first_size else 0
     rows = policy.depth_first_size or policy.accumulation_size
     if work.settings.fp8 and not policy.selective_checkpointing:  # each micro-batch saves the weights as it cast them
-        waiting += math.ceil(rows / policy.micro_batch_size) * size.active_weights // len(size.layers)
+        waiting += math.ceil(rows / policy.micro_batch_size) * (size.active_weights // len(size.layers))
     return round(rows * work.seq_len * per_token) + waiting
 
 
@@ -106,12 +107,14 @@ def _buffer_bytes(work: Workload, policy: Policy) -> float:
         buffers += layout.update_only_bytes * (on_host + DISK_SLOTS * on_disk) + 4 * size.factors
     if work.shares_update and streamed:
         buffers += STAGING_BUFFERS * UPDATE_CHUNK * (layout.state_bytes + element)
-    return buffers + 4 * work.size.streamed(0)[1]  # loading takes that much even for a frozen unit
+    if needs_no_sum(work, policy):
+        return buffers + max(element * size.largest_layer, 4 * max(size.embedding, size.head or 0))
+    return buffers + 4 * size.streamed(0)[1]
 
 
 def device_bytes(work: Workload, policy: Policy) -> int:
     """The allocator's peak on the compute device, erring on the high side."""
-    size, element = work.size, work.element_bytes
+    size, element = work.size.with_grouped_experts, work.element_bytes
     trained = size.trained
     resident = (trained.streamed(0)[0] - trained.streamed(policy.resident_units)[0]) // work.ranks
     saved, mask = size.saved_bytes(element, work.seq_len, work.compiled), _mask_bytes(work)
@@ -135,9 +138,11 @@ def device_bytes(work: Workload, policy: Policy) -> int:
 
     peak = size.peak_bytes(element, work.seq_len, work.compiled)
     beside_saved = peak - saved if size.measured else 0.6 * saved + derived
+    # The experts' gradients go straight to their sum. In fp8, their weights are cast for either direction instead.
+    of_weights = element * (size.largest_layer - (0 if size.measured else size.expert_weights))
+    of_weights += size.expert_weights * (1 if needs_no_sum(work, policy) else 2) if work.settings.fp8 else 0
     in_layer = (
-        micro_tokens * ((peak if recomputed or not policy.uncheckpointed_layers else beside_saved) + mask)
-        + element * size.largest_layer
+        micro_tokens * ((peak if recomputed or not policy.uncheckpointed_layers else beside_saved) + mask) + of_weights
     )
     if policy.slice_tokens:
         # A row's keys and values, their gradient from one slice and its fp32 sum, and the rotary tables.
@@ -145,7 +150,7 @@ def device_bytes(work: Workload, policy: Policy) -> int:
         in_layer = (
             policy.slice_tokens * ((peak if size.measured else 1.6 * saved) + 8 * size.attention_width)
             + spanning
-            + element * size.largest_layer
+            + of_weights
         )
     logit_bytes = 2 * element if work.compiled else 2 * element + 8
     in_head = policy.loss_slice * size.vocabulary * logit_bytes + 2 * micro_tokens * hidden
@@ -158,5 +163,6 @@ def device_bytes(work: Workload, policy: Policy) -> int:
         working = max(working, 20 * min(WHOLE_TENSOR_BLOCK, size.streamed(0)[1]))
     # The allocator's rounding spares the resident state, which lies in a few large blocks.
     tensors = 1.04 * (_buffer_bytes(work, policy) + carried + held + working)
+    tensors = max(tensors, 4 * size.streamed(0)[1])  # loading takes a unit in fp32, even a frozen one
     workspaces = 0.3e9 if work.has_gpu else 0
     return int(resident_bytes(work, policy.resident_units) + tensors + workspaces)

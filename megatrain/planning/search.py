@@ -22,6 +22,7 @@ _INTERVALS = (1, 2, 4, 8)
 # What is allocated at the start, and so stays as it is in a retreat.
 _PLACED = ("resident_units", "optimizer_on_disk", "weights_on_disk", "offloaded_layers", "cached_layers")
 _RETREAT = 0.7  # of the memory that a plan could do without, the share that it keeps after running out
+_MOST_TOKENS_FOR_EXPERTS = 2**17
 _WORKER_BYTES = 1.5e9  # of host memory that the GPU compiler's processes take beside this one
 _FEWEST_DEPTH_FIRST_TOKENS = 8192  # fewer give the GPU too little work for each visit that Python must queue
 
@@ -165,7 +166,11 @@ class Search:
         elif settings.micro_batch_size:
             micros = [min(settings.micro_batch_size, at_once)]
         else:
-            most = max(1, self._most_tokens // settings.seq_len)
+            # Each expert sees only a few of the tokens, so a mixture gains from far more of them at once.
+            tokens = (
+                _MOST_TOKENS_FOR_EXPERTS if self.work.size.expert_weights and self.work.has_gpu else self._most_tokens
+            )
+            most = max(1, tokens // settings.seq_len)
             micros = list(dict.fromkeys(even_share(rows, limit) for limit in halvings(min(most, at_once))))
         for micro in micros:
             sizes = [min(count * micro, rows) for count in halvings(math.ceil(rows / micro))]

@@ -4,14 +4,17 @@ import math
 from dataclasses import dataclass, replace
 
 from megatrain.model.size import ModelSize
-from megatrain.planning.choices import spreads_disk
+from megatrain.planning.choices import needs_no_sum, spreads_disk
 from megatrain.planning.memory import disk_bytes, offloaded_bytes
 from megatrain.planning.plan import Policy
 from megatrain.planning.workload import Workload
 
 _WHOLE_TENSOR_TRAFFIC = 24  # bytes of GPU memory that Adafactor moves for a parameter
 _FP8_TIME = 0.61  # of a dense layer's products and casts, against bf16
+_FP8_EXPERTS_TIME = 0.82  # the same for a layer of experts, whose weights' gradient stays in bf16
+_IDLE_ROWS = 200  # that each expert costs in every micro-batch, however few tokens it gets
 _FP8_TRAFFIC = 32  # bytes a weight. Moving them takes as long as each micro-batch's casts of the weights
+_ONE_WAY = 0.8  # of a copy's time while another runs in the opposite direction
 _UPDATE_ALONE = 0.8  # of its time beside the transfers, with which it shares the host's memory
 
 
@@ -66,7 +69,10 @@ def step_time(work: Workload, policy: Policy, rates: Rates, deferred: float = 0)
     # Forward passes that only count the experts' tokens.
     counting = accumulations if size.router_loss and accumulations * groups > 1 else 0
     forward, backward = _arithmetic(work, policy, rates, tokens=work.batch_size * work.seq_len / accumulations)
-    arithmetic = accumulations * (forward + backward) + counting * forward
+    kernels = _WHOLE_TENSOR_TRAFFIC * size.trained.streamed(0)[0] / rates.memory_bytes if layout.whole_tensors else 0
+    arithmetic = accumulations * (forward + backward) + counting * forward + kernels
+    if settings.update_in_backward:  # they then run beside the transfers
+        backward, kernels = backward + kernels, 0
 
     # What each pass moves over the link, and what it waits for whatever the link's rate.
     weights, offloaded = (
@@ -76,6 +82,7 @@ def step_time(work: Workload, policy: Policy, rates: Rates, deferred: float = 0)
     uploads = size.backward_layers / depth + _refilled(work, policy)  # of each layer, in backward
     uploads -= policy.cached_layers / depth
     forward_link, backward_link = max(weights, offloaded), weights * uploads + offloaded
+    forward_link *= _ONE_WAY if layout.whole_tensors else 1  # no update shares the link or the host's memory with it
     gathered, summed = (each.streamed(0)[0] * (1 - 1 / work.ranks) / rates.peer_bytes for each in work.sizes)
     forward_link = max(forward_link, work.element_bytes * gathered)
     backward_link = max(backward_link, work.element_bytes * gathered * uploads + 4 * summed)
@@ -94,10 +101,9 @@ def step_time(work: Workload, policy: Policy, rates: Rates, deferred: float = 0)
     update = max((updated - deferred) / rates.updates, disk_update)
     hidden = min(backward, disk_update) * spreads_disk(work, policy)
     if layout.whole_tensors:
-        kernels = _WHOLE_TENSOR_TRAFFIC * size.trained.streamed(0)[0] / rates.memory_bytes
         moved = layout.update_only_bytes * updated / rates.link_bytes + 2 * weights * layout.stores_gradient
         disk_update -= 2 * disk_pass * (not layout.stores_gradient)  # backward has the weights anyway
-        step, arithmetic, update = forward + backward + kernels + moved + disk_update - hidden, arithmetic + kernels, 0
+        step, update = forward + backward + kernels + moved + disk_update - hidden, 0
     elif settings.update_in_backward:
         step = forward + max(backward + disk_update - hidden, updated / rates.updates)
     elif settings.overlap_update:
@@ -133,17 +139,19 @@ def _arithmetic(work: Workload, policy: Policy, rates: Rates, tokens: float) -> 
     # Between its products, a layer moves its activations through memory about one and a half times.
     moved = (1.5 if work.compiled else 6) * element * size.activation_width * depth
     products = tokens * (forward_flops(size, 0) / rates.flops + moved / rates.memory_bytes)
+    micro_batches = math.ceil(policy.accumulation_size / policy.micro_batch_size)
+    micro_batches *= math.ceil(work.seq_len / (policy.slice_tokens or work.seq_len))
+    products += micro_batches * 2 * _IDLE_ROWS * size.expert_weights * depth / rates.flops if work.has_gpu else 0
     is_fp8 = work.settings.fp8 and not size.has_experts
-    products *= _FP8_TIME if is_fp8 else 1
+    products *= _FP8_TIME if is_fp8 else _FP8_EXPERTS_TIME if work.settings.fp8 else 1
     # Against the rate of a matrix product, attention reaches 0.85 forward and 0.6 backward.
     attention = tokens * (forward_flops(size, work.seq_len) - forward_flops(size, 0)) / rates.flops
     if policy.slice_tokens:  # computing the past's keys and values, and merging blocks of attention
         products, attention = 1.05 * products, (1 + 800 / policy.slice_tokens) * attention
     forward = products + attention / 0.85
     head = tokens * size.vocabulary * (6 * size.hidden / rates.flops + 3 * element / rates.memory_bytes)
-    micro_batches = math.ceil(policy.accumulation_size / policy.micro_batch_size)
-    micro_batches *= math.ceil(work.seq_len / (policy.slice_tokens or work.seq_len))
-    summing = (8 + element) * (micro_batches + 1) * size.trained.streamed(0)[0] / rates.memory_bytes
+    sum_bytes = 2 * element if needs_no_sum(work, policy) else (8 + element) * (micro_batches + 1)  # for a parameter
+    summing = sum_bytes * size.trained.streamed(0)[0] / rates.memory_bytes
     summing += is_fp8 * _FP8_TRAFFIC * micro_batches * sum(size.layers) / rates.memory_bytes
     # Recomputing leaves out a layer's last product.
     again = 0.73 * products * (differentiated if policy.slice_tokens else recomputed) + recomputed * attention / 0.85

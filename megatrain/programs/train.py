@@ -83,7 +83,10 @@ def _backward(executor: Executor, batch: Batch, step: int, loss: Loss | None) ->
             own.weigh(group, unit)
 
     at_head = Visit(decoder.head, head.loss, is_backward=True, begin=reach_head)
-    runtime.run(list(route(decoder, executor.policy, passes, [at_head])), steps, executor.watch)
+    visits = route(decoder, executor.policy, passes, [at_head])
+    runtime.run(
+        [visit._replace(in_slices=bool(executor.policy.slice_tokens)) for visit in visits], steps, executor.watch
+    )
 
     value = sum(runtime.ranks.gather(own.value)) if own else executor.whole_loss(head, batch)
     grad_norm = executor.model.gradients.norm()

@@ -12,6 +12,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from megatrain.kernels.grouped import GroupedProduct
+from megatrain.kernels.projections import receiving
 from megatrain.runtime.gradients import Add, Product
 
 _receive: ContextVar[Callable[[Tensor, Product], None]] = ContextVar("receive")
@@ -31,13 +33,14 @@ def add_gradients(
     places = {parameter.data_ptr(): place for place, parameter in enumerate(parameters)}
     summed: set[int] = set()
 
-    def receive(weight: Tensor, product: Product) -> None:
+    def receive(weight: Tensor, product: Product | GroupedProduct) -> None:
         summed.add(own := places[weight.data_ptr()])
         add([product if place == own else None for place in range(len(parameters))])
 
     token = _receive.set(receive)
     try:
-        found = differentiate([*others, *parameters])
+        with receiving(receive):
+            found = differentiate([*others, *parameters])
     finally:
         _receive.reset(token)
     rest = enumerate(found[len(others) :])  # a weight that has another use as well gets more than the zeros below

@@ -10,6 +10,7 @@ from torch import nn
 
 from megatrain.errors import Unsupported
 from megatrain.model.decoder import Decoder
+from megatrain.model.experts import is_grouped
 
 _ALIGNMENT = 16  # of a matrix's sides, for the fp8 kernels
 _ROUTERS = {"gate", "router"}
@@ -24,7 +25,7 @@ def check_available(device: torch.device) -> None:
 
 
 def convert(decoder: Decoder) -> None:
-    """Every plain linear module of a layer, but for routers. Stacks of experts are no such modules."""
+    """Every plain linear module of a layer, but for routers. Stacks of experts have an fp8 form of their own."""
     from torchao.float8 import Float8LinearConfig, convert_to_float8_training
 
     config = Float8LinearConfig(pad_inner_dim=True)  # a weight's gradient sums over any number of tokens
@@ -33,7 +34,7 @@ def convert(decoder: Decoder) -> None:
         suitable = {name: module for name, module in layer.named_modules() if _suits(module, name)}
         convert_to_float8_training(layer, module_filter_fn=_suits, config=config)
         converted |= {module: layer.get_submodule(name) for name, module in suitable.items()}
-    if not converted:
+    if not converted and not any(is_grouped(entry) for unit in decoder.layers for entry in unit.entries):
         raise Unsupported(
             f"fp8 needs linear modules whose sides are multiples of {_ALIGNMENT}, and this model has none."
         )

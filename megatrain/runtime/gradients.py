@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 
 from megatrain.hardware.ranks import Ranks, Sum
+from megatrain.kernels.grouped import GroupedProduct
+from megatrain.model.experts import is_grouped
 from megatrain.model.units import UNIT_ALIGNMENT, Unit
 from megatrain.runtime.slots import Slot, make_slots
 from megatrain.runtime.streams import Event, Streams
@@ -30,10 +32,11 @@ class Product(NamedTuple):
             total.add_(self.left @ self.right)
 
 
-Add = Callable[[Sequence[Tensor | Product | None]], None]
+Gradient = Tensor | Product | GroupedProduct | None
+Add = Callable[[Sequence[Gradient]], None]
 
 
-def ignore(gradients: Sequence[Tensor | Product | None]) -> None:
+def ignore(gradients: Sequence[Gradient]) -> None:
     """The `Add` of a forward pass."""
 
 
@@ -55,8 +58,8 @@ class Gradients:
         self._dtype = weights_dtype(states)
         self._slots = deque(make_slots(slots, largest_gradient(states), self._dtype, streams))  # the next one first
         self._ranks = ranks
-        shared = 0 if ranks.is_joined else max(unit.trained_size for unit in states)
-        self._sum = torch.empty(shared, dtype=torch.float32, device=streams.device)
+        self._memory = torch.empty(0, dtype=torch.uint8, device=streams.device)  # for a sum; it grows when it must
+        self._with_experts = {unit for unit in states if any(map(is_grouped, unit.trained))}
         self._reducing: tuple[Unit, Sum] | None = None
         self._square_sum = torch.zeros((), dtype=torch.float64, device=streams.device)
         self._due: Counter[Unit] = Counter()
@@ -83,22 +86,33 @@ class Gradients:
         return self._ranks.add_up(self._square_sum.clone()).sqrt().item()
 
     @contextmanager
-    def collecting(self, unit: Unit, continues: bool = False) -> Iterator[Add]:
+    def collecting(self, unit: Unit, continues: bool = False, in_one_piece: bool = False) -> Iterator[Add]:
         """Collect one contribution. The yielded function takes the gradients of the unit's parameters.
 
         If the contribution `continues` in a later call, its sum stays on the compute device, unrounded.
+        If it comes `in_one_piece` and is the step's only one, there is nothing to sum. A layer of experts then gets it
+        in the weights' type, since their fp32 sum would take the memory of several more layers.
         """
-        total = self._unfinished.pop(unit) if unit in self._unfinished else self._new_sum(unit)
+        is_only = in_one_piece and not continues and self._due[unit] == 1 and unit not in self._stored
+        is_narrow = is_only and unit in self._with_experts and not self._ranks.is_joined
+        total = self._unfinished.pop(unit, None)
+        written: set[int] = set(range(len(unit.trained))) if total is not None else set()
+        if total is None:
+            total = self._new_sum(unit, self._dtype if is_narrow else torch.float32)
         views = unit.views(total)
 
-        def add(gradients: Sequence[Tensor | Product | None]) -> None:
-            for view, gradient in zip(views, gradients, strict=True):
-                if isinstance(gradient, Product):
+        def add(gradients: Sequence[Gradient]) -> None:
+            for place, (view, gradient) in enumerate(zip(views, gradients, strict=True)):
+                if isinstance(gradient, GroupedProduct) and place not in written:
+                    gradient.write_to(view)
+                elif isinstance(gradient, Product | GroupedProduct):
                     gradient.add_to(view)
                 elif gradient is not None and gradient.is_sparse:
                     view.add_(gradient.float().coalesce())  # a row that came twice would be added in any order
                 elif gradient is not None:
                     self._add_into(view, gradient)
+                if gradient is not None:
+                    written.add(place)
 
         if continues:
             yield add
@@ -167,10 +181,14 @@ class Gradients:
         slot.release(arrived)
         return arrived
 
-    def _new_sum(self, unit: Unit) -> Tensor:
-        """Of the unfinished sums, the first has the shared buffer. That is the head's, often the largest."""
-        size = unit.trained_size
-        return self._sum.new_zeros(size) if self._unfinished or self._ranks.is_joined else self._sum[:size].zero_()
+    def _new_sum(self, unit: Unit, dtype: torch.dtype) -> Tensor:
+        """Of the unfinished sums, the first has the shared memory. That is the head's, often the largest."""
+        if self._unfinished or self._ranks.is_joined:
+            return self._memory.new_zeros(unit.trained_size, dtype=dtype)
+        if (size_bytes := unit.trained_size * dtype.itemsize) > len(self._memory):
+            self._memory = self._memory.new_empty(0)  # frees the smaller one first
+            self._memory = self._memory.new_empty(size_bytes)
+        return self._memory[:size_bytes].view(dtype).zero_()
 
     def _store(self, unit: Unit, total: Tensor, stored: Tensor) -> None:
         if unit in self._stored:
@@ -183,6 +201,6 @@ class Gradients:
         self._due[unit] -= 1
         if not self._due[unit]:
             # One long fp32 sum loses digits on a CPU. Short rows do not, and they are added in fp64.
-            rows = torch.linalg.vector_norm(total.view(-1, UNIT_ALIGNMENT), dim=1)
+            rows = torch.linalg.vector_norm(total.view(-1, UNIT_ALIGNMENT), dim=1, dtype=torch.float32)
             self._square_sum += rows.double().square().sum()
         return not self._due[unit]

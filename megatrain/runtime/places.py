@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from megatrain.model.decoder import Decoder
 from megatrain.model.units import Unit
-from megatrain.planning.choices import spreads_disk
+from megatrain.planning.choices import spreads_disk, spreads_residents
 from megatrain.planning.plan import Policy
 from megatrain.planning.workload import Workload
 from megatrain.state.layout import STREAMED, UPDATE_ONLY, Role
@@ -17,7 +17,7 @@ class Place(NamedTuple):
 
 
 def places(decoder: Decoder, work: Workload, policy: Policy) -> dict[Unit, Place]:
-    """The first units of `by_residence` are resident, and the last use the disk."""
+    """The first units of `by_residence` are resident, and the last use the disk. Layers may then trade places."""
     units = decoder.by_residence
     placed = {
         unit: Place(
@@ -26,19 +26,23 @@ def places(decoder: Decoder, work: Workload, policy: Policy) -> dict[Unit, Place
         )
         for later, unit in enumerate(reversed(units))
     }
-    if spreads_disk(work, policy):
-        alike: dict[tuple[int, int], list[Unit]] = defaultdict(list)  # these can swap places within the plan's memory
-        for layer in decoder.layers:
-            alike[layer.size, layer.trained_size].append(layer)
-        for layers in alike.values():
-            placed |= zip(layers, _spread([placed[layer] for layer in layers]), strict=True)
+    alike: dict[tuple[int, int], list[Unit]] = defaultdict(list)  # these can swap places within the plan's memory
+    for layer in decoder.layers:
+        alike[layer.size, layer.trained_size].append(layer)
+    for layers in alike.values():
+        on_disk = [placed[layer] for layer in layers if placed[layer].on_disk]
+        in_memory = [placed[layer] for layer in layers if not placed[layer].on_disk]
+        if spreads_residents(work, policy):
+            resident = [place for place in in_memory if place.resident]
+            in_memory = _among(resident, in_memory[len(resident) :])
+        in_order = _among(in_memory, on_disk) if spreads_disk(work, policy) else in_memory + on_disk
+        placed |= zip(layers, in_order, strict=True)
     return placed
 
 
-def _spread(in_order: list[Place]) -> list[Place]:
-    """With those on disk at even distances, so that the disk can work throughout the backward pass."""
-    on_disk = [place for place in in_order if place.on_disk]
-    spread = [place for place in in_order if not place.on_disk]
-    for number, place in enumerate(on_disk, start=1):
-        spread.insert(-(-number * len(in_order) // len(on_disk)) - 1, place)
-    return spread
+def _among(others: list[Place], spread: list[Place]) -> list[Place]:
+    """Both lists in one, with those of `spread` at even distances and one of them last."""
+    merged, count = list(others), len(others) + len(spread)
+    for number, place in enumerate(spread, start=1):
+        merged.insert(-(-number * count // len(spread)) - 1, place)
+    return merged

@@ -12,7 +12,7 @@ from megatrain.runtime.direct_sums import sum_directly
 
 def prepare(decoder: Decoder, fp8: bool, compiled: bool, device: torch.device, ranks: Ranks) -> RouterLoss | None:
     """Returns what collects the routers' balancing loss, if the model has one."""
-    group_experts(decoder.model)
+    group_experts(decoder.model, fp8)
     if decoder.embedding.table:  # a micro-batch then adds only its tokens' rows to the sum
         decoder.model.get_input_embeddings().sparse = True
     if fp8:

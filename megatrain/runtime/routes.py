@@ -44,6 +44,7 @@ class Visit(NamedTuple):
     is_backward: bool = False
     depth_first: bool = False  # a stretch of such visits is repeated for one group after another
     graph: Graph = Graph.NONE
+    in_slices: bool = False  # a micro-batch may go through the unit in several parts
     begin: Callable[[Group, Bound], None] = lambda *_: None  # runs first, even on a rank that has no micro-batch
 
     @property

@@ -11,6 +11,7 @@ from megatrain.errors import DoesNotFit
 from megatrain.hardware.devices import on_device
 from megatrain.hardware.lanes import COMPUTE
 from megatrain.hardware.ranks import Ranks
+from megatrain.kernels.grouped import keeping_casts
 from megatrain.model.decoder import Decoder
 from megatrain.model.hybrid import suitable_kernels
 from megatrain.model.seeds import own_random_state
@@ -85,12 +86,14 @@ class Runtime:
             for visit, group, continues in stops:
                 watch(visit)
                 unit, name = visit.unit, f"{visit.run.__name__}: {visit.unit.name}"
+                in_one_piece = len(group.micro_batches) == 1 and not visit.in_slices
                 with (
                     record_function(name),
                     # A gradient takes the place of the last one, which the update of every row must have read by then.
                     self.prefetcher.bound(unit, whole=visit.yields_gradient) as (parameters, address),
                     self.streams.timeline.working(COMPUTE, name),
-                    gradients[unit].collecting(unit, continues)
+                    nullcontext() if in_one_piece else keeping_casts(),
+                    gradients[unit].collecting(unit, continues, in_one_piece)
                     if visit.yields_gradient
                     else nullcontext(ignore) as add,
                 ):
