@@ -30,9 +30,9 @@ def _state(work: Workload, plan: Plan) -> str:
         words += f" Of that, {size} are on disk in {folder}, and each step writes those {size} again."
         if plan.disk_dir:
             words += " They fit nowhere else. system.disk_dir names another folder, and memory.disk_gb=0 forbids it."
-    return (
-        words + " Each layer is updated during backward, and no gradient is stored." * work.settings.update_in_backward
-    )
+    if work.settings.update_in_backward:
+        words += " Each layer is updated during backward, and no gradient is stored."
+    return words
 
 
 def _batch(work: Workload, plan: Plan) -> str:
@@ -76,4 +76,4 @@ def _memory(work: Workload, plan: Plan) -> str:
 
 
 def _count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"

@@ -22,7 +22,8 @@ def places(decoder: Decoder, work: Workload, policy: Policy) -> dict[Unit, Place
     placed = {
         unit: Place(
             len(units) - 1 - later < policy.resident_units,
-            UPDATE_ONLY * (later < policy.optimizer_on_disk) + STREAMED * (later < policy.weights_on_disk),
+            (UPDATE_ONLY if later < policy.optimizer_on_disk else ())
+            + (STREAMED if later < policy.weights_on_disk else ()),
         )
         for later, unit in enumerate(reversed(units))
     }

@@ -7,8 +7,8 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
-# The first slash of an absolute path, with any ~user or file:// before it. The slashes of other URLs do not match.
-_ROOT = re.compile(r"(?<![\w./~*\]}-])(?:file://|~[\w.-]*)?/(?=[^\s/])")
+# The first slash of an absolute path, with any ~user or file:// before it. Other URLs and closing tags do not match.
+_ROOT = re.compile(r"(?<![\w./~*\]}-])(?:file://|~[\w.-]*)?/(?=[^\s/])(?!\w+>)")
 _QUOTES = ("'", '"')
 _RUNS_INTO_A_SENTENCE = re.compile(r"[.,:;] |\.\w+ |[\s=(\[,]$|['\"]")
 
