@@ -1,4 +1,4 @@
-# The keys, their types and their defaults are the dataclasses in megatrain/config/schema.py.
+# The keys, their types and their defaults are declared in megatrain/config/schema.py and megatrain/settings.py.
 defaults:
   - schema
   - repeats

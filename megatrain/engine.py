@@ -267,7 +267,6 @@ class Engine:
                 for name in ("weights", "moments", "optimizer", "update_in_backward", "fp8")
             },
             "retreats": self._fitting.retreats,
-            "lent_units": 0,  # programs that read records expect it
             "attention": self._decoder.config._attn_implementation,
         }
 

@@ -1,56 +1,28 @@
-"""What a caller may choose about the engine. `planning/choices.py` says which choices go together."""
+"""What a caller may choose about the engine. `planning/choices.py` says which choices go together.
 
+An option in one of the `Options` classes is both a field of `Settings` and a key in the group of that name.
+"""
+
+import functools
 import numbers
 import os
 import types
 import typing
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
-from megatrain.config.former_names import accepts_former_names
-from megatrain.errors import InputError, require_choice, require_range
+from megatrain.config.migration import why_gone
+from megatrain.config.option import Option, option, options_of
+from megatrain.errors import InputError
 
 BETAS = (0.9, 0.999)
 EPSILON = 1e-8
-ROW_ALIGNMENT = 64  # tokens, to which a GPU's rows are padded
+ROW_ALIGNMENT = 64  # on a GPU, rows are padded to a multiple of this many tokens
+MOST_ROW_TOKENS = 2**24
 EXACT = {"optimizer": "adamw", "moments": "fp32", "weights": "fp32", "fp8": False}  # the paper's AdamW
 
-# The allowed values of each setting. The upper limits lie far above real use, and stop a typo from eating the machine.
-RANGES: dict[str, tuple[float, ...]] = {
-    "batch_size": (1, 2**20),
-    "seq_len": (2, 2**24),
-    "lr": (0,),
-    "weight_decay": (0,),
-    "clip": (0,),
-    "beta1": (0, 0.999999),
-    "beta2": (0, 0.999999),
-    "eps": (1e-30,),
-    "seed": (0, 2**63 - 1),
-    "gpu_gb": (0,),
-    "host_gb": (0,),
-    "disk_gb": (0,),
-    "micro_batch_size": (1,),
-    "accumulation_size": (1,),
-    "checkpoint_interval": (1,),
-    "uncheckpointed_layers": (0,),
-    "weight_slots": (1, 2),
-    "gradient_slots": (1, 2),
-    "batch_tokens": (1,),
-    "fold": (1,),
-    "ranks": (1, 4096),
-    "slice_tokens": (2,),
-    "offloaded_layers": (0,),
-    "depth_first_size": (1,),
-}
-CHOICES = {
-    "dtype": ("bf16", "fp32"),
-    "placement": ("auto", "host"),
-    "weights": ("fp32", "bf16"),
-    "moments": ("fp32", "int8"),
-    "optimizer": ("adamw", "adafactor"),
-}
 _KINDS: dict[type, tuple[typing.Any, str]] = {
     int: (numbers.Integral, "a whole number"),
     float: (numbers.Real, "a number"),
@@ -58,62 +30,113 @@ _KINDS: dict[type, tuple[typing.Any, str]] = {
     str: (str, "text"),
 }
 
+_Class = typing.TypeVar("_Class", bound=type)
 
-@accepts_former_names
+
 @dataclass(frozen=True, kw_only=True)
-class Settings:
-    """The engine's settings. Whatever is left at None is chosen from the model and the machine."""
-
-    batch_size: int  # the most rows in one step
-    seq_len: int  # the longest row
-    optimizer: str = "adamw"  # or "adafactor". Its key is optim.name, so `name` is accepted too
-    lr: float | None = None  # see `rate`
-    weight_decay: float = 0.01  # not applied to norms and biases
-    clip: float = 1.0  # limit on the global gradient norm; 0 is off
-    beta1: float = BETAS[0]
-    beta2: float = BETAS[1]
-    eps: float = EPSILON
-    freeze: Sequence[str] = ()  # globs over the names of the parameters that do not train
-    dropout: bool = True  # False trains without it, whatever the model's config says
-    seed: int = 0  # for random weights and dropout
-    device: str | None = None  # the GPU if there is one
-    dtype: str | None = None  # bf16 on a GPU, fp32 on a CPU
-    fp8: bool = False  # the layers' matrix products run in fp8
-    pack: bool = False  # compute rows end to end, without padding
-    batch_tokens: int | None = None  # the most tokens in a step, if that is less than full rows make
-
-    ranks: int | None = None  # the size of the default process group, whose ranks then share the state and the batch
-
+class SystemOptions:
     # What is stored, and where.
-    weights: str = "fp32"  # "bf16" keeps no master weights, and rounds updates stochastically
-    moments: str = "fp32"  # or "int8"
-    update_in_backward: bool = False  # store no gradient. It needs clip=0
-    placement: str = "auto"  # "host" keeps no state on the GPU
-    gpu_gb: float | None = None
-    host_gb: float | None = None
-    disk_dir: str | None = None  # for state that fits nowhere else
-    disk_gb: float | None = None
-    fold: int | None = None  # for measuring only: the layers share this many sets of host state, and learn nothing
+    weights: str = option("fp32", "fp32 masters, or bf16 with stochastic rounding", choices=("fp32", "bf16"))
+    moments: str = option("fp32", "AdamW's moments: fp32 or int8", choices=("fp32", "int8"))
+    update_in_backward: bool = option(False, "store no gradient; needs optim.clip=0")
+    placement: str = option("auto", "auto also keeps state on the GPU, and host does not", choices=("auto", "host"))
+    disk_dir: str | None = option(None, "a folder for state that fits nowhere else")
 
-    # How a batch is divided. Sizes count rows of `seq_len` tokens.
-    micro_batch_size: int | None = None  # rows computed at once
-    accumulation_size: int | None = None  # rows in one gradient accumulation step, which streams the model once
-    depth_first_size: int | None = None  # rows that go through the uncheckpointed layers and back before the next do
-    slice_tokens: int | None = None  # longer rows go through a layer in slices of this many tokens
+    # How a batch is divided. A full row has `seq_len` tokens.
+    accumulation_size: int | None = option(None, "full rows in one gradient accumulation step", range=(1,))
+    slice_tokens: int | None = option(None, "a longer row goes through a layer in slices of this size", range=(2,))
 
     # Activation checkpointing.
-    checkpoint_interval: int | None = None  # save the input of every Kth layer
-    uncheckpointed_layers: int | None = None  # the last layers save all their activations, and are not recomputed
-    selective_checkpointing: bool | None = None  # those layers still recompute their norms and activation function
-    offloaded_layers: int | None = None  # the first layers' saved inputs go to host memory
+    checkpoint_interval: int | None = option(None, "save the input of every Kth layer", range=(1,))
+    uncheckpointed_layers: int | None = option(None, "this many last layers save all their activations", range=(0,))
+    depth_first_size: int | None = option(
+        None, "full rows that go through the uncheckpointed layers and back together", range=(1,)
+    )
+    selective_checkpointing: bool | None = option(
+        None, "uncheckpointed layers still recompute norms and activation functions"
+    )
+    offloaded_layers: int | None = option(None, "this many first layers' saved inputs go to host memory", range=(0,))
 
-    # What overlaps with what.
-    compile: bool | None = None
-    weight_slots: int = 2  # 1 turns double buffering off
-    gradient_slots: int = 2  # with 1, a gradient waits for the last one's download
-    overlap_update: bool = True  # run the update behind the next forward pass
-    share_update: bool | None = None  # the GPU updates a share of the host's state, streaming it both ways
-    lend_state: bool | None = None  # has no effect any more
+    # Arithmetic, and what overlaps with it.
+    fp8: bool = option(False, "the layers' matrix products run in fp8")
+    compile: bool | None = option(None, "compile the layers and the loss")
+    weight_slots: int = option(2, "1 turns double buffering of weights off", range=(1, 2))
+    gradient_slots: int = option(2, "1 turns double buffering of gradients off", range=(1, 2))
+    overlap_update: bool = option(True, "run the update behind the next forward pass")
+    share_update: bool | None = option(None, "the GPU does a share of the host state's update")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelOptions:
+    fold: int | None = option(None, "for measuring only: the layers share this many sets of host state", range=(1,))
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainOptions:
+    micro_batch_size: int | None = option(None, "full rows computed at once", range=(1,))
+    dtype: str | None = option(None, "of the arithmetic: bf16 on a GPU, and fp32 on a CPU", choices=("bf16", "fp32"))
+    seed: int = option(0, "for random weights, row order and dropout", range=(0, 2**63 - 1))
+
+
+@dataclass(frozen=True, kw_only=True)
+class OptimOptions:
+    lr: float | None = option(None, "the learning rate", range=(0,))
+    weight_decay: float = option(0.01, "not applied to norms and biases", range=(0,))
+    clip: float = option(1.0, "the limit on the global gradient norm; 0 is off", range=(0,))
+    beta1: float = option(BETAS[0], "the decay of AdamW's mean", range=(0, 0.999999))
+    beta2: float = option(BETAS[1], "the decay of AdamW's variance", range=(0, 0.999999))
+    eps: float = option(EPSILON, "added to the root of AdamW's variance", range=(1e-30,))
+
+
+@dataclass(frozen=True, kw_only=True)
+class MemoryOptions:
+    gpu_gb: float | None = option(None, "the budget on the GPU", range=(0,))
+    host_gb: float | None = option(None, "the budget in host memory", range=(0,))
+    disk_gb: float | None = option(None, "the budget on disk; 0 keeps the plan from using a disk by itself", range=(0,))
+
+
+def _takes_key_names(settings: _Class) -> _Class:
+    """Accept `name` for `optimizer`, whose key is optim.name. Refuse a removed setting by naming the current one."""
+    initialise = vars(settings)["__init__"]
+
+    @functools.wraps(initialise)
+    def translating(self: object, **values: typing.Any) -> None:
+        if reason := next(filter(None, map(why_gone, values)), None):
+            raise InputError(reason)
+        if "name" in values:  # it wins, because `dataclasses.replace` passes the old `optimizer` as well
+            values["optimizer"] = values.pop("name")
+        initialise(self, **values)
+
+    settings.__init__ = translating  # type: ignore[misc]
+    return settings
+
+
+@_takes_key_names
+@dataclass(frozen=True, kw_only=True)
+class Settings(SystemOptions, ModelOptions, TrainOptions, OptimOptions, MemoryOptions):
+    """The engine's settings. Whatever is left at None is chosen from the model and the machine."""
+
+    # The keys for these differ in name, type or default, so their groups take them with `same_option`.
+    batch_size: int = field(metadata={"option": Option("rows in a step, or pairs with DPO", range=(1, 2**20))})
+    seq_len: int = field(
+        metadata={"option": Option("the longest row; longer text goes on in further rows", range=(2, MOST_ROW_TOKENS))}
+    )
+    optimizer: str = option("adamw", "adamw or adafactor", choices=("adamw", "adafactor"))
+    freeze: Sequence[str] = option((), "globs over the names of parameters that do not train")
+    pack: bool = option(False, "compute rows end to end, without padding; a run does so wherever that is faster")
+
+    # These have no key. A run works them out.
+    dropout: bool = option(True, "False trains without dropout, whatever the model's config says")
+    device: str | None = option(None, "by default the GPU, if there is one")
+    batch_tokens: int | None = option(None, "the most tokens in a step, if full rows would make more", range=(1,))
+    ranks: int | None = option(
+        None, "the size of the default process group, whose ranks share the state and the batch", range=(1, 4096)
+    )
+
+    if typing.TYPE_CHECKING:
+        name: str = "adamw"  # lets a type checker accept `Settings(name=...)`
+    else:
+        name = property(lambda self: self.optimizer)
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
@@ -127,14 +150,14 @@ class Settings:
     def full_rows(self) -> int:
         """How many rows of `seq_len` tokens are as large as one rank's largest step."""
         rows, tokens, ranks = self.batch_size, self.batch_tokens, self.ranks or 1
-        if ranks > 1:  # as they are dealt, a rank's rows exceed an even share by less than one
+        if ranks > 1:  # a rank is dealt at most one row more than an even share of the tokens
             rows, tokens = -(-rows // ranks), tokens and tokens // ranks + self.seq_len
         if tokens and not self.pack:  # the most padding that `batch.split` adds
             tokens += tokens // 8 + ROW_ALIGNMENT * (rows + 8 * int(rows).bit_length())
         return min(rows, -(-tokens // self.seq_len)) if tokens else rows
 
     def rate(self, hidden_size: int) -> float:
-        """The learning rate. Adafactor's is a share of each tensor's size, and a wider model takes a smaller share."""
+        """The learning rate. Adafactor's is relative to each tensor's scale, and is smaller for a wider model."""
         if self.lr is not None:
             return self.lr
         return 1 / hidden_size if self.optimizer == "adafactor" else 1e-5
@@ -144,6 +167,7 @@ class Settings:
         return all(getattr(self, name) == value for name, value in EXACT.items())
 
 
+_OPTIONS = options_of(Settings)
 _TYPES = {name: typing.get_args(hint) or (hint,) for name, hint in typing.get_type_hints(Settings).items()}
 
 
@@ -159,7 +183,4 @@ def check_setting(name: str, value: typing.Any, shown_as: str) -> None:
     accepted, words = _KINDS[kind]
     if not isinstance(value, accepted) or (kind is not bool and isinstance(value, bool)):
         raise InputError(f"{shown_as} must be {words}, not {value!r}.")
-    if name in RANGES:
-        require_range(shown_as, value, *RANGES[name])
-    if name in CHOICES:
-        require_choice(shown_as, value, CHOICES[name])
+    _OPTIONS[name].check(value, shown_as)

@@ -12,7 +12,7 @@ from publishing.tables import Rows
 
 _OVERRIDES = (
     *("model.fold", "data.lengths", "train.seq_len", "train.micro_batch_size", "train.loss", "parallel.ranks"),
-    *(key for key in dotted(Config()) if key.startswith("system.") and key != "system.lend_state"),  # a removed option
+    *(key for key in dotted(Config()) if key.startswith("system.")),
     *("optim.name", "optim.clip", "memory.gpu_gb", "memory.host_gb"),
 )
 _PASSES = {

@@ -10,6 +10,7 @@ import pandas as pd
 from megatrain.bench.report.headline import leads_over_offloading
 from megatrain.bench.report.pooling import pooled
 from megatrain.bench.report.runs import find_files, read_runs
+from megatrain.config.migration import migrated
 from megatrain.config.schema import parse_config
 
 ROOT = Path(__file__).parents[1]
@@ -44,7 +45,7 @@ def precision_of(record: Record) -> str:
 def records_in(folder: str) -> dict[str, Record]:
     """The records, oldest first, keyed by the six characters that end each file's name."""
     files = [file for place in (PUBLISHED, SUPPORTING) for file in sorted(place.glob(f"{folder}/*.json"))]
-    return {file.stem[-6:]: json.loads(file.read_text()) for file in files}
+    return {file.stem[-6:]: migrated(json.loads(file.read_text())) for file in files}
 
 
 def runs_under(*folders: Path) -> pd.DataFrame:

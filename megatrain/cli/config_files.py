@@ -15,13 +15,15 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from megatrain.cli.overrides import GROUPS, options
-from megatrain.config.schema import FORMER_KEYS, SYSTEMS, Config, dotted, reads, unknown_key
+from megatrain.config.migration import migrated
+from megatrain.config.schema import OPTIONS, SYSTEMS, Config, dotted, reads, unknown_key
 from megatrain.errors import InputError, listed
 
 MOST_YAML_BYTES = 2**20
 
 _ENDINGS = (".yaml", ".yml", ".json")
 _SHAPE = "model.shape"
+_HEADINGS = {key.partition(".")[0] for key in OPTIONS if "." in key}
 _INPUTS = ("model.path", "data.path", "data.eval_path", "data.tokenizer", "data.template")
 _OUTPUTS = ("checkpoint.dir", "export_dir", "metrics_dir", "results_dir", "rows_path", "system.disk_dir")
 # A replay starts afresh, and writes over nothing that the recorded run left.
@@ -47,7 +49,7 @@ def with_file_expanded(arguments: list[str]) -> list[str]:
     path, place = Path(named[0]).expanduser(), arguments.index(named[0])
     typed = {argument.partition("=")[0].lstrip("+~") for argument in arguments}
     content = _read(path)
-    overrides = _replay(content, typed) if "schema_version" in content else _own(content, path)
+    overrides = _replay(migrated(content), typed) if "schema_version" in content else _own(content, path)
     for one, other in (("train.steps", "train.epochs"), ("optim.warmup_steps", "optim.warmup_ratio")):
         typed |= {one, other} if typed & {one, other} else set()
     kept = [override for override in overrides if override.partition("=")[0].lstrip("+") not in typed]
@@ -94,7 +96,7 @@ def _may_be_empty(key: str) -> bool:
 
 
 def _placed(key: str, value: Any, folder: Path) -> Any:
-    """A relative path starts at the file's folder. An input that is not there may be a hub's name, and stays."""
+    """A relative path starts at the file's folder. An input that is not there stays, as it may be a hub name."""
     if isinstance(value, list):
         return [_placed(key, item, folder) for item in value]
     if key == "train.loss" and isinstance(value, str) and ":" in value:
@@ -112,14 +114,13 @@ def _replay(record: dict[Any, Any], typed: set[str]) -> list[str]:
     defaults, values = dotted(Config()), dict(_flattened(record["config"]))
     if unknown := [key for key in values if key not in defaults and not key.startswith(f"{_SHAPE}.")]:
         raise InputError(f"The record has settings that this release does not know: {listed(unknown)}.")
-    for former, name in FORMER_KEYS.items():
-        values.setdefault(f"system.{name}", values.get(f"system.{former}"))
-        values.pop(f"system.{former}", None)
+    if removed := record.get("removed_options"):
+        print(f"warning: A replay leaves out {listed(removed)}, which this release no longer has.", file=sys.stderr)
     values.pop("parallel.machines", None)  # a launcher sets it
     if values.get("train.epochs"):
         values.pop("train.steps", None)
     left_out = [key for key in values if key.startswith(_NOT_REPLAYED) and values[key] != defaults[key]]
-    left_out = [key for key in left_out if (key, values[key]) != ("checkpoint.keep", 2)]  # what a run keeps unasked
+    left_out = [key for key in left_out if (key, values[key]) != ("checkpoint.keep", 2)]  # 2 is the default
     if unnamed := [key for key in left_out if key not in typed]:
         print(f"warning: A replay starts afresh, and leaves out {listed(unnamed)}.", file=sys.stderr)
     system, label = values.get("system.name"), values.pop("experiment", None)
@@ -146,14 +147,15 @@ def _flattened(values: dict[Any, Any], prefix: str = "") -> Iterator[tuple[str, 
     for key, value in values.items():
         if isinstance(value, dict):
             yield from _flattened(value, f"{prefix}{key}.")
-        elif value is not None or f"{prefix}{key}" not in vars(Config()) or f"{prefix}{key}" in dotted(Config()):
-            yield f"{prefix}{key}", value  # all but a heading with nothing under it
+        elif value is not None or f"{prefix}{key}" not in _HEADINGS:  # skip a heading with nothing under it
+            yield f"{prefix}{key}", value
 
 
 def _override(key: str, value: Any) -> str:
     if key in GROUPS:
         return f"{key}={','.join(map(str, value)) if isinstance(value, list) else value}"
-    return f"{'++' * key.startswith(_SHAPE)}{key}={_as_typed(value)}"
+    prefix = "++" if key.startswith(_SHAPE) else ""  # a shape may not have that field yet
+    return f"{prefix}{key}={_as_typed(value)}"
 
 
 def _as_typed(value: Any) -> str:

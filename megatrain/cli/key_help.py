@@ -1,123 +1,30 @@
-"""What each key means, for `--help`."""
+"""Lists the keys for `--help`."""
 
 import json
+from dataclasses import fields, is_dataclass
 
-from megatrain.config.schema import Config, dotted
-
-MEANINGS = {
-    "task": "train, score, rows, plan, report or export",
-    "model.path": "a Hugging Face folder or hub name, in place of a shape with random weights",
-    "model.name": "the model's name in records",
-    "model.shape": "fields of a transformers config, such as model.shape.hidden_size",
-    "model.layers": "another depth",
-    "model.width": "multiplies a shape's width",
-    "model.freeze": "globs over the names of parameters that do not train",
-    "model.router_loss": "the coefficient of a mixture's balancing loss",
-    "model.rope_type": "yarn, linear or default",
-    "model.rope_factor": "how many times its original context the model covers",
-    "model.rope_theta": "the base of RoPE",
-    "model.fold": "for measuring only: the layers share this many sets of host state",
-    "data.path": "a file, folder, glob or hub data set, or a list of them",
-    "data.eval_path": "the same, for evaluation",
-    "data.holdout": "the share of data.path that is evaluated and not trained on",
-    "data.eval_rows": "how many rows to evaluate",
-    "data.subset": "a hub data set's configuration",
-    "data.tokenizer": "a folder or hub name, in place of the model's tokenizer",
-    "data.template": "a Jinja file, in place of the chat template",
-    "data.chat_template": "false writes prompts and replies as plain text",
-    "data.text_column": "the column of plain text",
-    "data.messages_column": "the column of conversations",
-    "data.prompt_column": "the column of prompts",
-    "data.response_column": "the column of replies",
-    "data.lines": "each line of a .txt file is a document; by default the file is one",
-    "data.shuffle": "a new seeded order each epoch",
-    "data.pack": "compute rows end to end, without padding; on wherever that is faster",
-    "data.lengths": "of random rows: full, or chat for uneven ones",
-    "train.steps": "optimizer steps in all",
-    "train.epochs": "passes over the data, in place of train.steps",
-    "train.batch_size": "rows in a step, or pairs with DPO",
-    "train.seq_len": "the longest row; longer text goes on in further rows, and a longer conversation is cut",
-    "train.micro_batch_size": "rows computed at once",
-    "train.loss": "sft, dpo, or FILE.py:NAME for an objective of your own",
-    "train.dpo_beta": "how strongly DPO holds the model to the starting one",
-    "train.eval_every": "steps between evaluations",
-    "train.dtype": "of the arithmetic: bf16 or fp32",
-    "train.seed": "for random weights, row order and dropout",
-    "optim.name": "adamw or adafactor",
-    "optim.lr": "the learning rate",
-    "optim.schedule": "constant, linear or cosine",
-    "optim.warmup_steps": "steps of linear warm-up",
-    "optim.warmup_ratio": "the same, as a share of all steps",
-    "optim.weight_decay": "not applied to norms and biases",
-    "optim.clip": "the limit on the global gradient norm; 0 is off",
-    "optim.beta1": "the decay of AdamW's mean",
-    "optim.beta2": "the decay of AdamW's variance",
-    "optim.eps": "added to the root of AdamW's variance",
-    "checkpoint.dir": "saves there, and resumes from there",
-    "checkpoint.every": "steps between checkpoints; by default there is one about every hour",
-    "checkpoint.keep": "how many of the latest to keep: 2, and those that an earlier run chose to keep",
-    "checkpoint.keep_best": "also keep the one with the lowest evaluation loss, and export that one",
-    "checkpoint.step": "the one that task=export takes: a step, or best",
-    "save": "what export_dir and checkpoint.dir do not place goes into results_dir/runs; on with data.path",
-    "export_dir": "gets the trained model as a Hugging Face folder",
-    "export_mxfp4": "round gpt-oss's experts to MXFP4 in the export",
-    "metrics_dir": "gets each step's figures, as JSON Lines and for TensorBoard",
-    "trackers": "wandb, mlflow, or a list of both",
-    "results_dir": "holds saved runs, records, reports, logs and the cache of tokenized rows",
-    "rows_path": "the file that task=rows writes",
-    "memory.gpu_gb": "the budget on the GPU",
-    "memory.host_gb": "the budget in host memory",
-    "memory.disk_gb": "the budget on disk; 0 keeps the plan from using a disk by itself",
-    "system.name": "the system's name; choose it with system=",
-    "system.weights": "fp32 masters, or bf16 with stochastic rounding",
-    "system.moments": "AdamW's moments: fp32 or int8",
-    "system.fp8": "the layers' matrix products run in fp8",
-    "system.update_in_backward": "store no gradient; needs optim.clip=0",
-    "system.disk_dir": "a folder for state that fits nowhere else",
-    "system.placement": "auto also keeps state on the GPU, and host does not",
-    "system.accumulation_size": "full rows in one gradient accumulation step",
-    "system.checkpoint_interval": "save the input of every Kth layer",
-    "system.uncheckpointed_layers": "the last layers save all their activations",
-    "system.selective_checkpointing": "those layers still recompute norms and activation functions",
-    "system.depth_first_size": "full rows that go through those layers and back together",
-    "system.offloaded_layers": "the first layers' saved inputs go to host memory",
-    "system.slice_tokens": "a longer row goes through a layer in slices of this size",
-    "system.compile": "compile the layers and the loss",
-    "system.weight_slots": "1 turns double buffering of weights off",
-    "system.gradient_slots": "1 turns double buffering of gradients off",
-    "system.overlap_update": "run the update behind the next forward pass",
-    "system.share_update": "the GPU does a share of the host state's update",
-    "system.offload_ratio": "the share of its optimizer that zero3_tuned keeps on the host",
-    "system.liger": "Liger's kernels, for a tuned baseline",
-    "parallel.ranks": "processes on this machine, one for each GPU",
-    "parallel.machines": "for task=plan; a launcher sets it by itself",
-    "parallel.timeout_seconds": "how long a rank waits for another",
-    "measure.warmup_steps": "first steps left out of the rates",
-    "measure.warmup_tokens": "cuts those steps to this many tokens",
-    "measure.timeout_seconds": "stop a run after this long",
-    "measure.repeats": "run each job of a sweep this often, with the systems taking turns",
-    "measure.repeat": "which of those a run is; the sweep sets it",
-    "measure.timeline": "keep a timeline of the last two steps",
-    "measure.exact_match": "also score generated answers",
-    "measure.answer_tokens": "the longest such answer",
-    "rates.tflops": "for task=plan: the rate of large matrix products",
-    "rates.link_gb": "for task=plan: GB a second between host and GPU",
-    "rates.update_billions": "for task=plan: parameters that the host updates in a second",
-    "rates.peer_gb": "for task=plan: GB a second between a machine's GPUs",
-    "rates.network_gb": "for task=plan: GB a second between machines",
-    "experiment": "a ready sweep, and the label of its records",
-    "skip_done": "skip a run that already has a record",
-}
+from megatrain.config.schema import OPTIONS, Config, dotted
 
 
 def describe_keys() -> str:
     defaults, lines, last_group = dotted(Config()), [], None
-    for key, meaning in MEANINGS.items():
+    for key in _keys_in_order():
         value = defaults[key]
         shown = key if value in (None, {}) else f"{key}={value if isinstance(value, str) else json.dumps(value)}"
         group = key.rpartition(".")[0]
         if group != last_group:
             lines.append("")
-        lines.append(f"  {shown:34}{meaning}")
+        lines.append(f"  {shown:34}{OPTIONS[key].help}")
         last_group = group
     return "\n".join(lines)
+
+
+def _keys_in_order() -> list[str]:
+    """A group's own keys come before those that it inherits from the engine, which are keyword-only."""
+    keys = []
+    for name, value in vars(Config()).items():
+        if is_dataclass(value):
+            keys += [f"{name}.{each.name}" for each in sorted(fields(value), key=lambda each: bool(each.kw_only))]
+        else:
+            keys.append(name)
+    return keys

@@ -19,7 +19,7 @@ from megatrain.cli.key_help import describe_keys
 from megatrain.cli.overrides import REFUSALS, explain, options
 from megatrain.cli.resume_command import how_to_resume, job_command, typed_command
 from megatrain.cli.sweep import AMONG_OTHERS, ONLY_FITTING, is_left_out, note_record, task_overrides, with_own_folders
-from megatrain.config.schema import Config, SystemConfig, parse_config
+from megatrain.config.schema import Config, hydra_schema, parse_config
 from megatrain.config.unread import replaced_by_path, unread_keys, unread_overrides
 from megatrain.errors import InputError, MegaTrainError, first_line, require_choice
 from megatrain.launch.crashes import log_traceback
@@ -32,7 +32,8 @@ _PAPER = ("throughput", "host_memory", "ablation", "depth", "width", "long_conte
 
 
 def register_schema() -> None:
-    schema = Config(system=SystemConfig(placement="${if_set:${model.fold},host,auto}"))
+    schema = hydra_schema()
+    schema.system.placement = "${if_set:${model.fold},host,auto}"
     ConfigStore.instance().store(name="schema", node=schema)
     OmegaConf.register_new_resolver("lookup", lambda key, table, default: table.get(key, default), replace=True)
     OmegaConf.register_new_resolver("if_set", lambda key, then, other: other if key is None else then, replace=True)
@@ -40,14 +41,14 @@ def register_schema() -> None:
 
 
 def main() -> None:
-    if "--version" in sys.argv[1:]:  # Hydra would answer with its own
+    if "--version" in sys.argv[1:]:  # Hydra would print its own version
         print(describe_version())
         return
     quiet_torchao()
     register_schema()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a row that the terminal cannot show must not end the run
-    os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then raises its errors, and they are worded here
+    os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then raises its errors, so that `explain` can word them
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     visible_gpus, typed = os.environ.get("CUDA_VISIBLE_DEVICES"), typed_command()
 
@@ -129,7 +130,7 @@ def _job(composed: DictConfig, visible_gpus: str | None, typed: list[str]) -> No
 
 
 def _do_task(config: Config) -> None:
-    """These need PyTorch or pandas, which are slow to import, and which supervising a run does not."""
+    """The imports are local because PyTorch and pandas load slowly, and supervising a run needs neither."""
     if config.task == "report":
         from megatrain.bench.report.report import write_report
 

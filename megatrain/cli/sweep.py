@@ -1,6 +1,5 @@
 """What happens around a sweep: every job is checked and given its own folders, and a table follows the last."""
 
-import copy
 import hashlib
 import json
 import os
@@ -20,7 +19,7 @@ from omegaconf import DictConfig, OmegaConf
 
 from megatrain.cli.overrides import REFUSALS, explain
 from megatrain.cli.sweep_preview import preview
-from megatrain.config.schema import Config, dotted, parse_config
+from megatrain.config.schema import Config, dotted, parse_config, with_values
 from megatrain.config.unread import replaced_by_path, unread_overrides
 from megatrain.errors import InputError
 from megatrain.launch.launchers import launched_rank
@@ -35,7 +34,7 @@ _OWN_FOLDERS = ("checkpoint.dir", "export_dir", "metrics_dir")
 
 
 def task_overrides(hydra: Any) -> list[str]:
-    """As they were typed. Reading them one by one would fill in their interpolations."""
+    """The job's overrides as they were typed, with their interpolations unresolved."""
     typed = OmegaConf.to_container(hydra.overrides.task, resolve=False)
     assert isinstance(typed, list)
     return typed
@@ -53,12 +52,10 @@ def is_left_out(hydra: Any) -> bool:
 def with_own_folders(config: Config, hydra: Any) -> Config:
     """A folder that other jobs of the sweep were given too gets a subfolder, named after this job's settings."""
     sweep = json.loads((Path(hydra.sweep.dir) / _SHARED).read_text())
-    config = copy.deepcopy(config)
     name = _job_name(task_overrides(hydra), sweep["varied"])
     for key, folder in _folders(config).items():
         if [key, folder] in sweep["folders"]:
-            group, _, field = key.rpartition(".")
-            setattr(getattr(config, group) if group else config, field, str(Path(folder) / name))
+            config = with_values(config, {key: str(Path(folder) / name)})
             print(f"This job has {key}={Path(folder) / name}", flush=True)
     return config
 
@@ -74,7 +71,7 @@ def _values(overrides: Iterable[str]) -> dict[str, str]:
 
 
 def _job_name(overrides: Iterable[str], varied: list[str]) -> str:
-    """It depends on neither the order of the jobs nor their number, so a longer sweep resumes a shorter one."""
+    """A name that ignores the jobs' order and number, so that a longer sweep resumes a shorter one."""
     values = _values(overrides)
     name = ",".join(f"{key}={values.get(key)}" for key in varied)
     plain = re.sub(r"[^\w.,=+-]", "_", name)[:150]

@@ -34,17 +34,13 @@ def preview(names: list[str], configs: list[Config], runs_here: bool, only_fitti
     if known and len(known) < len(seconds):
         total += f", without {len(seconds) - len(known):,} whose time cannot be projected"
     title = f"experiment={configs[0].experiment}" if configs[0].experiment else "The sweep"
-    print(
-        f"{title} will run {len(seconds):,} of {len(configs):,} jobs." + f" {total}." * bool(seconds),
-        *lines,
-        sep="\n",
-        flush=True,
-    )
+    heading = f"{title} will run {len(seconds):,} of {len(configs):,} jobs."
+    print(f"{heading} {total}." if seconds else heading, *lines, sep="\n", flush=True)
     return left_out
 
 
 def _forecasts(configs: list[Config], runs_here: bool) -> list[dict[str, Any]]:
-    """A tiny model fits anywhere, and is done before a forecast would be."""
+    """A forecast for each job. Small models get none, since they fit anywhere and finish sooner than it would."""
     asked = [number for number, config in enumerate(configs) if runs_here and not _is_small(config)]
     found: dict[int, dict[str, Any]] = {}
     if asked:

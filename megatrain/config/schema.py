@@ -1,4 +1,4 @@
-"""A run's configuration. docs/configuration.md describes every key."""
+"""A run's keys. settings.py declares those that the engine takes, and docs/configuration.md describes them all."""
 
 import difflib
 import json
@@ -7,37 +7,18 @@ from dataclasses import dataclass, field, is_dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from omegaconf import OmegaConf
+from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import ConfigKeyError, OmegaConfBaseException
 
 from megatrain.config.checks import check_values
-from megatrain.config.former_names import FORMER_NAMES
+from megatrain.config.migration import why_gone
+from megatrain.config.option import Option, option, options_of, same_option
 from megatrain.errors import InputError, first_line, require_choice
-from megatrain.settings import Settings, check_setting
+from megatrain.settings import MemoryOptions, ModelOptions, OptimOptions, Settings, SystemOptions, TrainOptions
 
 # Each system, and the keys under `system` that it reads.
 SYSTEMS = {
-    "megatrain": (
-        "placement",
-        "accumulation_size",
-        "checkpoint_interval",
-        "uncheckpointed_layers",
-        "compile",
-        "weight_slots",
-        "gradient_slots",
-        "overlap_update",
-        "weights",
-        "offloaded_layers",
-        "slice_tokens",
-        "share_update",
-        "lend_state",
-        "depth_first_size",
-        "selective_checkpointing",
-        "moments",
-        "update_in_backward",
-        "disk_dir",
-        "fp8",
-    ),
+    "megatrain": tuple(options_of(SystemOptions)),
     "zero3": (),
     "zero3_tuned": ("liger", "offload_ratio"),
     "reflow": ("liger",),
@@ -50,142 +31,118 @@ SYSTEMS = {
 TUNED_BASELINES = ("zero3_tuned", "reflow", "fsdp_tuned", "native_tuned")
 DEFAULT_ROWS_FILE = "rows.jsonl"  # under `results_dir`
 
-
-@dataclass
-class SystemConfig:
-    name: str = "megatrain"
-    placement: str = Settings.placement
-    accumulation_size: int | None = None
-    checkpoint_interval: int | None = None
-    uncheckpointed_layers: int | None = None
-    compile: bool | None = None
-    weight_slots: int = Settings.weight_slots
-    gradient_slots: int = Settings.gradient_slots
-    overlap_update: bool = Settings.overlap_update
-    offload_ratio: float = 1.0
-    liger: bool = False
-    disk_dir: str | None = None
-    weights: str = Settings.weights
-    offloaded_layers: int | None = None
-    slice_tokens: int | None = None
-    share_update: bool | None = None
-    depth_first_size: int | None = None
-    selective_checkpointing: bool | None = None
-    moments: str = Settings.moments
-    update_in_backward: bool = Settings.update_in_backward
-    fp8: bool = Settings.fp8
-    # Keys of earlier releases: the former names of three keys above, and one that has no effect any more.
-    wave_size: int | None = None
-    kept_layers: int | None = None
-    trip_size: int | None = None
-    lend_state: bool | None = None
+_TASKS = ("train", "score", "rows", "plan", "report", "export")
 
 
-@dataclass
-class ModelConfig:
-    name: str = "tiny"
-    path: str | None = None
-    layers: int | None = None
-    width: float = 1.0
-    shape: dict[str, Any] = field(default_factory=dict)
-    fold: int | None = None
-    router_loss: float | None = None
-    rope_type: str | None = None
-    rope_factor: float | None = None
-    rope_theta: float | None = None
-    freeze: Any = None  # one glob or a list
+@dataclass(frozen=True)
+class SystemConfig(SystemOptions):
+    name: str = option("megatrain", "the system's name; choose it with system=")
+    offload_ratio: float = option(1.0, "the share of its optimizer that zero3_tuned keeps on the host", range=(0, 1))
+    liger: bool = option(False, "Liger's kernels, for a tuned baseline")
 
 
-@dataclass
+# A key that takes one name or a list has the type Any, because Hydra's schemas have no such union.
+@dataclass(frozen=True)
+class ModelConfig(ModelOptions):
+    name: str = option("tiny", "the model's name in records")
+    path: str | None = option(None, "a Hugging Face folder or hub name, in place of a shape with random weights")
+    layers: int | None = option(None, "another depth", range=(1, 4096))
+    width: float = option(1.0, "multiplies a shape's width", range=(0.125, 64))
+    shape: dict[str, Any] = field(
+        default_factory=dict,
+        metadata={"option": Option("fields of a transformers config, such as model.shape.hidden_size")},
+    )
+    router_loss: float | None = option(None, "the coefficient of a mixture's balancing loss", range=(0,))
+    rope_type: str | None = option(None, "yarn, linear or default")
+    rope_factor: float | None = option(None, "how many times its original context the model covers", range=(1, 2**20))
+    rope_theta: float | None = option(None, "the base of RoPE", range=(2,))
+    freeze: Any = same_option(Settings, "freeze", None)
+
+
+@dataclass(frozen=True)
 class DataConfig:
-    path: Any = None  # one name or a list, which Hydra's schemas cannot say
-    eval_path: Any = None
-    subset: str | None = None
-    tokenizer: str | None = None
-    shuffle: bool = True
-    chat_template: bool = True
-    text_column: str | None = None
-    messages_column: str | None = None
-    prompt_column: str | None = None
-    response_column: str | None = None
-    eval_rows: int | None = None
-    holdout: float | None = None
-    pack: bool | None = None
-    template: str | None = None
-    lengths: str = "full"
-    lines: bool = False
+    path: Any = option(None, "a file, folder, glob or hub data set, or a list of them")
+    eval_path: Any = option(None, "the same, for evaluation")
+    holdout: float | None = option(
+        None, "the share of data.path that is evaluated and not trained on", range=(0.000001, 0.99)
+    )
+    eval_rows: int | None = option(None, "how many rows to evaluate", range=(1,))
+    subset: str | None = option(None, "a hub data set's configuration")
+    tokenizer: str | None = option(None, "a folder or hub name, in place of the model's tokenizer")
+    template: str | None = option(None, "a Jinja file, in place of the chat template")
+    chat_template: bool = option(True, "false writes prompts and replies as plain text")
+    text_column: str | None = option(None, "the column of plain text")
+    messages_column: str | None = option(None, "the column of conversations")
+    prompt_column: str | None = option(None, "the column of prompts")
+    response_column: str | None = option(None, "the column of replies")
+    lines: bool = option(False, "each line of a .txt file is a document; by default the file is one")
+    shuffle: bool = option(True, "a new seeded order each epoch")
+    pack: bool | None = same_option(Settings, "pack", None)
+    lengths: str = option("full", "of random rows: full, or chat for uneven ones", choices=("full", "chat"))
 
 
-@dataclass
-class TrainConfig:
-    steps: int | None = None
-    batch_size: int | None = None
-    seq_len: int | None = None
-    micro_batch_size: int | None = None
-    seed: int = Settings.seed
-    dtype: str | None = None
-    eval_every: int | None = None
-    epochs: float | None = None
-    loss: str = "sft"
-    dpo_beta: float = 0.1
+@dataclass(frozen=True)
+class TrainConfig(TrainOptions):
+    steps: int | None = option(None, "optimizer steps in all", range=(1,))
+    epochs: float | None = option(None, "passes over the data, in place of train.steps", range=(0.000001, 10**6))
+    batch_size: int | None = same_option(Settings, "batch_size", None)
+    seq_len: int | None = same_option(Settings, "seq_len", None)
+    loss: str = option("sft", "sft, dpo, or FILE.py:NAME for an objective of your own")
+    dpo_beta: float = option(0.1, "how strongly DPO holds the model to the starting one", range=(0.000001,))
+    eval_every: int | None = option(None, "steps between evaluations", range=(1,))
 
 
-@dataclass
-class OptimConfig:
-    lr: float | None = None
-    weight_decay: float = Settings.weight_decay
-    clip: float = Settings.clip
-    schedule: str = "constant"
-    warmup_steps: int = 0
-    name: str = Settings.optimizer
-    beta1: float = Settings.beta1
-    beta2: float = Settings.beta2
-    eps: float = Settings.eps
-    warmup_ratio: float | None = None
+@dataclass(frozen=True)
+class OptimConfig(OptimOptions):
+    name: str = same_option(Settings, "optimizer", Settings.optimizer)
+    schedule: str = option("constant", "constant, linear or cosine", choices=("constant", "linear", "cosine"))
+    warmup_steps: int = option(0, "steps of linear warm-up", range=(0,))
+    warmup_ratio: float | None = option(None, "the same, as a share of all steps", range=(0, 1))
 
 
-@dataclass
-class MemoryConfig:
-    gpu_gb: float | None = None
-    host_gb: float | None = None
-    disk_gb: float | None = None
-
-
-@dataclass
+@dataclass(frozen=True)
 class CheckpointConfig:
-    dir: str | None = None
-    every: int | None = None
-    keep: int | None = None
-    keep_best: bool = False
-    step: Any = None  # a number, or "best"
+    dir: str | None = option(None, "saves there, and resumes from there")
+    every: int | None = option(None, "steps between checkpoints; by default there is one about every hour", range=(1,))
+    keep: int | None = option(
+        None, "how many of the latest to keep: 2, and those that an earlier run chose to keep", range=(1,)
+    )
+    keep_best: bool = option(False, "also keep the one with the lowest evaluation loss, and export that one")
+    step: Any = option(None, "the one that task=export takes: a step, or best")
 
 
-@dataclass
+@dataclass(frozen=True)
 class MeasureConfig:
-    warmup_steps: int = 1
-    timeout_seconds: float | None = None
-    exact_match: bool = False
-    answer_tokens: int = 512
-    warmup_tokens: int | None = None
-    timeline: bool = False
-    repeats: int = 1
-    repeat: int = 0  # which of them this run is. A sweep sets it
+    warmup_steps: int = option(1, "first steps left out of the rates", range=(0,))
+    warmup_tokens: int | None = option(None, "cuts those steps to this many tokens", range=(2,))
+    timeout_seconds: float | None = option(None, "stop a run after this long", range=(0,))
+    repeats: int = option(
+        1, "run each job of a sweep this often, with the systems taking turns", range=(1, 100), changes_result=False
+    )
+    repeat: int = option(0, "which of those a run is; the sweep sets it")
+    timeline: bool = option(False, "keep a timeline of the last two steps")
+    exact_match: bool = option(False, "also score generated answers")
+    answer_tokens: int = option(512, "the longest such answer", range=(1, 2**20))
 
 
-@dataclass
+def _rate(help: str) -> float | None:
+    return option(None, f"for task=plan: {help}", range=(0.001,), changes_result=False)
+
+
+@dataclass(frozen=True)
 class RatesConfig:
-    tflops: float | None = None
-    link_gb: float | None = None
-    update_billions: float | None = None
-    peer_gb: float | None = None
-    network_gb: float | None = None
+    tflops: float | None = _rate("the rate of large matrix products")
+    link_gb: float | None = _rate("GB a second between host and GPU")
+    update_billions: float | None = _rate("parameters that the host updates in a second")
+    peer_gb: float | None = _rate("GB a second between a machine's GPUs")
+    network_gb: float | None = _rate("GB a second between machines")
 
 
-@dataclass
+@dataclass(frozen=True)
 class ParallelConfig:
-    ranks: int | None = None  # on each machine
-    machines: int = 1
-    timeout_seconds: float = 600
+    ranks: int | None = option(None, "processes on this machine, one for each GPU", range=(1, 64))
+    machines: int = option(1, "for task=plan; a launcher sets it by itself", range=(1, 4096))
+    timeout_seconds: float = option(600, "how long a rank waits for another", range=(1, 10**6), changes_result=False)
 
     @property
     def world_size(self) -> int | None:
@@ -193,28 +150,32 @@ class ParallelConfig:
         return (self.ranks or 1) * self.machines if self.ranks or self.machines > 1 else None
 
 
-@dataclass
+@dataclass(frozen=True)
 class Config:
-    task: str = "train"
-    experiment: str | None = None
-    system: SystemConfig = field(default_factory=SystemConfig)
+    task: str = option("train", f"one of {', '.join(_TASKS)}", choices=_TASKS)
     model: ModelConfig = field(default_factory=ModelConfig)
     data: DataConfig = field(default_factory=DataConfig)
     train: TrainConfig = field(default_factory=TrainConfig)
     optim: OptimConfig = field(default_factory=OptimConfig)
-    memory: MemoryConfig = field(default_factory=MemoryConfig)
     checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
-    measure: MeasureConfig = field(default_factory=MeasureConfig)
-    export_dir: str | None = None
-    metrics_dir: str | None = None
-    results_dir: str = "results"
-    skip_done: bool = False
-    export_mxfp4: bool = False
-    rates: RatesConfig = field(default_factory=RatesConfig)
-    rows_path: str | None = None
-    trackers: Any = None  # one name or a list
+    save: bool | None = option(
+        None,
+        "what export_dir and checkpoint.dir do not place goes into results_dir/runs; on with data.path",
+        changes_result=False,
+    )
+    export_dir: str | None = option(None, "gets the trained model as a Hugging Face folder")
+    export_mxfp4: bool = option(False, "round gpt-oss's experts to MXFP4 in the export")
+    metrics_dir: str | None = option(None, "gets each step's figures, as JSON Lines and for TensorBoard")
+    trackers: Any = option(None, "wandb, mlflow, or a list of both", choices=("wandb", "mlflow"), changes_result=False)
+    results_dir: str = option("results", "holds saved runs, records, reports, logs and the cache of tokenized rows")
+    rows_path: str | None = option(None, "the file that task=rows writes", changes_result=False)
+    memory: MemoryOptions = field(default_factory=MemoryOptions)
+    system: SystemConfig = field(default_factory=SystemConfig)
     parallel: ParallelConfig = field(default_factory=ParallelConfig)
-    save: bool | None = None
+    measure: MeasureConfig = field(default_factory=MeasureConfig)
+    rates: RatesConfig = field(default_factory=RatesConfig)
+    experiment: str | None = option(None, "a ready sweep, and the label of its records")
+    skip_done: bool = option(False, "skip a run that already has a record")
 
     @property
     def exports(self) -> bool:
@@ -236,21 +197,24 @@ class Config:
         return Settings(**chosen, ranks=self.parallel.world_size)
 
 
-FORMER_KEYS = {former: name for former, name in FORMER_NAMES.items() if former in vars(SystemConfig())}
+def _options_by_key() -> dict[str, Option]:
+    options: dict[str, Option] = {}
+    for name, value in vars(Config()).items():
+        if is_dataclass(value):
+            options |= {f"{name}.{key}": each for key, each in options_of(type(value)).items()}
+        else:
+            options[name] = options_of(Config)[name]
+    return options
 
-# The group that holds each of the engine's settings, under the same name.
-SETTING_GROUPS = {
-    name: group
-    for group in ("system", "model", "data", "train", "optim", "memory")
-    for name in vars(getattr(Config(), group))
-    if name in Settings.__dataclass_fields__
-}
-SETTING_KEYS = {name: f"{group}.{name}" for name, group in SETTING_GROUPS.items()} | {"optimizer": "optim.name"}
+
+OPTIONS = _options_by_key()
+# The key of each of the engine's settings that has one.
+SETTING_KEYS = {name: key for name, own in options_of(Settings).items() for key in OPTIONS if OPTIONS[key] is own}
 
 
 def reads(system: str, key: str) -> bool:
     """Whether a system reads this key of the `system` group."""
-    return FORMER_KEYS.get(key, key) in SYSTEMS[system]
+    return key in SYSTEMS[system]
 
 
 def as_overrides(changes: Mapping[str, object]) -> dict[str, object]:
@@ -263,7 +227,9 @@ def as_overrides(changes: Mapping[str, object]) -> dict[str, object]:
 
 
 def unknown_key(key: str) -> str:
-    keys, word = list(dotted(Config())), key[:200].lower()
+    if reason := why_gone(key):
+        return reason
+    keys, word = list(OPTIONS), key[:200].lower()
     by_last_part = [known for known in keys if known.endswith(f".{word.rpartition('.')[2]}")]
     close = difflib.get_close_matches(word, by_last_part or keys, n=1, cutoff=0 if by_last_part else 0.6)
     return f"There is no setting {key[:200]}. " + (f"Did you mean {close[0]}?" if close else "--help lists them.")
@@ -277,42 +243,45 @@ def dotted(config: Config) -> dict[str, Any]:
     return values
 
 
+def with_values(config: Config, values: Mapping[str, Any]) -> Config:
+    """A copy with these values, which are given by dotted key."""
+    for key, value in values.items():
+        group, _, name = key.partition(".")
+        config = replace(config, **{group: replace(getattr(config, group), **{name: value}) if name else value})
+    return config
+
+
+def hydra_schema() -> DictConfig:
+    """The keys with their types and defaults. OmegaConf makes a frozen class read-only, which would stop overrides."""
+    schema: DictConfig = OmegaConf.structured(Config)
+    for node in (schema, *schema.values()):
+        if OmegaConf.is_config(node):
+            OmegaConf.set_readonly(node, None)
+    return schema
+
+
 def parse_config(values: Any) -> Config:
     """Check a nested mapping against the schema, and fill in the defaults that depend on the kind of model."""
     try:
         # A fresh schema also catches the keys that Hydra lets a user add with "+".
         plain: Any = OmegaConf.to_container(values, resolve=True) if OmegaConf.is_config(values) else values
-        config = OmegaConf.to_object(OmegaConf.merge(OmegaConf.structured(Config), plain))
+        config = OmegaConf.to_object(OmegaConf.merge(hydra_schema(), plain))
     except ConfigKeyError as error:
         raise InputError(f"Bad setting {error.full_key}: {unknown_key(str(error.full_key))}") from error
     except OmegaConfBaseException as error:
         raise InputError(f"Bad setting {error.full_key}: {first_line(error)}") from error
     assert isinstance(config, Config)
-    data = config.data
-    data.path, data.eval_path = _names(data.path, "data.path"), _names(data.eval_path, "data.eval_path")
-    config.model.freeze, config.trackers = (
-        _list(config.model.freeze, "model.freeze"),
-        _list(config.trackers, "trackers"),
-    )
-    _rename_former_keys(config.system)
-    if "save" not in plain and not config.checkpoint.dir and config.checkpoint.keep == 2:
-        config.checkpoint.keep = None  # a record from before `save` states that number although nobody chose it
+    values = dotted(config)
+    values |= {key: _names(values[key], key) for key in ("data.path", "data.eval_path")}
+    values |= {key: _list(values[key], key) for key in ("model.freeze", "trackers")}
     if config.save is None:
-        is_for_use = config.task == "train" and not (config.experiment or config.model.fold)
-        config.save = is_for_use and bool(data.path or config.export_dir)
-    _check(config)
-    return _with_defaults(config)
-
-
-def _rename_former_keys(system: SystemConfig) -> None:
-    """Afterwards both names hold the value."""
-    for former, name in FORMER_KEYS.items():
-        given = {getattr(system, former), getattr(system, name)} - {None}
-        if len(given) > 1:
-            raise InputError(f"system.{former} is the former name of system.{name}. Set only one of them.")
-        for value in given:
-            check_setting(name, value, f"system.{name if getattr(system, former) is None else former}")
-            vars(system).update({former: value, name: value})
+        keeps_model = config.task == "train" and not (config.experiment or config.model.fold)
+        values["save"] = keeps_model and bool(values["data.path"] or config.export_dir)
+    for key, declared in OPTIONS.items():
+        declared.check(values[key], key)
+    require_choice("system", config.system.name, SYSTEMS)
+    check_values(values)
+    return _with_defaults(with_values(config, values))
 
 
 def _list(value: Any, key: str) -> list[str] | None:
@@ -321,20 +290,13 @@ def _list(value: Any, key: str) -> list[str] | None:
 
 
 def _names(value: Any, key: str) -> str | list[str] | None:
-    """Hydra reads a name such as 2024 as a number."""
+    """One name or a list of names, as text. Hydra reads a name such as 2024 as a number."""
     names = value if isinstance(value, list) else [value]
     if value is not None and not (names and all(isinstance(name, str | int | float) for name in names)):
         raise InputError(f"{key} must be a name, or a list of names such as [first,second].")
-    return value if value is None else list(map(str, value)) if isinstance(value, list) else str(value)
-
-
-def _check(config: Config) -> None:
-    values = dotted(config)
-    for name, key in SETTING_KEYS.items():
-        if values[key] is not None:  # else the model decides
-            check_setting(name, values[key], key)
-    require_choice("system", config.system.name, SYSTEMS)
-    check_values(values)
+    if isinstance(value, list):
+        return list(map(str, value))
+    return None if value is None else str(value)
 
 
 def _with_defaults(config: Config) -> Config:
@@ -349,7 +311,7 @@ def _with_defaults(config: Config) -> Config:
         steps, batch_size, seq_len, lr = 5, 96, 1024, 1e-5
     # Adafactor's rate depends on the model's width, which is known only once the run has read its config.
     default_lr = None if config.optim.name == "adafactor" else lr
-    # A sweep gives one set of overrides to all its systems. Each takes only its own, and its record shows no other.
+    # A sweep gives all its systems the same overrides, so reset the keys that this system does not read.
     own = {name: value for name, value in vars(config.system).items() if reads(config.system.name, name)}
     return replace(
         config,

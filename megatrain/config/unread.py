@@ -8,11 +8,12 @@ from megatrain.errors import InputError
 _OF_FILES = ("subset", "text_column", "messages_column", "prompt_column", "response_column", "lines")
 _OF_ROWS = ("shuffle", "chat_template", "template")
 _OUTPUTS = ("save", "export_dir", "export_mxfp4", "metrics_dir", "trackers", "checkpoint.")
+# The output keys that each task uses.
 _WRITTEN = {
     "train": _OUTPUTS,
     "score": ("metrics_dir", "trackers"),
     "export": ("export_dir", "export_mxfp4", "checkpoint.dir", "checkpoint.step"),
-    "rows": ("checkpoint.dir",),  # it has the date that the chat template was told
+    "rows": ("checkpoint.dir",),  # a checkpoint holds the date that its run gave the chat template
 }
 
 

@@ -4,63 +4,59 @@ import hashlib
 import json
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import asdict, replace
 from pathlib import Path
+from typing import Any
 
-from megatrain.config.schema import FORMER_KEYS, Config
+from megatrain.config.schema import OPTIONS, Config, dotted
 from megatrain.data.locations import EVALUATION, TRAINING, content_digest, locate
 from megatrain.errors import InputError
 from megatrain.launch.record import RESULTS
 
-# Stored request ids were hashed without these keys, and must still match.
-_UNNAMED_AT_DEFAULT = {
-    "system": (
-        "weights",
-        "offloaded_layers",
-        "slice_tokens",
-        "share_update",
-        "lend_state",
-        "trip_size",
-        "selective_checkpointing",
-        "moments",
-        "update_in_backward",
-        "fp8",
-    ),
-    "optim": ("name", "beta1", "beta2", "eps", "warmup_ratio"),
-    "train": ("epochs", "loss", "dpo_beta"),
-    "checkpoint": ("keep_best", "step"),
-    "memory": ("disk_gb",),
-    "model": ("fold", "router_loss", "rope_type", "rope_factor", "rope_theta", "freeze"),
-    "data": ("holdout", "pack", "template", "lengths", "lines"),
-    "measure": ("exact_match", "answer_tokens", "warmup_tokens", "timeline", "repeat"),
+# Stored ids must go on matching, so these two never change. The first release's keys are always hashed, under the
+# names that they were stored with. Any other key is hashed only when it is not at its default.
+_FIRST_KEYS = {
+    "": "task experiment export_dir metrics_dir results_dir skip_done",
+    "system": "name placement accumulation_size checkpoint_interval uncheckpointed_layers compile weight_slots "
+    "gradient_slots overlap_update offload_ratio liger disk_dir",
+    "model": "name path layers width shape",
+    "data": "path eval_path subset tokenizer shuffle chat_template text_column messages_column prompt_column "
+    "response_column eval_rows",
+    "train": "steps batch_size seq_len micro_batch_size seed dtype eval_every",
+    "optim": "lr weight_decay clip schedule warmup_steps",
+    "memory": "gpu_gb host_gb",
+    "checkpoint": "dir every keep",
+    "measure": "warmup_steps timeout_seconds",
+}
+_HASHED_AS = {
+    "system.accumulation_size": "wave_size",
+    "system.uncheckpointed_layers": "kept_layers",
+    "system.depth_first_size": "trip_size",
 }
 
 
 def request_id(config: Config) -> str:
     """The same for runs with the same settings, whose local files are the same too."""
-    asked = asdict(replace(config, results_dir="", skip_done=False))
-    defaults = asdict(Config())
-    if config.experiment and config.memory.disk_gb == 0 and not config.system.disk_dir:
-        asked["memory"]["disk_gb"] = None  # an experiment's stored runs used no disk either
-    if config.optim.lr is None and config.optim.name == "adamw":  # stored ids hold the rate that the run then chose
-        asked["optim"]["lr"] = {"sft": 1e-5, "dpo": 1e-6}.get(config.train.loss)
-    for name in FORMER_KEYS.values():  # its value stands under the former name too
-        del asked["system"][name]
-    for group, names in _UNNAMED_AT_DEFAULT.items():
-        asked[group] = {
-            key: value for key, value in asked[group].items() if key not in names or value != defaults[group][key]
-        }
-    del asked["rates"], asked["rows_path"], asked["trackers"], asked["save"]  # they change no result
-    asked["checkpoint"]["keep"] = config.checkpoint.keep or 2  # as stored ids have it
-    del asked["parallel"]["timeout_seconds"], asked["measure"]["repeats"]
-    if not config.parallel.world_size:
-        del asked["parallel"]
-    if not config.export_mxfp4:
-        del asked["export_mxfp4"]
+    defaults, asked = dotted(Config()), dict[str, Any]()
+    for key, value in _hashed_values(config).items():
+        group, _, name = key.rpartition(".")
+        if name in _FIRST_KEYS.get(group, "").split() or (OPTIONS[key].changes_result and value != defaults[key]):
+            (asked.setdefault(group, {}) if group else asked)[_HASHED_AS.get(key, name)] = value
+    if "parallel" in asked:  # stored ids hold both of these keys or neither
+        asked["parallel"] |= {"ranks": config.parallel.ranks, "machines": config.parallel.machines}
     with suppress(InputError, OSError):  # the run will report a file that it cannot read
         if inputs := list(_local_inputs(config)):
             asked["inputs"] = inputs
     return hashlib.sha256(json.dumps(asked, sort_keys=True).encode()).hexdigest()[:16]
+
+
+def _hashed_values(config: Config) -> dict[str, Any]:
+    """The run's values, with those that stored ids hold in another form."""
+    values = dotted(config) | {"results_dir": "", "skip_done": False, "checkpoint.keep": config.checkpoint.keep or 2}
+    if config.experiment and config.memory.disk_gb == 0 and not config.system.disk_dir:
+        values["memory.disk_gb"] = None  # an experiment's stored runs used no disk either
+    if config.optim.lr is None and config.optim.name == "adamw":  # stored ids hold the rate that the run then chose
+        values["optim.lr"] = {"sft": 1e-5, "dpo": 1e-6}.get(config.train.loss)
+    return values
 
 
 def find_result(folder: Path, request: str) -> tuple[str, Path] | None:

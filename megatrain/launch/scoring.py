@@ -15,7 +15,7 @@ from megatrain.hardware.devices import DTYPES, choose_device
 from megatrain.model.hybrid import suitable_kernels
 from megatrain.model.skeleton import learned_positions
 from megatrain.planning.workload import compute_dtype
-from megatrain.settings import RANGES
+from megatrain.settings import MOST_ROW_TOKENS
 from megatrain.training.answers import check_scoring, same_answer, split_question
 from megatrain.training.batches import open_splits
 from megatrain.training.opening import open_model, usual_length
@@ -42,7 +42,7 @@ class Scorer:
         self.config = replace(config, model=replace(config.model, layers=len(decoder.layers)))
         self.parameters = decoder.parameters
         # Rows are not cut to train.seq_len, which would take their answers off.
-        self._longest = learned_positions(decoder.model) or int(RANGES["seq_len"][1])
+        self._longest = learned_positions(decoder.model) or MOST_ROW_TOKENS
         self._rows = splits.evaluation(self._longest)
         self.questions = len(self._rows)
         check_scoring(self._rows, decoder, device)

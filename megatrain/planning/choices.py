@@ -146,7 +146,6 @@ def notices(work: Workload, plan: Plan, is_replayed: bool = False) -> Iterator[s
     all_resident = "all state stays on the compute device"
     on_device = f"{settings.optimizer} runs on the compute device"
     rules: list[tuple[str, object, str]] = [
-        ("lend_state", True, "it gained under 3%, and was removed"),
         ("slice_tokens", differs("slice_tokens"), f"no row is longer than {settings.seq_len:,} tokens"),
         ("micro_batch_size", differs("micro_batch_size") and not takes_short_rows, _why_fewer_rows(work, policy)),
         ("accumulation_size", differs("accumulation_size"), f"a step has only {work.batch_size:,} full rows"),

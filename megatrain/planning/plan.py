@@ -4,11 +4,10 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass, fields
 from typing import Any
 
-from megatrain.config.former_names import accepts_former_names, with_both_names, with_current_names
+from megatrain.config.migration import migrated
 from megatrain.errors import InputError
 
 
-@accepts_former_names
 @dataclass(frozen=True)
 class Policy:
     """Sizes count full rows. `Settings` describes the fields of the same name."""
@@ -17,25 +16,24 @@ class Policy:
     micro_batch_size: int
     accumulation_size: int
     checkpoint_interval: int
-    uncheckpointed_layers: int  # with slices, they save only their input and their attention's output
+    uncheckpointed_layers: int  # with slices, these save only their input and their attention's output
     loss_slice: int  # targets whose logits exist at once
     offloaded_layers: int = 0
     slice_tokens: int = 0  # 0 keeps rows whole
     selective_checkpointing: bool = False
     depth_first_size: int = 0  # 0 takes a whole accumulation step at once
-    optimizer_on_disk: int = 0  # how many of the last units keep there what only the update reads
-    weights_on_disk: int = 0  # how many of those keep their weights and gradient there too
+    optimizer_on_disk: int = 0  # this many last units keep on disk the state that only the update reads
+    weights_on_disk: int = 0  # this many of those units keep their weights and gradient on disk too
     cached_layers: int = 0  # the head and this many last layers are uploaded once a step, and stay for all groups
 
 
-@accepts_former_names
 @dataclass(frozen=True)
 class Plan:
     policy: Policy
     compiled: bool
     device_bytes: int
     host_bytes: int
-    offloaded_bytes: int = 0  # of the host's, for offloaded inputs
+    offloaded_bytes: int = 0  # the part of `host_bytes` that holds offloaded inputs
     shares_update: bool = False
     disk_bytes: int = 0
     disk_dir: str | None = None  # the folder that the plan found, if the settings name none
@@ -43,7 +41,7 @@ class Plan:
     @classmethod
     def from_record(cls, recorded: Mapping[str, Any]) -> "Plan":
         """From a record's `plan`, or from `Engine.describe`. The engine works out the memory anew."""
-        values = with_current_names(recorded)
+        values = migrated({"plan": recorded})["plan"]
         try:
             policy = Policy(**{field.name: values[field.name] for field in fields(Policy) if field.name in values})
             return cls(policy, values["compiled"], 0, 0, shares_update=values.get("shares_update", False))
@@ -51,7 +49,7 @@ class Plan:
             raise InputError("That is not the plan of a run with system=megatrain.") from error
 
     def for_record(self) -> dict[str, Any]:
-        return with_both_names(asdict(self.policy)) | {
+        return asdict(self.policy) | {
             "compiled": self.compiled,
             "shares_update": self.shares_update,
             "planned_device_gb": self.device_bytes / 1e9,

@@ -13,7 +13,7 @@ from megatrain.model import routers
 from megatrain.model.decoder import Decoder
 from megatrain.model.skeleton import load_config, with_depth
 from megatrain.saving.checkpoints import template_date
-from megatrain.settings import RANGES, Settings
+from megatrain.settings import MOST_ROW_TOKENS, Settings
 from megatrain.training.context import override_rope
 from megatrain.training.objectives import find_objective
 
@@ -49,7 +49,7 @@ def usual_length(config: Config, model: PreTrainedConfig) -> int:
 
 def own_limit(model: PreTrainedConfig) -> int:
     """The longest row that the model has positions for."""
-    return getattr(model.get_text_config(), "max_position_embeddings", None) or int(RANGES["seq_len"][1])
+    return getattr(model.get_text_config(), "max_position_embeddings", None) or MOST_ROW_TOKENS
 
 
 def _model_config(model: ModelConfig) -> PreTrainedConfig:

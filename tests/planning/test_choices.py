@@ -22,8 +22,6 @@ def notices(make):
 @pytest.mark.parametrize(
     ("ignored", "beside"),
     [
-        ({"lend_state": True}, {}),
-        ({"lend_state": False}, {}),
         ({"slice_tokens": 14}, {}),
         ({"micro_batch_size": 7}, {}),
         ({"micro_batch_size": 4}, {"accumulation_size": 2}),
@@ -56,8 +54,8 @@ def test_options_that_take_effect_get_none():
 
 
 def test_the_command_shows_notices_and_names_keys_that_no_system_reads(tmp_path, capsys):
-    command_in_process(tmp_path, *QUICK, "system.lend_state=false", "system.liger=true")
-    assert [line.split()[1] for line in capsys.readouterr().err.splitlines()] == ["system.liger", "lend_state=False"]
+    command_in_process(tmp_path, *QUICK, "system.slice_tokens=64", "system.liger=true")
+    assert [line.split()[1] for line in capsys.readouterr().err.splitlines()] == ["system.liger", "slice_tokens=64"]
     command_in_process(tmp_path, "-m", *QUICK, "system=megatrain,native", "system.placement=host")
     assert not capsys.readouterr().err
 

@@ -96,8 +96,8 @@ def baseline_estimates(
     disk_budget = min(resources.disk_bytes, math.inf if settings.disk_gb is None else settings.disk_gb * 1e9)
     setup = Setup(decoder.config, None, settings, torch.device("cuda"), decoder.dtype, Path(), None, gpu_budget)
     for name, peer in PEERS.items():
-        system = SystemConfig(name, liger=name in TUNED_BASELINES)
-        system.offload_ratio = offload_ratio if name == "zero3_tuned" else 1.0
+        ratio = offload_ratio if name == "zero3_tuned" else 1.0
+        system = SystemConfig(name, offload_ratio=ratio, liger=name in TUNED_BASELINES)
         sized = sizing.size_baseline(setup, decoder, system, resources)
         host_bytes = sizing.host_bytes(decoder, system, sized.weights_on_gpu)
         disk_bytes = sizing.INFINITY_DISK_BYTES * decoder.parameters if name == "infinity" else 0

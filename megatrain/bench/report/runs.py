@@ -9,7 +9,7 @@ from typing import Any
 
 import pandas as pd
 
-from megatrain.config.former_names import with_current_names
+from megatrain.config.migration import migrated
 from megatrain.config.schema import DEFAULT_ROWS_FILE, SYSTEMS, Config, SystemConfig
 from megatrain.launch import crashes, trace
 from megatrain.launch.rates import rates, times_settling
@@ -20,12 +20,12 @@ MOST_RECORD_BYTES = 10**9  # a record takes about 100 bytes a step
 UNTUNED = "no fine-tuning"  # stands for the system in a run of task=score
 
 _SAVED_RUNS = "runs"  # under `results_dir`: the models and checkpoints that `save` keeps
-# A run has lacked its cores if it lacked more than both of these.
+# A run counts as short of CPU if it lost more than this many cores, and more than this share of its cores.
 _MOST_CORES_LACKED, _MOST_SHARE_LACKED = 0.25, 0.05
 
 _SPLIT = ("compute", "update_wait", "transfer_wait")
 
-# What must be equal before two runs are compared: all of these groups, but for the micro-batch, which is tuning.
+# Two runs are compared only if these groups are equal. The micro-batch size is tuning, and may differ.
 _WORKLOAD_GROUPS = ("model", "data", "train", "optim", "memory", "parallel")
 _FIGURES = {
     "tokens_per_second": "tokens_per_second",
@@ -59,7 +59,8 @@ def read_runs(paths: Iterable[Path]) -> tuple[pd.DataFrame, dict[Path, str]]:
     for path in paths:
         try:
             record = _load(path)
-            if record["losses"] or not (record["status"] == "ok" and record.get("first_step")):  # else it only exported
+            only_exported = not record["losses"] and record["status"] == "ok" and record.get("first_step")
+            if not only_exported:
                 rows.append({**_row(record), "file": path.name})
         except _NotUsable as reason:
             skipped[path] = str(reason)
@@ -86,30 +87,27 @@ def _load(path: Path) -> dict[str, Any]:
             f"it has the newer format {record['schema_version']}, and this release reads format {SCHEMA_VERSION}; "
             "upgrade MegaTrain"
         )
-    return record
+    return migrated(record)
 
 
 def _row(record: dict[str, Any]) -> dict[str, Any]:
     config, environment = record["config"], record["environment"]
     if record["status"] not in STATUSES:
         raise ValueError(record["status"])
-    if record["status"] == "ok" and times_settling(record):  # only an older record does
+    if record["status"] == "ok" and times_settling(record):  # an older record timed steps that had not settled
         record = record | rates(record)
     # Keys that a record is too old to have count as left at their defaults.
     settings = {"kind": plain_text(record["kind"]), **dict(_changed(config))}
     micro_batch_size = settings.pop("train.micro_batch_size", None)
     settings.pop("parallel.timeout_seconds", None)
-    if settings.get("memory.disk_gb") == 0:  # it only keeps the plan off a disk, and the label says who used one
+    if settings.get("memory.disk_gb") == 0:  # 0 only forbids a disk, and the label shows which runs used one
         del settings["memory.disk_gb"]
     model, train, system = config["model"], config["train"], config["system"]
-    options = {
-        key: value for key, value in with_current_names(system).items() if key in SYSTEMS.get(system["name"], system)
-    }
-    if "accumulation_size" not in system:  # in such a record, true was the default, and left the choice to the plan
-        options |= {key: None for key in ("lend_state", "selective_checkpointing") if options.get(key)}
+    options = {key: system[key] for key in SYSTEMS.get(system["name"], system) if key in system}
+    options |= record["removed_options"]
     if "optim.name" in settings:  # so that no table shows such a run as AdamW's
         options["optim.name"] = settings["optim.name"]
-    plan = with_current_names(record.get("plan") or {})
+    plan = record.get("plan") or {}
     figures = {column: _number(record[name]) for column, name in _FIGURES.items()}
     timed = _timed(record, record["step_seconds"])
     scores, match = config.get("task") == "score", record.get("exact_match") or {}
