@@ -13,7 +13,7 @@ from contextlib import contextmanager, suppress
 import psutil
 import pytest
 
-from tests.command import QUICK, command, read_records, run_command, write_rows
+from tests.command import QUICK, command, command_in_process, read_records, run_command, write_rows
 
 
 def test_the_default_run_learns_offline_and_leaves_one_whole_record(tmp_path, monkeypatch):
@@ -43,6 +43,10 @@ def test_the_default_run_learns_offline_and_leaves_one_whole_record(tmp_path, mo
         ("train.batch_size=0", "train.batch_size must be between 1"),
         ("optim.lr=nan", "optim.lr must be a finite number"),
         ("system.placement=gpu", "one of auto, host"),
+        ("system.wave_size=2", "system.wave_size is now system.accumulation_size."),
+        ("+system.kept_layers=2", "is now system.uncheckpointed_layers."),
+        ("system.lend_state=true", "had no effect, and was removed"),
+        ("train.loss=ppo", "sft, dpo, or FILE.py:NAME"),
         ("model=9b", "Choose from"),
         ("model.layers=1000000000", "model.layers must be between"),
         ("data.path=", "data.path is empty"),
@@ -50,13 +54,23 @@ def test_the_default_run_learns_offline_and_leaves_one_whole_record(tmp_path, mo
         ("results_dir=/dev/null/results", "Cannot write to results_dir"),
     ],
 )
-def test_a_bad_setting_gets_one_line(tmp_path, override, message):
-    done = run_command(tmp_path, override)
-    assert done.returncode == 1
-    (line,) = done.stderr.splitlines()
+def test_a_bad_setting_gets_one_line(tmp_path, capsys, override, message):
+    with pytest.raises(SystemExit) as refusal:
+        command_in_process(tmp_path, override)
+    (line,) = refusal.value.code.splitlines()  # Python prints such a message, and exits with 1
     assert message in line
+    assert not capsys.readouterr().err
 
 
+def test_a_refusal_exits_with_one_line_and_without_importing_torch(tmp_path, monkeypatch):
+    (tmp_path / "torch.py").write_text("raise SystemExit('the supervising process imported torch')")
+    monkeypatch.setenv("PYTHONPATH", os.pathsep.join([str(tmp_path), os.environ.get("PYTHONPATH", "")]))
+    done = run_command(tmp_path, "results_dir=/dev/null/results")
+    (line,) = done.stderr.splitlines()
+    assert done.returncode == 1 and "Cannot write to results_dir" in line
+
+
+@pytest.mark.slow
 def test_a_failed_run_exits_with_its_cause_and_leaves_a_record(tmp_path):
     path = write_rows(tmp_path / "rows.jsonl", [{"input_ids": [1, 2]}, {"input_ids": [1, 9999]}])
     done = run_command(tmp_path, f"data.path={path}")
@@ -103,7 +117,7 @@ def training(folder, *overrides):
             parent.kill()
 
 
-@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGHUP])
+@pytest.mark.parametrize("stop", [signal.SIGINT, pytest.param(signal.SIGHUP, marks=pytest.mark.slow)])
 def test_stopping_a_run_leaves_a_record_and_no_process(tmp_path, stop):
     with training(tmp_path) as (parent, child):
         parent.send_signal(stop)

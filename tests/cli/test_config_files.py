@@ -1,13 +1,14 @@
 """A user's own file of settings, a replayed record, the recipes and cards, and the help."""
 
+import re
+
 import pytest
 
 from megatrain.cli.config_files import with_file_expanded
-from megatrain.cli.key_help import MEANINGS
 from megatrain.cli.overrides import options
-from megatrain.config.schema import FORMER_KEYS, Config, dotted
+from megatrain.config.schema import Config, dotted
 from megatrain.errors import InputError
-from tests.command import QUICK, command_in_process, composed, read_records, run_command, write_rows
+from tests.command import QUICK, command_in_process, composed, read_records, write_rows
 
 MINE = """
 model: tiny
@@ -34,6 +35,12 @@ def test_a_file_runs_from_any_directory_and_its_record_replays(tmp_path):
     (replayed,) = read_records(tmp_path)
     assert replayed["losses"] == first["losses"]
     assert replayed["config"]["model"] == first["config"]["model"]
+
+
+def test_a_files_own_objective_is_found_beside_it(tmp_path):
+    (tmp_path / "mine.py").touch()
+    (tmp_path / "mine.yaml").write_text("train.loss: mine.py:Mine")
+    assert composed(*with_file_expanded([str(tmp_path / "mine.yaml")])).train.loss == f"{tmp_path}/mine.py:Mine"
 
 
 def test_the_command_lines_steps_replace_a_files_epochs(tmp_path):
@@ -82,9 +89,9 @@ def test_every_card_states_its_memory_and_rate():
 
 
 def test_the_help_explains_every_key_and_the_version_names_the_libraries(tmp_path):
-    former = {f"system.{name}" for name in (*FORMER_KEYS, "lend_state")}
-    assert MEANINGS.keys() == dotted(Config()).keys() - former
-    assert "optim.beta2=0.999" in run_command(tmp_path, "--help").stdout
+    shown = command_in_process(tmp_path, "--help", exit_code=0)
+    assert all(re.search(rf"^  {re.escape(key)}(=\S+)? +\w", shown, re.MULTILINE) for key in dotted(Config()))
+    assert "optim.beta2=0.999" in shown
     assert "transformers 5." in command_in_process(tmp_path, "--version")
 
 

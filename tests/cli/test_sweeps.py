@@ -1,6 +1,7 @@
 """Experiments, and sweeps that meet trouble."""
 
 import csv
+import functools
 import os
 import re
 import subprocess
@@ -31,11 +32,13 @@ EXPERIMENTS = {
     "headline": (["system=megatrain,native"], 2),
 }
 
+composed_once = functools.cache(composed)
+
 
 @pytest.mark.parametrize("option", GROUP_OPTIONS)
 def test_every_configuration_file_composes(option):
     data = () if option == "experiment=chat" else ("data.path=rows.jsonl", "data.holdout=0.5")
-    changed = composed(option, *data) != composed(*data)
+    changed = composed(option, *data) != composed_once(*data)
     assert changed != (option in ("system=megatrain", "system=megatrain_auto", "model=tiny", "ablation=none"))
 
 
@@ -50,7 +53,9 @@ def test_every_experiment_has_a_toy_run():
     }
 
 
-@pytest.mark.parametrize("name", EXPERIMENTS)
+@pytest.mark.parametrize(
+    "name", [name if name == "headline" else pytest.param(name, marks=pytest.mark.slow) for name in EXPERIMENTS]
+)
 def test_an_experiment_runs_at_toy_size_and_is_reported(tmp_path, name):
     overrides, runs = EXPERIMENTS[name]
     assert "Tokens/s" in command_in_process(tmp_path, "-m", f"experiment={name}", *TOY, *overrides)
@@ -64,6 +69,7 @@ def test_an_experiment_runs_at_toy_size_and_is_reported(tmp_path, name):
     )
 
 
+@pytest.mark.slow
 def test_convergence_takes_each_settings_best_rate_and_shows_the_spread_between_seeds(tmp_path):
     write_rows(tmp_path / "rows.jsonl", [{"text": f"The bus leaves at {number}."} for number in range(200)])
     toy = ("-m", "experiment=convergence", "model=tiny", *QUICK, "data.path=rows.jsonl", "data.tokenizer=null")
@@ -104,6 +110,7 @@ def test_experiments_use_host_placement_and_the_papers_batches():
     assert composed("experiment=ablation", "ablation=interval_4").system.checkpoint_interval == 4
 
 
+@pytest.mark.slow
 def test_several_experiments_each_keep_their_own_sweep(tmp_path):
     toy = ("model=tiny", "system=megatrain", "measure.timeout_seconds=0")
     assert run_command(tmp_path, "-m", "experiment=depth,small_gpu", *toy).returncode == 0
@@ -113,10 +120,11 @@ def test_several_experiments_each_keep_their_own_sweep(tmp_path):
 
 
 @pytest.mark.parametrize("override", ["train.batch_size=4,0", "system=megatrain,zero4", "experiment=depth,dpeth"])
-def test_a_sweep_with_one_bad_job_starts_none(tmp_path, override):
-    done = run_command(tmp_path, "-m", override)
-    assert done.returncode == 1
-    assert len(done.stderr.splitlines()) == 1
+def test_a_sweep_with_one_bad_job_starts_none(tmp_path, capsys, override):
+    with pytest.raises(SystemExit) as refusal:
+        command_in_process(tmp_path, "-m", override)
+    assert len(refusal.value.code.splitlines()) == 1
+    assert not capsys.readouterr().err
     assert not read_records(tmp_path)
 
 
@@ -185,7 +193,7 @@ def test_a_sweep_goes_through_the_submitit_launcher(tmp_path):
 
 
 def test_the_slurm_launcher_asks_for_a_gpu(tmp_path):
-    shown = run_command(tmp_path, "hydra/launcher=slurm", "--cfg", "hydra", "-p", "hydra.launcher").stdout
+    shown = command_in_process(tmp_path, "hydra/launcher=slurm", "--cfg", "hydra", "-p", "hydra.launcher")
     assert "SlurmLauncher" in shown
     assert "gpus_per_node: 1" in shown
 
