@@ -77,6 +77,7 @@ def test_a_bad_file_is_refused_with_its_cause(tmp_path, text, message):
         ("dpo", ("model=7b", "card=h100", "memory.host_gb=134")),
     ],
 )
+@pytest.mark.slow
 def test_each_recipe_fits_its_machine(tmp_path, recipe, machine):
     printed = command_in_process(tmp_path, "task=plan", f"recipe={recipe}", "model.path=null", *machine)
     assert next(line for line in printed.splitlines() if line.startswith("megatrain auto  ")).split()[2] == "yes"

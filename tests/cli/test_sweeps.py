@@ -32,10 +32,16 @@ EXPERIMENTS = {
     "headline": (["system=megatrain,native"], 2),
 }
 
+ONE_OF_EACH_GROUP = {option.partition("=")[0]: option for option in GROUP_OPTIONS}.values()
+
 composed_once = functools.cache(composed)
 
 
-@pytest.mark.parametrize("option", GROUP_OPTIONS)
+def slow_except(cases, *fast):
+    return [case if case in fast else pytest.param(case, marks=pytest.mark.slow) for case in cases]
+
+
+@pytest.mark.parametrize("option", slow_except(GROUP_OPTIONS, *ONE_OF_EACH_GROUP))
 def test_every_configuration_file_composes(option):
     data = () if option == "experiment=chat" else ("data.path=rows.jsonl", "data.holdout=0.5")
     changed = composed(option, *data) != composed_once(*data)
@@ -53,9 +59,7 @@ def test_every_experiment_has_a_toy_run():
     }
 
 
-@pytest.mark.parametrize(
-    "name", [name if name == "headline" else pytest.param(name, marks=pytest.mark.slow) for name in EXPERIMENTS]
-)
+@pytest.mark.parametrize("name", slow_except(EXPERIMENTS, "headline"))
 def test_an_experiment_runs_at_toy_size_and_is_reported(tmp_path, name):
     overrides, runs = EXPERIMENTS[name]
     assert "Tokens/s" in command_in_process(tmp_path, "-m", f"experiment={name}", *TOY, *overrides)
