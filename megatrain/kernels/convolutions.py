@@ -3,6 +3,7 @@
 PyTorch's own kernel needs channels first, so a layer would transpose its widest activation there and back.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -16,6 +17,29 @@ _MOST_TAPS = 8
 class FusibleConvolutions(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return (_conv1d if func is torch.conv1d else func)(*args, **(kwargs or {}))
+
+
+def masked_convolution(line: Tensor, weight: Tensor, bias: Tensor | None, row_numbers: Tensor) -> Tensor:
+    """A causal convolution of packed rows, in which a tap counts only if it falls in its token's own row.
+
+    The shapes are [1, channels, tokens], [channels, taps], [channels] and [1, tokens].
+    """
+    length, reach = line.shape[2], weight.shape[1] - 1
+    padded = functional.pad(line.transpose(1, 2).float(), (0, 0, reach, 0))
+    padded_numbers = functional.pad(row_numbers, (reach, 0), value=-1)
+    total = padded[:, reach:] * weight[:, reach]
+    for tap in range(reach):
+        in_row = padded_numbers[:, tap : tap + length] == row_numbers
+        total = total + torch.where(in_row[..., None], padded[:, tap : tap + length], 0) * weight[:, tap]
+    return (total if bias is None else total + bias).to(line.dtype).transpose(1, 2)
+
+
+def convolve_apart(convolve: Callable[[Tensor], Tensor], line: Tensor, row_numbers: Tensor, gap: int) -> Tensor:
+    """Without the compiler, masking each tap is slow. So `gap` zeros go between the rows, and `convolve` runs once."""
+    _, channels, length = line.shape
+    places = torch.arange(length, device=line.device) + row_numbers[0] * gap
+    spaced = line.new_zeros((1, int(places[-1]) + 1, channels)).index_copy_(1, places, line.transpose(1, 2))
+    return convolve(spaced.transpose(1, 2)).transpose(1, 2).index_select(1, places).transpose(1, 2)
 
 
 def _conv1d(

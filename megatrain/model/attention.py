@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from importlib.util import find_spec
 from typing import Any
 
 import numpy as np
@@ -52,7 +53,7 @@ class FoundKeys(Exception):
 def choose_attention(model: PreTrainedModel, stack: nn.ModuleList, seq_len: int, packed: bool, sliced: bool) -> None:
     config = model.config.get_text_config()
     replaceable = abilities_of(config).replaceable_attention
-    if packed and not replaceable:
+    if packed and not abilities_of(config).packing:
         raise Unsupported(f"Rows cannot be packed for the model type {config.model_type!r}: they might see each other.")
     if sliced and not replaceable:
         raise Unsupported(f"Rows cannot be computed in slices for the model type {config.model_type!r}.")
@@ -70,7 +71,8 @@ def choose_attention(model: PreTrainedModel, stack: nn.ModuleList, seq_len: int,
 
 def packs_faster(config: PreTrainedConfig, device: torch.device, dtype: torch.dtype) -> bool:
     """For rows of uneven lengths. Without the flash kernel, packed attention costs more than the padding did."""
-    if not abilities_of(config).replaceable_attention:
+    abilities = abilities_of(config)
+    if not abilities.packs_on_kernels or (abilities.scan == "delta_rule" and not find_spec("fla")):
         return False
     dropout = getattr(config, "attention_dropout", None) or 0.0
     return all(
@@ -89,10 +91,12 @@ def key_size(config: PreTrainedConfig) -> int:
 def packed_arguments(lengths: Sequence[int], longest: int, device: torch.device) -> dict[str, Any]:
     """What a model needs besides the tokens, for one line that holds rows of these lengths."""
     positions = np.concatenate([np.arange(length) for length in lengths])
+    row_numbers = np.repeat(np.arange(len(lengths), dtype=np.int32), lengths)
     return {
         "position_ids": torch.from_numpy(positions[None]).to(device),
         "cu_seq_lens_q": torch.tensor(np.cumsum([0, *lengths]), dtype=torch.int32, device=device),
         "max_length_q": longest,
+        "seq_idx": torch.from_numpy(row_numbers[None]).to(device),  # for a hybrid's convolutions
     }
 
 

@@ -49,7 +49,7 @@ def count(decoder: "Decoder") -> ModelSize:
         key_width=max(key_widths),
         direct_head=decoder.projection is not None,
         factors=sum(_factors(entry.placeholder.shape) for unit in decoder.units for entry in unit.trained),
-        sliceable=not masks and not structure.linked_width,
+        sliceable=decoder.abilities.replaceable_attention and not masks and not structure.linked_width,
         has_experts=decoder.has_experts,
         expert_weights=expert_weights,
         copied_width=2 * chosen * hidden if is_sparse_everywhere else 0,

@@ -11,7 +11,7 @@ from transformers import PreTrainedConfig
 
 from megatrain.errors import InputError, Unsupported
 from megatrain.model import counting, routers
-from megatrain.model.attention import choose_attention, packed_arguments
+from megatrain.model.attention import choose_attention
 from megatrain.model.experts import is_stack_of_experts
 from megatrain.model.families import abilities_of
 from megatrain.model.freezing import freeze
@@ -64,11 +64,9 @@ class Decoder:
                 refuse(config, f"{entry.names[0]} is shared between layers")
             entries[places.pop()].append(entry)
         layers = [entries[index] for index in range(len(stack))]
-        packing = packed_arguments([3, 3], 3, torch.device("cpu")) if packed else {}
-        packing.pop("position_ids", None)  # the probe's two rows are not end to end
 
         def probed(outer: list[Entry]) -> Structure:
-            return probe(self.model, stack, outer, layers, dtype, **self._options, **packing)
+            return probe(self.model, stack, outer, layers, dtype, packed, **self._options)
 
         self.structure = structure = probed(entries[None])
         outer = [entry for entry in entries[None] if entry in structure.before or entry in structure.after]

@@ -5,14 +5,19 @@ family has it only if the tests show that it gives plain transformers' result.
 """
 
 from dataclasses import dataclass, replace
+from typing import Literal
 
 from transformers import PreTrainedConfig
 
 
 @dataclass(frozen=True)
 class Abilities:
-    # Its layers honour positions and mix tokens only in attention, so ours can replace it, for packing and slices.
+    # Its layers honour positions and mix tokens only in attention, so ours can replace it, and a row can be cut up.
     replaceable_attention: bool = False
+    # Its layers honour positions, and whatever mixes tokens in them can be told where each row of a line starts.
+    packing: bool = False
+    # The recurrence in its layers, if they have one and can be packed.
+    scan: Literal["delta_rule", "mamba"] | None = None
     # An untied embedding is read only at the batch's tokens, so the update of its other rows need not be waited for.
     sparse_embedding: bool = False
     # The head uses its matrix once, so that gradient can be multiplied straight into its fp32 sum.
@@ -22,9 +27,15 @@ class Abilities:
     # Its layers have two norms and one MLP, so the plan knows what selective checkpointing saves.
     plain_layers: bool = False
 
+    @property
+    def packs_on_kernels(self) -> bool:
+        """Whether a packed line can go through GPU kernels whole. Mamba's scan takes it a row at a time."""
+        return self.packing and self.scan != "mamba"
 
-_HYBRID = Abilities(sparse_embedding=True, direct_head=True)
-_ATTENDING = replace(_HYBRID, replaceable_attention=True)
+
+_STREAMED = Abilities(sparse_embedding=True, direct_head=True)
+_PACKED = replace(_STREAMED, packing=True)
+_ATTENDING = replace(_PACKED, replaceable_attention=True)
 _MIXTURE = replace(_ATTENDING, known_memory=True)
 _DENSE = replace(_MIXTURE, plain_layers=True)
 
@@ -35,7 +46,10 @@ _NAMES = {
     _MIXTURE: "gpt_oss mixtral olmoe qwen2_moe qwen3_moe",
     _ATTENDING: """deepseek_v2 deepseek_v3 gemma4_text gemma4_unified_text glm4_moe glm4_moe_lite qwen3_vl_text
         qwen3_vl_moe_text""",
-    _HYBRID: "granitemoehybrid lfm2 lfm2_moe llama4_text nemotron_h qwen3_5_text qwen3_5_moe_text qwen3_next",
+    _PACKED: "lfm2 lfm2_moe",
+    replace(_PACKED, scan="delta_rule"): "qwen3_5_text qwen3_5_moe_text qwen3_next",
+    replace(_PACKED, scan="mamba"): "granitemoehybrid nemotron_h",
+    _STREAMED: "llama4_text",
 }
 FAMILIES = {name: abilities for abilities, names in _NAMES.items() for name in names.split()}
 

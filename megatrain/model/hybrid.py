@@ -16,6 +16,7 @@ from torch import nn
 from transformers.integrations import hub_kernels
 
 from megatrain.model.hooks import replaced, require_hook
+from megatrain.model.scans import own_scans
 
 # Without these, a scan is a Python loop over a row's chunks. A missing convolution costs little.
 _SCANS = {"flash-linear-attention": "fla-core", "mamba_ssm": "mamba-ssm"}
@@ -40,16 +41,19 @@ class Calls:
         return None
 
 
-def suitable_kernels(device: torch.device, dtype: torch.dtype) -> AbstractContextManager[Any]:
+@contextmanager
+def suitable_kernels(device: torch.device, dtype: torch.dtype) -> Iterator[None]:
     """Even a kernel that suits must be asked for: PyTorch 2.11's compiler claims to be exporting whatever it traces."""
-    return _in_plain_pytorch(_never if _suits_kernels(device, dtype) else _always)
+    suits = _suits_kernels(device, dtype)
+    with _in_plain_pytorch(_never if suits else _always), own_scans(with_kernels=suits):
+        yield
 
 
 @contextmanager
 def noting_calls() -> Iterator[Calls]:
     """Meanwhile, everything runs in plain PyTorch."""
     _check_switch()
-    with _noting_calls() as calls:
+    with _noting_calls() as calls, own_scans(with_kernels=False):
         yield calls
 
 

@@ -13,8 +13,8 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 from transformers import PreTrainedModel
 
-from megatrain.errors import MegaTrainError, first_line
-from megatrain.model.attention import Window
+from megatrain.errors import MegaTrainError, Unsupported, first_line
+from megatrain.model.attention import Window, packed_arguments
 from megatrain.model.experts import computing_experts
 from megatrain.model.hybrid import Calls, noting_calls, short_chunks
 from megatrain.model.imitation import Imitation, imitate_experts
@@ -51,13 +51,17 @@ def probe(
     outer: list[Entry],
     layers: list[list[Entry]],
     dtype: torch.dtype,
+    packed: bool,
     **options: Any,
 ) -> Structure:
-    """`outer` lists the parameters outside `stack`, and `layers` those in it. `options` go to the model's forward."""
+    """`outer` lists the parameters outside `stack`, and `layers` those in it. `options` go to the model's forward.
+
+    If the model is to take `packed` rows, the probe's two rows lie end to end, and must not see each other.
+    """
     if any(getattr(module, "is_causal", True) is False for module in stack.modules()):
         refuse(model.config, _NOT_CAUSAL)
     try:
-        return _Probe(model, stack, outer, layers, dtype).run(options)
+        return _Probe(model, stack, outer, layers, dtype, packed).run(options)
     except MegaTrainError:
         raise
     except Exception as error:  # arbitrary model code ran, in a way that its authors did not plan for
@@ -77,7 +81,9 @@ class _Probe:
         outer: list[Entry],
         entries: list[list[Entry]],
         dtype: torch.dtype,
+        packed: bool,
     ) -> None:
+        self.packed, self.shape = packed, (1, 6) if packed else (2, 3)
         self.model, self.stack, self.outer, self.entries = model, stack, outer, entries
         self.layers = list(stack)
         self.imitation = Imitation(dtype)
@@ -87,7 +93,9 @@ class _Probe:
         self.shared: dict[Any, Any] = {}
 
     def run(self, options: dict[str, Any]) -> Structure:
-        tokens = torch.zeros((2, 3), dtype=torch.long)
+        tokens = torch.zeros(self.shape, dtype=torch.long)
+        if self.packed:
+            options = options | packed_arguments([3, 3], 3, torch.device("cpu"))
         with (
             torch.random.fork_rng(devices=[]),
             torch.enable_grad(),
@@ -112,7 +120,7 @@ class _Probe:
             refuse(config, "it does not run each layer once, in order")
         if index > 0 and not _is_whole_view(hidden, self.outputs[-1]):
             refuse(config, "it changes the hidden state between layers")
-        if hidden.shape[:2] != (2, 3):
+        if hidden.shape[:2] != self.shape:
             refuse(config, "it does not keep one hidden state for each token")
         if index == 0:
             structure.hidden_size = hidden[0, 0].numel()
@@ -149,18 +157,27 @@ class _Probe:
         own, earlier = self.imitation.fill(self.entries[index]), dict(self.shared)
         versions = [(buffer, buffer._version) for buffer in layer.buffers()]
 
-        def run(last_token: float, shared: dict[Any, Any]) -> Any:
+        def run(changed_tokens: slice, shared: dict[Any, Any]) -> Any:
             torch.default_generator.manual_seed(0)
             inputs = torch.randn_like(hidden)
-            inputs[:, -1] *= last_token
+            inputs[:, changed_tokens] *= -3
             args, kwargs = arguments if wiring.shared is None else arguments.with_value(wiring.shared, shared)
             return layer(inputs.requires_grad_().clone(), *args, **kwargs)
 
-        output = run(1, self.shared)
+        def reaches(changed_tokens: slice, others: slice) -> bool:
+            # With gradients too, or attention may take a kernel that rounds otherwise.
+            changed = _hidden(run(changed_tokens, dict(earlier)))
+            return not torch.allclose(_hidden(output)[:, others], changed[:, others], 1e-4, 1e-4, equal_nan=True)
+
+        output = run(slice(0), self.shared)
         if structure.kinds[index] == index:
-            changed = run(-3, dict(earlier))  # with gradients too, or attention may take a kernel that rounds otherwise
-            if not torch.allclose(_hidden(output)[:, :-1], _hidden(changed)[:, :-1], 1e-4, 1e-4, equal_nan=True):
+            if reaches(slice(-1, None), slice(-1)):
                 refuse(self.model.config, _NOT_CAUSAL)
+            if self.packed and reaches(slice(3), slice(3, None)):
+                raise Unsupported(
+                    f"Rows cannot be packed for the model type {self.model.config.model_type!r}: they see each other "
+                    f"in layer {index}. Set data.pack=false."
+                )
         if any(buffer._version != version for buffer, version in versions):
             refuse(self.model.config, "its layers change their buffers as they run, which recomputing would repeat")
         structure.hidden_in_fp32 |= torch.float32 in (hidden.dtype, _hidden(output).dtype)

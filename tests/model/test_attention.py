@@ -124,9 +124,9 @@ def test_a_step_with_more_tokens_than_planned_goes_in_waves(tmp_path):
         assert_trains_like(engine, model, steps=2)
 
 
-@pytest.mark.parametrize("family", [*UNPACKABLE, "lfm2", "gptj"])
+@pytest.mark.parametrize("family", [*UNPACKABLE, "gptj"])
 def test_a_model_that_would_mix_packed_rows_is_refused(family):
-    changes = {"lfm2": {"num_key_value_heads": 2, "full_attn_idxs": [0]}, "gptj": {"rotary_dim": 4}}.get(family, {})
+    changes = {"rotary_dim": 4} if family == "gptj" else {}
     with pytest.raises(Unsupported, match=f"cannot be packed for the model type '{family}'"):
         cpu_engine(small_config(family, **changes), pack=True)
 

@@ -154,12 +154,6 @@ def test_a_routers_bias_stays_as_it_was_to_the_last_fp32_digit(saved, tmp_path):
     assert torch.equal(survey.tensors_in(tmp_path / "tuned")[key], load_file(source / "model.safetensors")[key])
 
 
-@pytest.mark.parametrize("model_type", ["qwen3_5", "nemotron_h", "lfm2_moe"])
-def test_rows_of_a_hybrid_are_never_packed(model_type):
-    with pytest.raises(Unsupported, match="cannot be packed"):
-        cpu_engine(small(model_type), pack=True)
-
-
 def test_a_layer_that_looks_ahead_is_refused_whatever_it_says_of_itself(monkeypatch):
     layer = transformers.models.llama.modeling_llama.LlamaMLP
     monkeypatch.setattr(layer, "forward", lambda self, hidden: hidden.flip(1))

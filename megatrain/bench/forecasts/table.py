@@ -37,7 +37,7 @@ def print_plan(config: Config) -> None:
     tokens, total, run = settings.batch_size * seq_len, 0, ""
     if config.data.path or config.data.lengths == "chat":
         batches = read_batches(config, model, encoder, print_told)
-        can_pack = abilities_of(model).replaceable_attention and batches.source.is_uneven
+        can_pack = abilities_of(model).packs_on_kernels and batches.source.is_uneven
         pack = can_pack if config.data.pack is None else config.data.pack
         settings = batches.fitted(replace(settings, seq_len=max(seq_len, batches.longest), pack=pack))
         steps, tokens = batches.steps, batches.source.most_tokens(batches.steps if batches.rows else 1)
