@@ -59,7 +59,7 @@ class Fsdp:
 
     def evaluate(self, batch: Batch) -> float:
         loss = self._model.evaluate(self._model.module, batch, self._rows)
-        self._model.module.reshard()  # only a backward pass would do it
+        self._model.module.reshard()  # FSDP reshards the root by itself only in a backward pass
         return loss
 
     def named_weights(self) -> Iterator[tuple[str, Tensor]]:

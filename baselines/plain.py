@@ -75,7 +75,7 @@ class PlainModel:
         return entry.dtype_under(self.decoder.dtype) if self._generates else self.decoder.dtype
 
     def recompute_layers(self, uncheckpointed: int) -> None:
-        """All but that many last ones."""
+        """Every layer is recomputed, apart from that many at the end."""
         layers = self.decoder.templates
         if uncheckpointed < len(layers):
             self.module.gradient_checkpointing_enable(gradient_checkpointing_kwargs={"use_reentrant": False})
@@ -140,7 +140,7 @@ class PlainModel:
         return self.whole_loss(torch.tensor(loss, dtype=torch.float64))
 
     def whole_loss(self, own: Tensor) -> float:
-        """From this rank's losses, summed by their shares."""
+        """The whole step's loss, given this rank's losses weighted by their shares of the targets."""
         return self._setup.ranks.add_up(own.cpu()).item() / self._setup.ranks.count
 
     def named_parameters(self) -> Iterator[tuple[str, nn.Parameter]]:

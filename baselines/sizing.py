@@ -14,9 +14,9 @@ from megatrain.model.decoder import Decoder
 from megatrain.planning.memory import process_bytes
 from megatrain.planning.search import even_share, largest
 
-INFINITY_DISK_BYTES = 16  # for a parameter
+INFINITY_DISK_BYTES = 16  # for each parameter
 ZERO_STATE_BYTES = 16  # a master weight, a gradient and two moments, which `offload_ratio` moves together
-# Of host memory for a parameter, with all state offloaded. For `infinity`, its weights without its buffers.
+# Host memory for each parameter, with all state offloaded. `infinity` counts its weights, but not its buffers.
 HOST_BYTES = {"zero3": 21.7, "reflow": 15.7, "fsdp": 20.8, "infinity": 2, "native": 0}
 
 _CPU_TOKENS = 4096  # more at once is no faster on a CPU
@@ -25,10 +25,10 @@ _WORKSPACE_BYTES = 2e9
 _NATIVE_SPLIT_TOKENS = 4096  # it casts the weights and adds the gradients
 _NATIVE_LIGER_SPLIT_TOKENS = 12288  # and Liger's loss adds to the head's fp32 gradient for each of dozens of chunks
 _REFLOW_SPLIT_TOKENS = 12288  # it sends the gradients to the host
-_REFLOW_SLACK_BYTES = 5.5e9  # that its allocator reserves beyond the estimate, in a step of several micro-batches
-_USUAL_SHARE = 0.85  # of the largest step's tokens, in a usual step of uneven rows
-_BACKWARD_SHARE = 0.64  # of what a layer saved, that its backward pass takes on top
-_INPUTS_IN_FLIGHT = 3  # of those that DeepSpeed offloads
+_REFLOW_SLACK_BYTES = 5.5e9  # its allocator reserves this beyond the estimate, with several micro-batches
+_USUAL_SHARE = 0.85  # with uneven rows, a usual step has this share of the largest step's tokens
+_BACKWARD_SHARE = 0.64  # a layer's backward pass needs this share of its saved activations on top of them
+_INPUTS_IN_FLIGHT = 3  # how many of the layer inputs that DeepSpeed offloads are on the GPU at once
 _TILE_TOKENS = 32768
 
 
@@ -63,7 +63,7 @@ class _Token(NamedTuple):
 
     layer: float  # what a layer saves if it is not recomputed
     logits: float
-    input: float  # of a layer
+    input: float  # one layer's input
     depth: int
 
     @classmethod
@@ -76,7 +76,7 @@ class _Token(NamedTuple):
         return cls(layer, logits, residual_bytes * size.hidden, len(size.layers))
 
     def peak(self, uncheckpointed: int = 0) -> float:
-        """In a backward pass."""
+        """The most that a backward pass holds at once."""
         inputs = (self.depth - uncheckpointed + 2) * self.input
         if not uncheckpointed:
             return inputs + max(self.layer, self.logits)
@@ -94,13 +94,13 @@ def micro_batch_size(setup: Setup, spare_bytes: float, bytes_per_token: float) -
 
 class Sizing(NamedTuple):
     rows: int  # in a micro-batch
-    most_rows: int  # that would fit, with every layer recomputed
+    most_rows: int  # the most that would fit if every layer were recomputed
     gpu_bytes: float
     uncheckpointed_layers: int = 0
-    sums_on_gpu: bool = False  # FSDP's micro-batch gradients
-    weights_on_gpu: bool = False  # ZeRO's, as are the next two
+    sums_on_gpu: bool = False  # whether FSDP sums its micro-batches' gradients on the GPU
+    weights_on_gpu: bool = False  # only ZeRO uses this field and the next two
     offloads_inputs: bool = False
-    tile_tokens: int = 0  # that go through an MLP at once; 0 is all
+    tile_tokens: int = 0  # how many tokens go through an MLP at once; 0 means all
 
 
 def size_zero(setup: Setup, decoder: Decoder, system: SystemConfig) -> Sizing:
@@ -115,7 +115,7 @@ def size_zero(setup: Setup, decoder: Decoder, system: SystemConfig) -> Sizing:
         sizing = _fastest(setup, fixed_bytes + weight_bytes, token, _REFLOW_SPLIT_TOKENS, _REFLOW_SLACK_BYTES)
         return sizing._replace(weights_on_gpu=True)
     with_weights = _sized(setup, fixed_bytes + weight_bytes, token)
-    # From masters on the GPU to weights on the host, DeepSpeed copies so slowly that keeping state would be a loss.
+    # DeepSpeed copies masters on the GPU to weights on the host so slowly that keeping state there does not pay.
     has_room = not setup.has_gpu or with_weights.most_rows > 0
     if system.offload_ratio < 1 and has_room:
         return with_weights._replace(weights_on_gpu=True)

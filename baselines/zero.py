@@ -26,7 +26,7 @@ from megatrain.errors import Unsupported
 from megatrain.hardware.timeline import Span
 from megatrain.system import StepResult
 
-_LOCKED_BYTES = 2  # for a parameter, at the least: every ZeRO baseline pins its weights or its gradients
+_LOCKED_BYTES = 2  # the least for each parameter, since every ZeRO baseline pins its weights or its gradients
 
 
 class Zero:

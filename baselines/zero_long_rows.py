@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 
 def offloading_inputs(wanted: bool) -> AbstractContextManager[Any]:
-    """Around a forward and a backward pass. Each layer's saved input then waits in host memory."""
+    """Wrap a forward and a backward pass in this to keep each layer's saved input in host memory."""
     return CheckpointHiddenStatesOffload() if wanted else nullcontext()
 
 

@@ -44,7 +44,7 @@ def run(
     """Train or score, and call `report` with the record's fields as they become known. Ranks meet in `store_file`."""
     tuned = scratch / _TUNED
     follows_training = config.task == "score" and tuned.exists()
-    peaks = dict if follows_training else _peaks  # the record keeps those of training
+    peaks = dict if follows_training else _peaks  # after training, the record keeps training's peaks
     try:
         _take_gpu(config, report)
         if config.task == "score":
@@ -62,7 +62,7 @@ def run(
             may_quote = config.data.path and status != "out_of_memory"  # a library may quote the user's text
             recorded = type(error).__name__ if may_quote else message
             if status == "failed":
-                report(traceback=traceback.format_exc())  # nobody planned for this one
+                report(traceback=traceback.format_exc())  # an unexpected error
         report(status=status, error=message, recorded_error=recorded, **peaks())
 
 
@@ -90,7 +90,7 @@ def _train(
     config: Config, report: Report, scratch: Path, limits: Limits | None, store_file: str | None
 ) -> dict[str, Any]:
     """Returns the last report."""
-    ranks = _join(config, store_file, report)  # first, so that the others see a slow download make progress
+    ranks = _join(config, store_file, report)  # before any download, so that the other ranks do not time out
     job = prepare(config, report)
     report(config=asdict(job.config), parameters=job.decoder.parameters)
     if job.rows is not None:
@@ -161,7 +161,7 @@ def _follow(
 
 
 def _smaller(plan: dict[str, Any], config: Config) -> Limits | None:
-    """A baseline that offloads its weights first recomputes more, since each micro-batch moves them all again."""
+    """Tighter limits. With offloaded weights, recomputing more comes first, since each micro-batch moves them all."""
     rows, layers = plan["micro_batch_size"], plan["uncheckpointed_layers"]
     if layers and not config.system.name.startswith(("native", "reflow")):
         return Limits(rows=rows, layers=layers * 2 // 3)
@@ -195,12 +195,12 @@ def _profile(system: Profiled, step: Step, config: Config, origin: float) -> dic
     shown = spans if config.measure.timeline and step.number > config.train.steps - TIMELINE_STEPS else []
     split = step_split(spans, step.seconds)
     if not isinstance(system, Engine):
-        del split["transfer_wait"]  # a library waits for its copies out of sight, so a zero would be untrue
+        del split["transfer_wait"]  # a baseline's waits for its copies cannot be seen, so a zero would be untrue
     return {"split": split, "timeline": timeline_rows(shown, step.number, origin)}
 
 
 def _once_a_second(tell: Callable[[str], None]) -> Callable[[str], None]:
-    """Each report wakes the parent, which would take a core from the update."""
+    """Drops calls that come sooner. Each report wakes the supervisor, which takes a core from the update."""
     told_at = time.monotonic()
 
     def sparingly(place: str) -> None:

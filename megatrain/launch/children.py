@@ -51,7 +51,7 @@ class Child:
         return list(map(json.loads, lines))
 
     def kill(self) -> None:
-        """With all that it started."""
+        """Also kills every process that it started."""
         with suppress(ProcessLookupError, PermissionError):
             os.killpg(self.process.pid, signal.SIGKILL)
         self.process.wait()
@@ -67,7 +67,7 @@ def python_environment() -> dict[str, str]:
 
 
 def _environment(config: Config, own_rank: int | None) -> dict[str, str]:
-    """Without `own_rank`, a launcher's variables stand."""
+    """Without `own_rank`, the rank's variables stay as a launcher set them."""
     environment = python_environment()
     if not environment.keys() & {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"}:
         environment["PYTORCH_ALLOC_CONF"] = "expandable_segments:True"  # freed activations can then hold gradients

@@ -17,7 +17,7 @@ class Sample(NamedTuple):
     """Counters that only grow."""
 
     clock_seconds: float
-    own_seconds: float  # of CPU, for this process and all that it started
+    own_seconds: float  # CPU time of this process and of all that it started
     pools: list[tuple[float, float]]  # see `core_pools`
     stolen_seconds: float
     queued_seconds: dict[str, float]  # for each of our threads, how long it has waited for a core. Linux only

@@ -9,7 +9,7 @@ FAULTS = "faults"  # in a run's scratch folder: Python's stacks at a fatal signa
 
 
 def log_traceback(results_dir: str, text: str) -> str:
-    """Returns what to tell the user."""
+    """Returns the words that tell the user of the crash."""
     name = f"{datetime.now(UTC):%Y%m%dT%H%M%S}-{secrets.token_hex(3)}.log"
     path = Path(results_dir).expanduser() / FOLDER / name
     try:

@@ -14,7 +14,7 @@ from megatrain.launch.launchers import launched_rank
 
 @contextmanager
 def exclusive_use(sweep_folder: Path | None, ranks: int | None = None) -> Iterator[None]:
-    """Wait for the GPUs of this machine's `ranks`. Without any, the jobs of a sweep wait for each other."""
+    """Wait for the GPUs of this machine's `ranks`. With no GPU, the jobs of a sweep wait for each other."""
     if launched_rank() is not None and os.environ["LOCAL_RANK"] != "0":
         locks = []  # the machine's first rank holds them all
     elif gpus := _gpus()[: ranks or 1]:

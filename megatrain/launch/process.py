@@ -20,7 +20,7 @@ from megatrain.system import Limits
 from megatrain.training.stops import Stop, is_stop_signal
 
 _WATCH_SECONDS = 0.1  # a process can take a gigabyte in this time
-_GRACE_SECONDS = 1.0  # after one rank has failed, for the others to say how they ended
+_GRACE_SECONDS = 1.0  # how long the other ranks get to say how they ended, after one has failed
 _FROM_ANY_RANK = {"traceback", "try_again"}
 
 Fields = dict[str, Any]
@@ -34,8 +34,10 @@ def reports(config: Config, scratch: str, limits: Limits | None, stop: Stop) -> 
             children.append(Child(config, scratch, limits, rank))
             stack.callback(children[-1].kill)
         watch = _Watch([child.process for child in children], config, stop)
-        contention = Contention() if launched_rank() is None else None  # it would take a launcher's ranks for strangers
-        endings: dict[Child, Fields] = {}  # a death comes first, since the others then fail for the lack of that rank
+        contention = (
+            Contention() if launched_rank() is None else None
+        )  # it would count a launcher's ranks as other jobs
+        endings: dict[Child, Fields] = {}  # a rank that died comes first, since its death makes the others fail
         deadline = math.inf
         while (running := [child for child in children if child not in endings]) and time.monotonic() < deadline:
             for child in select.select(running, [], [], _WATCH_SECONDS)[0]:
@@ -109,7 +111,7 @@ class _Watch:
             self._peak_bytes = max(self._peak_bytes, sum(child.memory_info().rss for child in self._children))
         held = f"The run was stopped at {self._peak_bytes / 1e9:,.1f} GB of host memory"
         budget_gb, timeout = self._config.memory.host_gb, self._config.measure.timeout_seconds
-        if budget_gb is not None:  # it is the machine's, on which a launcher starts a supervisor for each rank
+        if budget_gb is not None:  # the budget is the whole machine's, but a launcher starts one supervisor a rank
             budget_gb *= len(self._children) / (self._config.parallel.ranks or 1)
         if self._stop.asked and not self._passed_on:
             self._pass_stop_on()

@@ -136,7 +136,7 @@ class Record:
         return unfinished.replace(path)
 
     def _shareable_error(self) -> str | None:
-        """Words that the supervisor has put before the child's message stay."""
+        """The error without the user's text. It keeps what the supervisor put before the child's message."""
         if not (self.error and self._recorded_error):
             return self.error
         before, found, _ = self.error.partition(self._shown_error)

@@ -32,7 +32,7 @@ class Scorer:
             model.get_text_config().output_router_logits = False  # transformers cannot generate with it
         self._device = device = choose_device()
         dtype = compute_dtype(config.train.dtype, device.type == "cuda")
-        tell = (lambda **_: None) if tuned else tell  # training has said it all
+        tell = (lambda **_: None) if tuned else tell  # training has already shown these lines
         splits = open_splits(config, model, self._encoder, tell)
         config = replace(config, train=replace(config.train, dtype=dtype, seq_len=usual_length(config, model)))
         weights = str(tuned) if tuned else config.model.path

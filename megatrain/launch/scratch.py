@@ -21,5 +21,5 @@ def scratch_folder(parent: Path) -> Iterator[str]:
         scratch = stack.enter_context(tempfile.TemporaryDirectory(prefix=_PREFIX, dir=parent))
         unlocked = Path(scratch, "new")
         fcntl.flock(stack.enter_context(unlocked.open("w")), fcntl.LOCK_EX)
-        unlocked.rename(unlocked.with_name(_IN_USE))  # only now, or another run could take it for abandoned
+        unlocked.rename(unlocked.with_name(_IN_USE))  # after locking, or another run could think it abandoned
         yield scratch

@@ -29,7 +29,7 @@ def same_answer(reply: str, reference: str) -> bool:
     expected = _marked(reference)
     if expected is None:
         return _normal(reply) == _normal(reference)
-    given = _marked(reply) or next(reversed(_NUMBER.findall(reply)), "")  # an untuned model knows no marks
+    given = _marked(reply) or next(reversed(_NUMBER.findall(reply)), "")  # an untuned model marks no answer
     return _normal(given) == _normal(expected)
 
 

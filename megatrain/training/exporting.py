@@ -32,7 +32,7 @@ def export_checkpoint(config: Config) -> None:
         mxfp4.check_packable(decoder.given_config)
     described = describe_model(decoder, origin.weights, 0)
     if origin.weights is None and str(manifest.model.get("starting weights")).startswith("random"):
-        del described["starting weights"]  # whatever the seed was, nothing of them is exported
+        del described["starting weights"]  # the export holds none of the random start, so its seed is irrelevant
     Identity(decoder.given_config, described).check(checkpoint.path, manifest)
     checkpoint.verify()
 

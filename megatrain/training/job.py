@@ -122,7 +122,7 @@ def prepare(config: Config, tell: Tell) -> Job:
         optim=replace(config.optim, lr=lr),
     )
     settings = replace(batches.fitted(config.settings()), dropout=objective.dropout)
-    if batches.longest > seq_len:  # such rows may need another attention
+    if batches.longest > seq_len:  # longer rows may need another attention kernel
         decoder = open_decoder(model, settings)
     origin, tokenizer = _origin(config, dtype, rows), None
     if config.exports and origin.has_tokenizer:

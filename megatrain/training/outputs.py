@@ -20,7 +20,7 @@ from megatrain.training.resuming import check_resumed
 RUNS = "runs"  # under `results_dir`
 
 _MODEL, _CHECKPOINTS = "model", "checkpoints"  # in a run's own folder
-_UNFINISHED = ".unfinished"  # marks such a folder, so that a run which resumes from it finishes it
+_UNFINISHED = ".unfinished"  # marks a run's own folder, so that a resumed run saves its model there too
 
 
 class Outputs:
@@ -35,7 +35,7 @@ class Outputs:
         self._model_bytes = 0
         self.model_dir: Path | None = None
         self.checkpoints: Checkpoints | None = None
-        self.is_automatic = False  # whether the checkpoints lie in the run's own folder, and go when it finishes
+        self.is_automatic = False  # whether the checkpoints are in the run's own folder, to be removed at the end
 
     def open(self, scratch: Path, keep_in: Path | None) -> None:
         """A run that saves no model puts it in `keep_in`, if that is given."""
@@ -58,7 +58,7 @@ class Outputs:
             notify(f"There is no room for a checkpoint, so a stop will save only the weights. {lack}")
 
     def require_room(self) -> None:
-        """For the model, and for the checkpoints that the user asked for."""
+        """Refuse disks that lack room for the model, or for the checkpoints that the user asked for."""
         self._ranks.on_first(lambda: require_disk(self._needs(self._asked_copies())))
 
     def lack_for_checkpoint(self) -> str | None:
@@ -67,7 +67,7 @@ class Outputs:
         return self._ranks.gather(lack)[0]
 
     def unfinished_model_dir(self, step: int) -> Path:
-        """For the weights of a stopped run, which never replace an export."""
+        """The folder for a stopped run's weights. They never replace an export."""
         assert self.model_dir and self._own_folder
         is_taken = self._ranks.gather((self.model_dir / LISTING).exists())[0]
         folder = self._own_folder / f"{_MODEL}-at-step-{step}" if is_taken else self.model_dir
@@ -79,7 +79,7 @@ class Outputs:
             self.checkpoints.remove_unless_kept()
 
     def close(self) -> None:
-        """What is empty of the run's own folder goes."""
+        """Release the folders, and remove those of the run's own that are empty."""
         if (own := self._own_folder) and self._ranks.is_first:
             if not any(own.glob(f"{_CHECKPOINTS}/step-*")):
                 (own / _UNFINISHED).unlink(missing_ok=True)

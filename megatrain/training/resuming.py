@@ -14,7 +14,7 @@ _OTHERS = ("train.", "checkpoint.every", "checkpoint.keep", "system.update_in_ba
 
 
 def noted_settings(config: Config) -> dict[str, Any]:
-    """Those that decide what is trained and what is kept. A checkpoint does not depend on where the state lay."""
+    """The settings that a checkpoint notes: those that decide what is trained and kept, but not the placement."""
     return {key: value for key, value in dotted(config).items() if key.startswith((*_OF_TRAINING, *_OTHERS))}
 
 

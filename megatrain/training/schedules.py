@@ -17,7 +17,7 @@ def learning_rate(optim: OptimConfig, step: int, steps: int) -> float:
 
 
 def share_of(steps: int, share: float) -> int:
-    """Rounded up. In floating point, 0.07 of 100 would be 8."""
+    """The share is rounded up, allowing for floating point, which would otherwise make 0.07 of 100 come to 8."""
     return math.ceil(steps * Fraction(str(share)))
 
 

@@ -38,7 +38,7 @@ class Stop:
 
     @property
     def insisted(self) -> bool:
-        """Only by Ctrl-C, since schedulers repeat their signals without meaning more by it."""
+        """Only a repeated Ctrl-C counts, since schedulers repeat their signals as a matter of course."""
         return self._interrupts > 1
 
     @contextmanager

@@ -13,7 +13,7 @@ from typing import Any, Protocol
 
 from megatrain.errors import InputError, first_line
 
-CLOSING_SECONDS = 60  # that the end of a run waits for a tracker
+CLOSING_SECONDS = 60  # how long the end of a run waits for a tracker
 _PROJECT = "megatrain"
 # By default, W&B sends all of these beside the figures.
 _WANDB_PRIVACY = {
@@ -51,7 +51,7 @@ class _Wandb:
             allow_val_change=True,
             settings=wandb.Settings(**_WANDB_PRIVACY),
         )
-        # Its own step may never go back, as that of a resumed run does to the last checkpoint.
+        # W&B's own step cannot go back, but a resumed run does, so the charts use our step.
         self._run.define_metric("*", step_metric="step")
 
     def log(self, step: int, figures: dict[str, float]) -> None:

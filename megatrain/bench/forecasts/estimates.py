@@ -35,7 +35,7 @@ class Estimate:
     gpu_bytes: float
     lacking: tuple[str, ...]  # the kinds of memory of which there is too little
     largest_batch: int  # in one pass through the model
-    step_seconds: float | None  # given the memory that it needs
+    step_seconds: float | None  # as if it had all the memory that it needs
     limit: str | None
     disk_bytes: float = 0
 
@@ -50,7 +50,11 @@ def engine_estimates(size: ModelSize, settings: Settings, resources: Resources, 
     for weights in ("fp32", "bf16"):
         for placement in ("host",) if settings.fold else ("host", "auto"):
             chosen = replace(settings, weights=weights, placement=placement)
-            name = f"megatrain {placement}" + ", weights=bf16" * (weights == "bf16") + ", folded" * bool(settings.fold)
+            name = f"megatrain {placement}"
+            if weights == "bf16":
+                name += ", weights=bf16"
+            if settings.fold:
+                name += ", folded"
             yield engine_estimate(name, size, chosen, resources, rates, find_disk)
 
 

@@ -33,7 +33,7 @@ def forecast(config: Config, free: Resources, decoders: dict[str, Decoder]) -> d
     if config.data.lengths == "chat":
         tokens = RandomTokens(decoder.vocabulary, settings.batch_size, seq_len, 0, "chat").most_tokens(1)
         settings = replace(settings, pack=True, batch_tokens=tokens)
-    # Without a GPU, the host plays its part too.
+    # Without a GPU, host memory also holds what the GPU would.
     gpu_bytes = free.gpu_bytes or free.host_bytes
     disk_bytes = free_disk_bytes(settings.disk_dir or config.results_dir)
     budgets = replace(free, gpu_bytes=gpu_bytes, disk_bytes=disk_bytes, ranks=config.parallel.ranks or 1)

@@ -15,13 +15,13 @@ from megatrain.settings import Settings
 
 class Peer(NamedTuple):
     seconds: float | None = None  # for a parameter in each step, whatever the batch; None if never measured
-    flops: float | None = None  # a second, with recomputing counted
+    flops: float | None = None  # operations a second, including the recomputed ones
     split_seconds: float = 0  # for a parameter in each further micro-batch, where `flops` does not include that
 
     def step_seconds(
         self, decoder: Decoder, settings: Settings, rates: Rates, uncheckpointed_layers: int, micro_batches: int = 1
     ) -> tuple[float, float]:
-        """Of arithmetic, and of offloading all state."""
+        """The seconds of a step's arithmetic, and those of offloading all state."""
         assert self.seconds and self.flops
         size, usual = decoder.size(), Rates()
         passes = 4 - uncheckpointed_layers / len(size.layers)  # backward counts as two
