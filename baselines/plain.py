@@ -127,7 +127,8 @@ class PlainModel:
             if loss_coefficient(self.module):  # the mask keeps padding out of its loss
                 tensors["attention_mask"] = torch.from_numpy(part.real()).to(device, torch.long)
                 tensors["output_router_logits"] = self.module.training
-            share = int((part.labels[:, 1:] != IGNORED).sum()) / batch.targets * ranks.count * (number < len(own))
+            targets = int((part.labels[:, 1:] != IGNORED).sum())
+            share = targets / batch.targets * ranks.count if number < len(own) else 0.0
             attention = fastest_attention(device, fixed_shape=part.input_ids.shape == (rows, settings.seq_len))
             with attention, suitable_kernels(device, self._setup.dtype):
                 yield {**tensors, "use_cache": False}, share, number == len(parts) - 1

@@ -186,7 +186,7 @@ def _sized(
     spare_bytes, seq_len = free_gpu_bytes(setup) - fixed_bytes, setup.settings.seq_len
     rows = micro_batch_size(setup, spare_bytes, token.peak())
     most = token.depth if setup.uncheckpointed_limit is None else setup.uncheckpointed_limit
-    room_bytes = spare_bytes - slack_bytes * (rows < setup.settings.full_rows)
+    room_bytes = spare_bytes - slack_bytes if rows < setup.settings.full_rows else spare_bytes
     layers = largest(0 if recomputes_all else most, lambda count: rows * seq_len * token.peak(count) <= room_bytes)
     gpu_bytes = _WORKSPACE_BYTES + fixed_bytes + rows * seq_len * token.peak(layers)
     return Sizing(rows, int(spare_bytes // (seq_len * token.peak())), gpu_bytes, layers)

@@ -24,7 +24,13 @@ def assert_saved(folder):
     assert [path.name for path in (folder / "saves").iterdir()] == [f"step-{len(record['losses']):08d}"]
 
 
-@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1])
+@pytest.mark.parametrize(
+    "stop",
+    [
+        *(pytest.param(each, marks=pytest.mark.slow) for each in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)),
+        signal.SIGUSR1,
+    ],
+)
 def test_a_signal_saves_first_and_a_schedulers_warning_requeues(tmp_path, monkeypatch, stop):
     (tmp_path / "scontrol").write_text('#!/bin/sh\necho "$@" $(ls saves) > asked\n')
     (tmp_path / "scontrol").chmod(0o755)
@@ -37,7 +43,9 @@ def test_a_signal_saves_first_and_a_schedulers_warning_requeues(tmp_path, monkey
         assert parent.returncode == 130
     assert_saved(tmp_path)
     assert not list((tmp_path / "tuned").iterdir())
-    assert [file.read_text()[:15] for file in tmp_path.glob("asked")] == ["requeue 41 step"] * (stop == signal.SIGUSR1)
+    assert [file.read_text()[:15] for file in tmp_path.glob("asked")] == (
+        ["requeue 41 step"] if stop == signal.SIGUSR1 else []
+    )
 
 
 @pytest.mark.slow
@@ -55,7 +63,7 @@ def test_a_hangup_without_a_checkpoint_dir_prints_a_command_that_resumes(tmp_pat
     assert not list(tmp_path.glob("results/runs/*"))
 
 
-@pytest.mark.parametrize("with_ctrl_c", [False, True])
+@pytest.mark.parametrize("with_ctrl_c", [pytest.param(False, marks=pytest.mark.slow), True])
 def test_a_closed_output_saves(tmp_path, with_ctrl_c):
     with training(tmp_path, "checkpoint.dir=saves") as (parent, _):
         parent.stdout.close()
@@ -90,6 +98,7 @@ def test_at_submitits_time_limit_a_job_saves_is_requeued_and_goes_on(tmp_path):
     assert resumed["first_step"] == len(stopped["losses"]) == 150 - len(resumed["losses"])
 
 
+@pytest.mark.slow
 def test_after_a_kill_the_next_run_removes_the_scratch_and_repeats_no_step(tmp_path):
     same = ("checkpoint.dir=saves", "checkpoint.every=5", "metrics_dir=metrics")
     with training(tmp_path, *same) as (parent, child):

@@ -27,8 +27,15 @@ def contents(folder):
     return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
-@pytest.mark.parametrize("dtype", ["fp32", "bf16"])
-@pytest.mark.parametrize("stop", [2, 3])
+@pytest.mark.parametrize(
+    ("stop", "dtype"),
+    [
+        (2, "fp32"),
+        (3, "bf16"),
+        pytest.param(2, "bf16", marks=pytest.mark.slow),
+        pytest.param(3, "fp32", marks=pytest.mark.slow),
+    ],
+)
 def test_a_resumed_run_is_bit_identical_under_another_placement(tmp_path, job, stop, dtype):
     same = (f"train.dtype={dtype}", "checkpoint.every=1", "checkpoint.keep=9")
     unbroken = job(*same, "system.placement=auto")
@@ -45,8 +52,8 @@ def test_a_resumed_run_is_bit_identical_under_another_placement(tmp_path, job, s
     "storing",
     [
         ["system.moments=int8", "system.weights=bf16"],
-        ["system.moments=int8", "system.update_in_backward=true", "optim.clip=0"],
-        ["optim.name=adafactor"],
+        pytest.param(["system.moments=int8", "system.update_in_backward=true", "optim.clip=0"], marks=pytest.mark.slow),
+        pytest.param(["optim.name=adafactor"], marks=pytest.mark.slow),
         ["optim.name=adafactor", "system.weights=bf16", "system.update_in_backward=true", "optim.clip=0"],
     ],
 )

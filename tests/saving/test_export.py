@@ -16,7 +16,7 @@ from megatrain.programs.measuring import _allocated
 from megatrain.saving import export
 from megatrain.saving.folders import Claims
 from megatrain.saving.shards import write_shards
-from tests.command import QUICK, read_records, run_command, run_in_process, write_rows
+from tests.command import QUICK, command_in_process, read_records, run_in_process, write_rows
 from tests.data.loading import tokenizer_for
 from tests.data.test_chat import PLAIN, reply, user
 from tests.model.survey import tensors_in
@@ -81,8 +81,8 @@ def test_export_replaces_only_its_own_files_and_never_another_model(tmp_path, jo
 def test_a_run_evaluates_keeps_metrics_and_exports_a_model_that_generates(tmp_path):
     write_rows(tmp_path / "rows.jsonl", [{"prompt": "ping ", "completion": "pong"}] * 4)
     data = ("data.path=rows.jsonl", "data.eval_path=rows.jsonl", "train.steps=30", "train.eval_every=20")
-    done = run_command(tmp_path, *data, "export_dir=tuned", "metrics_dir=metrics")
-    assert "ping [[pong<|endoftext|>]]" in done.stdout
+    printed = command_in_process(tmp_path, *data, "export_dir=tuned", "metrics_dir=metrics")
+    assert "ping [[pong<|endoftext|>]]" in printed
     (record,) = read_records(tmp_path)
     assert "pong" not in json.dumps(record)
     lines = [json.loads(line) for line in (tmp_path / "metrics/metrics.jsonl").read_text().splitlines()]

@@ -50,6 +50,7 @@ def test_with_half_of_the_layers_frozen_memory_falls_as_planned(tmp_path):
     assert whole["peak_host_gb"] - frozen["peak_host_gb"] == pytest.approx(planned, rel=0.15)
 
 
+@pytest.mark.slow
 def test_the_best_checkpoint_outlives_later_ones_and_exports(tmp_path, job):
     """The rows are random, so the held-out loss soon rises."""
     write_rows(tmp_path / "held.jsonl", [{"input_ids": row.tolist()} for row in uneven_batch(5).input_ids])

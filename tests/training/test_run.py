@@ -16,6 +16,7 @@ from megatrain.hardware.machine import Resources
 from megatrain.kernels.optimizers import adamw_cpu
 from megatrain.programs import fitting
 from megatrain.training import loop
+from megatrain.training.objectives.sft import Supervised
 from megatrain.training.schedules import learning_rate
 from tests.command import QUICK, composed, run_in_process, write_rows
 from tests.reference import PlainTrainer, saved_model
@@ -96,8 +97,9 @@ class Scripted:
 
 def scripted_steps(monkeypatch, skips):
     system = Scripted(skips)
+    objective = Supervised(system, None)
     monkeypatch.setattr(loop, "time", SimpleNamespace(perf_counter=lambda: system.now))
-    return list(loop.train(system, RandomTokens(9, 1, 2, 0), composed(f"train.steps={len(skips)}")))
+    return list(loop.train(objective, RandomTokens(9, 1, 2, 0), composed(f"train.steps={len(skips)}")))
 
 
 @pytest.mark.parametrize(
@@ -109,7 +111,7 @@ def test_the_timed_steps_hold_their_own_updates_and_no_other(monkeypatch, steps,
 
 @pytest.mark.parametrize(("tokens", "first"), [(70, 64), (10, 10)])
 def test_a_short_warm_up_leaves_the_timed_steps_whole(tokens, first):
-    record = run_in_process(*QUICK, f"measure.warmup_tokens={tokens}")
+    record = run_in_process(*QUICK, "data.shuffle=false", f"measure.warmup_tokens={tokens}")
     assert (record.step_tokens, record.timed_steps) == ([first, 128, 128], 2)
 
 
