@@ -11,6 +11,7 @@ from megatrain import Unsupported
 from megatrain.baselines import locked_memory
 from megatrain.baselines.plain import Setup
 from megatrain.baselines.sizing import size_native, size_zero
+from megatrain.config.migration import migrated
 from megatrain.config.schema import TUNED_BASELINES, parse_config
 from megatrain.model.decoder import Decoder
 from megatrain.training.opening import open_model
@@ -32,7 +33,7 @@ def sized(config, gpu_bytes=H100_BYTES, size=size_zero, **settings):
 )
 def test_with_liger_what_ran_is_estimated_to_fit_and_only_what_needed_remedies_gets_them(file):
     record = json.loads(file.read_text())
-    sizing = sized(parse_config(record["config"]), record["environment"]["gpu_memory_gb"] * 1e9)
+    sizing = sized(parse_config(migrated(record)["config"]), record["environment"]["gpu_memory_gb"] * 1e9)
     assert sizing.most_rows >= record["plan"]["micro_batch_size"]
     assert sizing.offloads_inputs == (record["status"] != "ok" or record["plan"].get("offloads_inputs", False))
 
