@@ -164,7 +164,7 @@ def _check_pairs(config: Config) -> None:
     if not config.data.path:
         raise InputError(f"train.loss={config.train.loss} needs data.path, with pairs of replies.")
     for key, value in dotted(config).items():
-        if value and (key.endswith("_column") or key in ("measure.exact_match", "measure.warmup_tokens")):
+        if value and (key.endswith("_column") or key == "measure.exact_match"):
             raise InputError(f"train.loss={config.train.loss} trains on pairs, so it cannot be used with {key}.")
 
 

@@ -36,7 +36,8 @@ def train(
         batch, lr = source.batch(number - 1), learning_rate(config.optim, number - 1, steps)
         if number <= warm and (tokens := config.measure.warmup_tokens):
             rows = slice(max(1, tokens // max(batch.lengths)))
-            batch = Batch(*([row[:tokens] for row in part[rows]] for part in (batch.input_ids, batch.labels)))
+            input_ids, labels = ([row[:tokens] for row in part[rows]] for part in (batch.input_ids, batch.labels))
+            batch = Batch(input_ids, labels)
         result = objective.step(batch, lr)
         result = replace(result, metrics=plain_metrics(result.metrics))
         pause = number in (warm, steps) or wants_pause(number)
