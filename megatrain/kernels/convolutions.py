@@ -19,18 +19,20 @@ class FusibleConvolutions(TorchFunctionMode):
         return (_conv1d if func is torch.conv1d else func)(*args, **(kwargs or {}))
 
 
-def masked_convolution(line: Tensor, weight: Tensor, bias: Tensor | None, row_numbers: Tensor) -> Tensor:
-    """A causal convolution of packed rows, in which a tap counts only if it falls in its token's own row.
+def causal_convolution(line: Tensor, weight: Tensor, bias: Tensor | None, row_numbers: Tensor | None) -> Tensor:
+    """A sum of shifted copies. In a packed line, a tap counts only if it falls in its token's own row.
 
-    The shapes are [1, channels, tokens], [channels, taps], [channels] and [1, tokens].
+    The shapes are [rows, channels, tokens], [channels, taps], [channels] and [1, tokens].
     """
     length, reach = line.shape[2], weight.shape[1] - 1
     padded = functional.pad(line.transpose(1, 2).float(), (0, 0, reach, 0))
-    padded_numbers = functional.pad(row_numbers, (reach, 0), value=-1)
     total = padded[:, reach:] * weight[:, reach]
     for tap in range(reach):
-        in_row = padded_numbers[:, tap : tap + length] == row_numbers
-        total = total + torch.where(in_row[..., None], padded[:, tap : tap + length], 0) * weight[:, tap]
+        shifted = padded[:, tap : tap + length]
+        if row_numbers is not None:
+            in_row = functional.pad(row_numbers, (reach, 0))[:, tap : tap + length] == row_numbers
+            shifted = torch.where(in_row[..., None], shifted, 0)
+        total = total + shifted * weight[:, tap]
     return (total if bias is None else total + bias).to(line.dtype).transpose(1, 2)
 
 

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 from transformers.activations import ACT2FN
 
-from megatrain.kernels.convolutions import convolve_apart, masked_convolution
+from megatrain.kernels.convolutions import causal_convolution, convolve_apart
 from megatrain.kernels.delta_rule import loaded_kernel
 from megatrain.model.families import FAMILIES
 from megatrain.model.hooks import replaced
@@ -60,13 +60,16 @@ def _made(original: Function, maker: Function, *options: Any) -> Function:
 
 def _convolution(original: Function) -> Function:
     def convolve(hidden: Tensor, weight: Tensor, bias: Tensor | None = None, **options: Any) -> Tensor:
-        row_numbers = options.get("seq_idx")
+        row_numbers, dilation, activation = (
+            options.get("seq_idx"),
+            options.get("dilation", 1),
+            options.get("activation"),
+        )
+        if torch.compiler.is_compiling() and dilation == 1:
+            output = causal_convolution(hidden, weight, bias, row_numbers)
+            return ACT2FN[activation](output) if activation else output
         if row_numbers is None:
             return original(hidden, weight, bias, **options)
-        dilation, activation = options.get("dilation", 1), options.get("activation")
-        if torch.compiler.is_compiling() and dilation == 1:
-            output = masked_convolution(hidden, weight, bias, row_numbers)
-            return ACT2FN[activation](output) if activation else output
         options, reach = _for_one_row(options), (weight.shape[-1] - 1) * dilation
         return convolve_apart(lambda line: original(line, weight, bias, **options), hidden, row_numbers, reach)
 

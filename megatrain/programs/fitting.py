@@ -96,8 +96,8 @@ class Fitting:
         self.plan, policy = plan, plan.policy
         shape = (policy.micro_batch_size, policy.slice_tokens or self._settings.seq_len)
         has_shape = policy.slice_tokens or not self._settings.pack
-        # The convolutions of packed rows have a fusible form already.
-        convolves = not self._settings.pack and any(isinstance(m, nn.Conv1d) for m in self._decoder.model.modules())
+        convolves = any(isinstance(module, nn.Conv1d) for module in self._decoder.model.modules())
+        convolves &= not self._decoder.abilities.packing  # a hybrid that can pack has a fusible convolution already
         self.kernels = Kernels(plan.compiled, shape if has_shape else None, policy.selective_checkpointing, convolves)
 
     def _trial_length(self) -> int:

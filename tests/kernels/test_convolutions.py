@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.profiler import profile
 
-from megatrain.kernels.convolutions import FusibleConvolutions
+from megatrain.kernels.convolutions import FusibleConvolutions, causal_convolution, convolve_apart
 
 
 @given(
@@ -32,3 +32,18 @@ def test_a_short_convolution_for_each_channel_calls_no_convolution_kernel():
         torch.nn.Conv1d(6, 6, 4, padding=3, groups=6)(torch.ones(2, 6, 24))
     names = {event.key for event in calls.key_averages()}
     assert "aten::mul" in names and "aten::convolution" not in names
+
+
+@given(lengths=st.lists(st.integers(1, 6), min_size=1, max_size=4), taps=st.integers(1, 5), bias=st.booleans())
+def test_packed_rows_are_convolved_as_if_each_were_alone(lengths, taps, bias):
+    torch.manual_seed(0)
+    module = torch.nn.Conv1d(3, 3, taps, padding=taps - 1, groups=3, bias=bias)
+    line, numbers = torch.randn(1, 3, sum(lengths)), torch.repeat_interleave(torch.tensor(lengths))[None]
+
+    def convolve(row):
+        return module(row)[..., : row.shape[2]]
+
+    expected = torch.cat([convolve(row) for row in line.split(lengths, dim=2)], dim=2)
+    torch.testing.assert_close(causal_convolution(line, module.weight[:, 0], module.bias, numbers), expected)
+    torch.testing.assert_close(convolve_apart(convolve, line, numbers, taps - 1), expected)
+    torch.testing.assert_close(causal_convolution(line, module.weight[:, 0], module.bias, None), convolve(line))

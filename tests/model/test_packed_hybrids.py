@@ -172,6 +172,15 @@ def test_a_compiled_layer_is_one_graph_that_the_trial_and_all_lines_share(tmp_pa
     assert counters["stats"]["unique_graphs"] == 5  # two kinds of layer, with and without gradients, and the loss
 
 
+@pytest.mark.slow
+@pytest.mark.usefixtures("with_the_real_partitioner", "passes")
+def test_a_compiled_layer_is_one_graph_without_packing_too(tmp_path):
+    model = saved(tmp_path, "qwen3_5_text")
+    with cpu_engine(tmp_path, compile=True, micro_batch_size=2, uncheckpointed_layers=4) as engine:
+        assert_same_loss_and_gradients(engine, model, rows_of(*[engine.settings.seq_len] * 2))
+    assert not counters["graph_break"]
+
+
 def test_tuning_keeps_only_configurations_that_the_kernel_allows():
     configs = [SimpleNamespace(all_kwargs=lambda n=n: {"num_warps": n, "BV": 64}) for n in (2, 4, 8)]
 
