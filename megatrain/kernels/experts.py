@@ -43,7 +43,7 @@ def apply_experts(
         if experts.has_bias:
             results = _AddBias.apply(results, experts.down_proj_bias, numbers, ends)
         by_token = _Permute.apply(experts._apply_post_expert_norm(results, numbers), places, order)
-        return (by_token.unflatten(0, chosen.shape) * shares[..., None]).sum(dim=1).to(hidden.dtype)
+        return (torch.unflatten(by_token, 0, chosen.shape) * shares[..., None]).sum(dim=1).to(hidden.dtype)
 
     # With the shares applied here, no gradient needs the down projection's result, so it is never recomputed.
     weighted = activated * _Permute.apply(shares.flatten(), order, places)[:, None]

@@ -53,7 +53,8 @@ class _SummingLinear(nn.Linear):
         weight = self.weight
         if not (torch.is_grad_enabled() and weight.requires_grad and input.ndim >= 2 and input.dtype == weight.dtype):
             return functional.linear(input, weight, self.bias)
-        return _Linear.apply(input.flatten(0, -2), weight, self.bias).unflatten(0, input.shape[:-1])
+        # The method `Tensor.unflatten` breaks a compiled graph under a function mode, such as `FusibleConvolutions`.
+        return torch.unflatten(_Linear.apply(input.flatten(0, -2), weight, self.bias), 0, input.shape[:-1])
 
 
 class _Linear(torch.autograd.Function):

@@ -14,7 +14,7 @@ from megatrain import Batch, Unsupported
 from megatrain.kernels import delta_rule, delta_rule_tuning
 from megatrain.model import attention, hybrid, scans
 from megatrain.model.decoder import Decoder
-from megatrain.model.families import families_with
+from megatrain.model.families import FAMILIES, families_with
 from megatrain.programs.measuring import Trial
 from tests.command import run_in_process
 from tests.model import survey
@@ -176,6 +176,16 @@ def test_a_compiled_layer_is_one_graph_that_the_trial_and_all_lines_share(tmp_pa
 @pytest.mark.usefixtures("with_the_real_partitioner", "passes")
 def test_a_compiled_layer_is_one_graph_without_packing_too(tmp_path):
     model = saved(tmp_path, "qwen3_5_text")
+    with cpu_engine(tmp_path, compile=True, micro_batch_size=2, uncheckpointed_layers=4) as engine:
+        assert_same_loss_and_gradients(engine, model, rows_of(*[engine.settings.seq_len] * 2))
+    assert not counters["graph_break"]
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("with_the_real_partitioner")
+def test_the_mode_that_fuses_other_hybrids_convolutions_breaks_no_graph(tmp_path, monkeypatch):
+    monkeypatch.delitem(FAMILIES, "lfm2_moe")
+    model = saved(tmp_path, "lfm2_moe")
     with cpu_engine(tmp_path, compile=True, micro_batch_size=2, uncheckpointed_layers=4) as engine:
         assert_same_loss_and_gradients(engine, model, rows_of(*[engine.settings.seq_len] * 2))
     assert not counters["graph_break"]
