@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Protocol, TypedDict, runtime_checkable
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypedDict, runtime_checkable
 
 from megatrain.batch import Batch
 
@@ -10,6 +10,13 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     from megatrain.hardware.timeline import Span
+
+
+class Shared(NamedTuple):
+    """What a step did not compute, because an earlier row had it too."""
+
+    prefixes: tuple[int, ...]  # for each row, in no order, that many first tokens
+    targets: int
 
 
 @dataclass(frozen=True)
@@ -20,6 +27,7 @@ class StepResult:
     # After a step with `loss=`: each row's log-probabilities, (targets,), without gradients.
     log_probabilities: "list[Tensor] | None" = field(default=None, compare=False, repr=False)
     metrics: dict[str, float] = field(default_factory=dict, compare=False, repr=False)  # an objective's, by name
+    shared: Shared | None = field(default=None, compare=False, repr=False)  # if the rows were computed as a tree
 
 
 class Limits(TypedDict):

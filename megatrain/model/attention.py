@@ -1,6 +1,7 @@
 """Gives a model attention without masks, where its own would build one, or could not take packed or sliced rows."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from importlib.util import find_spec
 from typing import Any
@@ -14,6 +15,7 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from megatrain.errors import Unsupported
 from megatrain.kernels.attention.packed import has_flash, row_attention
 from megatrain.kernels.attention.past import past_attention
+from megatrain.kernels.attention.tree import tree_attention
 from megatrain.model.families import abilities_of
 from megatrain.model.hooks import overwrite
 from megatrain.model.size import SMALLEST_SLICE
@@ -63,10 +65,25 @@ def choose_attention(model: PreTrainedModel, stack: nn.ModuleList, seq_len: int,
     if getattr(config, "attn_logit_softcapping", None):
         wanted = seq_len > _LONGEST_CAPPED_EAGER
     if packed or sliced or (replaceable and wanted):
-        for name in (MASK_FREE, PACKED):
-            AttentionInterface.register(name, _attend)
-            AttentionMaskInterface.register(name, _window_for_mask)
-        overwrite(model.config, "_attn_implementation", PACKED if packed else MASK_FREE)
+        _use(model, PACKED if packed else MASK_FREE)
+
+
+@contextmanager
+def packed_attention(model: PreTrainedModel) -> Iterator[None]:
+    """For one batch that is packed although the others are not."""
+    before = model.config.get_text_config()._attn_implementation
+    _use(model, PACKED)
+    try:
+        yield
+    finally:
+        _use(model, before)
+
+
+def _use(model: PreTrainedModel, implementation: str) -> None:
+    for name in (MASK_FREE, PACKED):
+        AttentionInterface.register(name, _attend)
+        AttentionMaskInterface.register(name, _window_for_mask)
+    overwrite(model.config, "_attn_implementation", implementation)
 
 
 def packs_faster(config: PreTrainedConfig, device: torch.device, dtype: torch.dtype) -> bool:
@@ -120,14 +137,16 @@ def _attend(
     cu_seq_lens_q: Tensor | None = None,
     max_length_q: int | None = None,
     past_slices: Past | None = None,
+    prefix_tree: list[Tensor] | None = None,
     **_: Any,
 ) -> tuple[Tensor, None]:
     """Arguments have the names under which transformers passes them."""
     window, sinks, bounds = attention_mask.size if attention_mask is not None else 0, s_aux, cu_seq_lens_q
     rows, _heads, length, size = query.shape
-    if bounds is None and module.config._attn_implementation == PACKED:  # type: ignore[union-attr]
+    is_unbounded = bounds is None and prefix_tree is None
+    if is_unbounded and module.config._attn_implementation == PACKED:  # type: ignore[union-attr]
         raise Unsupported(f"{type(module).__name__} is not told where packed rows start.")
-    if bounds is None and sinks is None and past_slices is None and not softcap and not window:
+    if is_unbounded and sinks is None and past_slices is None and not softcap and not window:
         return sdpa_attention_forward(module, query, key, value, None, dropout=dropout, scaling=scaling)
     value_size = value.shape[-1]
     if value_size < size:  # as in latent attention. The flash kernel wants one size, and zeros change nothing
@@ -135,6 +154,8 @@ def _attend(
     # Under autocast, rotary tables in fp32 leave queries and keys wider than values.
     flat = [part.to(value.dtype).transpose(1, 2).flatten(0, 1).contiguous() for part in (query, key, value)]
     rule = (size**-0.5 if scaling is None else scaling, window, softcap or 0.0, dropout)
+    if prefix_tree is not None:
+        return tree_attention(*flat, sinks, prefix_tree, *rule[:3])[0][None, ..., :value_size], None
     if past_slices is not None:
         return _attend_slice(flat, sinks, past_slices, rule)[None, ..., :value_size], None
     if bounds is None:

@@ -6,6 +6,7 @@ from megatrain.batch import Batch
 from megatrain.config.schema import Config
 from megatrain.model.counting import active_weights
 from megatrain.model.decoder import Decoder
+from megatrain.system import Shared
 
 
 class FlopCounter:
@@ -37,13 +38,17 @@ class FlopCounter:
             if kind in reach:
                 self._pair_flops[reach[kind]] += (12 if is_reached else 4) * width
 
-    def count(self, batch: Batch) -> int:
+    def count(self, batch: Batch, shared: Shared | None = None) -> int:
+        """What was `shared` counts once."""
+        prefixes, repeated_targets = shared or ((), 0)
         attention = sum(
-            flops * _pairs(length, min(length, window or length))
+            sign * flops * _pairs(length, min(length, window or length))
             for window, flops in self._pair_flops.items()
-            for length in batch.lengths
+            for sign, lengths in ((1, batch.lengths), (-1, prefixes))
+            for length in lengths
         )
-        return self._token_flops * batch.tokens + self._target_flops * batch.targets + attention
+        tokens, targets = batch.tokens - sum(prefixes), batch.targets - repeated_targets
+        return self._token_flops * tokens + self._target_flops * targets + attention
 
 
 def paper_flops_per_token(decoder: Decoder, config: Config) -> int:

@@ -2,7 +2,8 @@
 
 from collections import ChainMap
 from collections.abc import Callable
-from dataclasses import dataclass
+from contextlib import nullcontext
+from dataclasses import dataclass, field
 from functools import partial
 from typing import TypeVar
 
@@ -11,12 +12,15 @@ import torch
 from torch import Tensor
 
 from megatrain.batch import PADDING, Batch
+from megatrain.model import sharing
+from megatrain.model.attention import packed_attention
 from megatrain.model.routers import RouterLoss
 from megatrain.planning.plan import Policy
 from megatrain.programs.fitting import Fitting, is_out_of_memory
 from megatrain.programs.head import Head
 from megatrain.programs.micro_batches import Division
 from megatrain.programs.passes import Passes
+from megatrain.programs.prefixes import Tree
 from megatrain.programs.sliced_passes import SlicedPasses
 from megatrain.runtime.models import TrainedModel
 from megatrain.runtime.routes import Visit
@@ -34,12 +38,13 @@ class Executor:
     settings: Settings
     router_loss: RouterLoss | None
     watch: Callable[[Visit], None]
+    _obstacles: dict[bool, str | None] = field(default_factory=dict)
 
     @property
     def policy(self) -> Policy:
         return self.fitting.plan.policy
 
-    def execute(self, program: Callable[[], T], batch: Batch, dropout: bool = False) -> T:
+    def execute(self, program: Callable[[Division], T], batch: Batch, dropout: bool = False) -> T:
         """If the GPU runs out of memory before any state has changed, the program runs again under a smaller plan."""
         model = self.model
         if dropout != model.decoder.model.training:
@@ -50,17 +55,31 @@ class Executor:
             self._prioritize_rows(batch)
             if self.router_loss:
                 self.router_loss.reset(counting=False)
+            division = self.division(batch, dropout)
             try:
-                with self.runtime.computing():
-                    return program()
+                with (
+                    self.runtime.computing(),
+                    packed_attention(model.decoder.model) if division.tree else nullcontext(),
+                ):
+                    return program(division)
             except RuntimeError as error:
                 if not is_out_of_memory(error) or model.gradients.has_updated or not self.fitting.retreat():
                     raise
             self.fitting.free()
 
-    def division(self, batch: Batch) -> Division:
-        runtime, decoder = self.runtime, self.model.decoder
-        return Division(batch, self.settings, self.policy, runtime.device, runtime.ranks, decoder.depends_on_width)
+    def division(self, batch: Batch, dropout: bool = False) -> Division:
+        runtime, one_width = self.runtime, self.model.decoder.depends_on_width
+        return Division(
+            batch, self.settings, self.policy, runtime.device, runtime.ranks, one_width, self._tree(batch, dropout)
+        )
+
+    def sharing_obstacle(self, dropout: bool) -> str | None:
+        """Why no prefix is computed only once, whatever the rows."""
+        if self.policy.slice_tokens:
+            return "rows go through a layer in slices"
+        if dropout not in self._obstacles:
+            self._obstacles[dropout] = sharing.obstacle(self.model.decoder, dropout)
+        return self._obstacles[dropout]
 
     def passes(self, step: int) -> Passes:
         """`step` seeds the dropout."""
@@ -80,6 +99,14 @@ class Executor:
         """From each rank's log-probabilities. A row without a target has none."""
         by_row = ChainMap(*self.runtime.ranks.gather(own))
         return [by_row.get(row, torch.zeros(0)) for row in range(len(batch.lengths))]
+
+    def _tree(self, batch: Batch, dropout: bool) -> Tree | None:
+        """Unless the settings decide, a batch is computed as a tree if it shares enough for that to be faster."""
+        settings = self.settings
+        if settings.share_prefixes is False or self.sharing_obstacle(dropout):
+            return None
+        tree, least = Tree.of(batch), sharing.least_saving(self.model.decoder, self.runtime.device, settings.pack)
+        return tree if settings.share_prefixes or tree.tokens <= (1 - least) * tree.row_tokens else None
 
     def _prioritize_rows(self, batch: Batch) -> None:
         """The running update takes first the embedding's rows that this batch looks up."""

@@ -27,7 +27,8 @@ class _Targets(NamedTuple):
 
     positions: Tensor
     tokens: Tensor
-    weights: Tensor | None
+    weights: Tensor | None  # in the loss's sum
+    scales: Tensor | None  # in its gradient
 
 
 class Head:
@@ -58,17 +59,20 @@ class Head:
         """Add to the loss and to the head's gradient, and leave the gradient of the last layer's output."""
         hidden = self._start(micro)
         del micro.inputs[len(self._decoder.layers)]
-        micro.gradient = hidden.new_zeros(hidden.shape)
+        # A token that rows share may predict several targets, whose gradients are then summed in fp32.
+        gradient = hidden.new_zeros(hidden.shape, dtype=torch.float32 if micro.line else hidden.dtype)
         for targets in self._slices(micro):
             selected = hidden.flatten(0, 1)[targets.positions].requires_grad_()
-            micro.gradient.flatten(0, 1)[targets.positions] = self._slice_loss(selected, targets, unit)
+            part = self._slice_loss(selected, targets, unit)
+            gradient.flatten(0, 1).index_add_(0, targets.positions, part.to(gradient.dtype))
+        micro.gradient = gradient.to(hidden.dtype)
 
     @torch.no_grad()
     def score(self, micro: InFlight, unit: Bound) -> None:
         """Add to the loss, and keep each target's for `log_probabilities`."""
         hidden = self._start(micro).flatten(0, 1)
         losses = [self._score(self._decoder.logits(hidden[each.positions]), each)[0] for each in self._slices(micro)]
-        self._losses.append((micro.rows, torch.cat(losses)))
+        self._losses.append((micro.rows, torch.cat(losses)[slice(None) if micro.merged is None else micro.merged]))
 
     def log_probabilities(self) -> dict[int, Tensor]:
         """By row and on the host, for the micro-batches that were scored since the last call."""
@@ -85,8 +89,13 @@ class Head:
 
     def _slices(self, micro: InFlight) -> Iterator[_Targets]:
         count = -(-len(micro.targets) // self._loss_slice)
-        weights = [None] * count if micro.weights is None else micro.weights.chunk(count)
-        return map(_Targets, micro.positions.chunk(count), micro.targets.chunk(count), weights)
+        weights = scales = micro.weights
+        if micro.merged is not None:
+            each = torch.ones_like(micro.merged, dtype=torch.float32) if weights is None else weights
+            weights = each.new_zeros(len(micro.targets)).index_add_(0, micro.merged, each)
+            scales = weights * self._scale if micro.weights is None else weights
+        fields = (micro.positions, micro.targets, weights, scales)
+        return map(_Targets, *([None] * count if field is None else field.chunk(count) for field in fields))
 
     def _slice_loss(self, hidden: Tensor, targets: _Targets, unit: Bound) -> Tensor:
         """Add to the loss and to the head's gradient, and return the gradient of `hidden`."""
@@ -111,7 +120,7 @@ class Head:
     def _score(self, logits: Tensor, targets: _Targets) -> tuple[Tensor, Tensor]:
         """Add to the loss. Returns each target's negative log-probability, and the gradient of the logits."""
         weights = targets.weights
-        scale = self._scale if weights is None else weights[:, None].clone()
+        scale = self._scale if targets.scales is None else targets.scales[:, None].clone()
         losses, gradient = self._kernels.cross_entropy(logits.detach(), targets.tokens.clone(), scale)
         self.loss_sum += (losses if weights is None else losses.double() * weights).sum(dtype=torch.float64)
         return losses, gradient

@@ -8,6 +8,7 @@ from megatrain.batch import Batch
 from megatrain.model.decoder import Decoder
 from megatrain.programs.executor import Executor
 from megatrain.programs.head import Head
+from megatrain.programs.micro_batches import Division
 from megatrain.programs.passes import Passes
 from megatrain.runtime.routes import Visit
 
@@ -28,10 +29,10 @@ def forward_route(decoder: Decoder, passes: Passes) -> Iterator[Visit]:
 
 
 def _score(executor: Executor, batch: Batch) -> Head:
-    def program() -> Head:
+    def program(division: Division) -> Head:
         decoder, head = executor.model.decoder, executor.head(batch, step=0)
         route = [*forward_route(decoder, executor.passes(step=0)), Visit(decoder.head, head.score)]
-        executor.runtime.run(route, executor.division(batch).steps(), executor.watch)
+        executor.runtime.run(route, division.steps(), executor.watch)
         return head
 
     return executor.execute(program, batch)

@@ -8,10 +8,11 @@ from megatrain.model.decoder import Decoder
 from megatrain.planning.plan import Policy
 from megatrain.programs.executor import Executor
 from megatrain.programs.head import Loss, OwnLoss
+from megatrain.programs.micro_batches import Division
 from megatrain.programs.passes import Passes
 from megatrain.programs.score import forward_route
 from megatrain.runtime.routes import Bound, Graph, Group, Visit
-from megatrain.system import StepResult
+from megatrain.system import Shared, StepResult
 
 
 def route(decoder: Decoder, policy: Policy, passes: Passes, at_head: list[Visit]) -> Iterator[Visit]:
@@ -50,7 +51,9 @@ def route(decoder: Decoder, policy: Policy, passes: Passes, at_head: list[Visit]
 
 def backward(executor: Executor, batch: Batch, step: int, loss: Loss | None) -> StepResult:
     """Leave the batch's gradient with every unit."""
-    return executor.execute(lambda: _backward(executor, batch, step, loss), batch, executor.settings.dropout)
+    return executor.execute(
+        lambda division: _backward(executor, division, step, loss), batch, executor.settings.dropout
+    )
 
 
 def update(executor: Executor, lr: float, grad_norm: float) -> None:
@@ -64,9 +67,10 @@ def update(executor: Executor, lr: float, grad_norm: float) -> None:
         model.on_device.apply_stored(model.gradients)
 
 
-def _backward(executor: Executor, batch: Batch, step: int, loss: Loss | None) -> StepResult:
+def _backward(executor: Executor, division: Division, step: int, loss: Loss | None) -> StepResult:
     runtime, decoder, router_loss = executor.runtime, executor.model.decoder, executor.router_loss
-    passes, head, division = executor.passes(step), executor.head(batch, step), executor.division(batch)
+    batch = division.batch
+    passes, head = executor.passes(step), executor.head(batch, step)
     steps = division.steps_of_whole_groups() if loss else division.steps()
     own = OwnLoss(loss, head) if loss else None
 
@@ -95,4 +99,15 @@ def _backward(executor: Executor, batch: Batch, step: int, loss: Loss | None) ->
         grad_norm,
         skipped=not math.isfinite(grad_norm),
         log_probabilities=executor.every_row(own.log_probabilities, batch) if own else None,
+        shared=_shared(executor, steps) if division.tree else None,
     )
+
+
+def _shared(executor: Executor, steps: list[list[Group]]) -> Shared:
+    lines = [micro.line for step in steps for group in step for micro in group.micro_batches]
+    own = Shared(
+        tuple(len(places) - added for line in lines for places, added in zip(line.places, line.added, strict=True)),
+        sum(len(line.merged) - len(line.targets) for line in lines),
+    )
+    each = executor.runtime.ranks.gather(own)
+    return Shared(sum((rank.prefixes for rank in each), ()), sum(rank.targets for rank in each))

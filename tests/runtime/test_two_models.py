@@ -30,8 +30,8 @@ def weigh_by_teacher(engine, teacher, change=lambda visit: visit):
     """Each target's loss counts as much as the teacher believes in it."""
     executor, kernels = engine._executor, Kernels(False, None)
 
-    def program():
-        steps, their_steps = (executor.division(BATCH).steps() for _ in range(2))
+    def program(division):
+        steps, their_steps = division.steps(), executor.division(BATCH).steps()
         twins = {micro.number: micro for step in their_steps for group in step for micro in group.micro_batches}
         their_head = Head(teacher.decoder, kernels, BATCH, 100, (0, 0), engine.device)
 
