@@ -97,6 +97,8 @@ class Engine:
             self._model = runtime.add_trained(decoder, source, self._work, self.plan)
         self._executor = Executor(runtime, self._model, self._fitting, settings, router_loss, self._tell)
         self._states = self._model.states
+        if settings.share_prefixes and (obstacle := self._executor.sharing_obstacle(settings.dropout)):
+            warnings.warn(f"share_prefixes=True does not take effect: {obstacle}.", SettingWarning, stacklevel=2)
         self.watch: Callable[[str], None] | None = None  # is told of each layer as a step comes to it
         self._batches_seen = 0
         self._pending: StepResult | None = None
@@ -272,7 +274,14 @@ class Engine:
 
     def summary(self) -> str:
         """The plan, in words."""
-        return summarise(self._work, self.plan)
+        words = "tokens that rows begin with in common are computed once"
+        if obstacle := self._executor.sharing_obstacle(self.settings.dropout):
+            words = f"each row is computed whole, because {obstacle}"
+        elif self.settings.share_prefixes is None:
+            words += ", in a step that has enough of them"
+        elif not self.settings.share_prefixes:
+            words = "each row is computed whole"
+        return f"{summarise(self._work, self.plan)}\n  Prefixes: {words}."
 
     def close(self) -> None:
         """Stop the update threads and free the state."""

@@ -6,7 +6,9 @@ from typing import Protocol
 import numpy as np
 
 from megatrain.batch import IGNORED, Batch, Tokens
+from megatrain.config.schema import AGENT_OPENING_TOKENS
 from megatrain.data.rows import Rows, Taken
+from megatrain.errors import InputError
 
 _CHAT_MEDIAN, _CHAT_SIGMA, _CHAT_SHORTEST, _CHAT_TARGETS = 600, 0.8, 32, 0.6
 
@@ -25,59 +27,87 @@ class Source(Protocol):
 
 
 class RandomTokens:
-    """Uniform random tokens, for measuring speed. Rows are full, or have the lengths and the targets of `chat`."""
+    """Uniform random tokens, for measuring speed. Rows are full, or have the lengths and the targets of `chat`.
+
+    Those of `agent` all open with the same tokens, which are no targets, and then go on as those of `chat` do.
+    """
 
     steps_per_epoch = 1
 
     def __init__(self, vocabulary: int, batch_size: int, seq_len: int, seed: int, lengths: str = "full") -> None:
-        self.is_uneven = lengths == "chat"
-        self._vocabulary, self._batch_size, self._seq_len, self._seed = vocabulary, batch_size, seq_len, seed
+        self.is_uneven = lengths != "full"
+        self._vocabulary, self._batch_size, self._seed = vocabulary, batch_size, seed
+        opening = AGENT_OPENING_TOKENS if lengths == "agent" else 0
+        self._opening = np.random.default_rng([seed, 0, 2]).integers(vocabulary, size=opening)
+        self._own_tokens = seq_len - opening  # the most that follow the opening
+        if opening and self._own_tokens < _CHAT_SHORTEST:
+            raise InputError(f"data.lengths=agent needs rows of at least {opening + _CHAT_SHORTEST:,} tokens.")
 
     def batch(self, step: int) -> Batch:
         random, lengths = np.random.default_rng([self._seed, step]), self._lengths(step)
         rows = np.split(random.integers(self._vocabulary, size=lengths.sum()), lengths.cumsum()[:-1])
         if not self.is_uneven:
             return Batch(rows)
-        prompts = lengths - np.round(_CHAT_TARGETS * lengths)
+        rows = [np.concatenate([self._opening, row]) for row in rows]
+        prompts = len(self._opening) + lengths - np.round(_CHAT_TARGETS * lengths)
         return Batch(
             rows, [np.where(np.arange(len(row)) < n, IGNORED, row) for row, n in zip(rows, prompts, strict=True)]
         )
 
     def most_tokens(self, steps: int) -> int:
-        return max(int(self._lengths(step).sum()) for step in range(min(steps, 1 + 2**20 // self._batch_size, 10_000)))
+        ahead = range(min(steps, 1 + 2**20 // self._batch_size, 10_000))
+        return self._batch_size * len(self._opening) + max(int(self._lengths(step).sum()) for step in ahead)
 
     def _lengths(self, step: int) -> Tokens:
         if not self.is_uneven:
-            return np.full(self._batch_size, self._seq_len)
+            return np.full(self._batch_size, self._own_tokens)
         drawn = np.random.default_rng([self._seed, step, 1]).lognormal(
             math.log(_CHAT_MEDIAN), _CHAT_SIGMA, self._batch_size
         )
-        return drawn.round().clip(_CHAT_SHORTEST, self._seq_len).astype(np.int64)
+        return drawn.round().clip(_CHAT_SHORTEST, self._own_tokens).astype(np.int64)
 
 
 class Epochs:
-    """Goes through the rows again and again. An epoch's short last batch is a step of its own."""
+    """Goes through the rows again and again. An epoch's short last batch is a step of its own.
 
-    def __init__(self, rows: Rows, batch_size: int, shuffle: bool, seed: int) -> None:
-        self.steps_per_epoch = math.ceil(len(rows) / batch_size)
+    With `keeps_together`, the rows that one conversation became are in one step, which lets them share their prefix. A
+    step may then have fewer than `batch_size` rows.
+    """
+
+    def __init__(self, rows: Rows, batch_size: int, shuffle: bool, seed: int, keeps_together: bool = True) -> None:
         self.is_uneven = bool(np.ptp(rows.lengths()))
-        self._rows = rows
-        self._batch_size = batch_size
-        self._shuffle = shuffle
-        self._seed = seed
-        self._epoch = -1
-        self._order = np.arange(len(rows))
+        self._rows, self._shuffle, self._seed = rows, shuffle, seed
+        # A bundle is some consecutive rows that stay together.
+        examples = rows.examples if keeps_together else np.arange(len(rows))
+        is_first = (np.arange(len(rows)) - np.searchsorted(examples, examples)) % batch_size == 0
+        self._firsts = np.flatnonzero(is_first)
+        self._sizes = np.diff(self._firsts, append=len(rows))
+        # Every epoch has bundles of the same sizes in the same places, and so as many steps.
+        self._slot_sizes = self._sizes[self._permutation(0)]
+        ends, self._starts = self._slot_sizes.cumsum(), [0]
+        while self._starts[-1] < len(rows):
+            self._starts.append(int(ends[np.searchsorted(ends, self._starts[-1] + batch_size, "right") - 1]))
+        self.steps_per_epoch = len(self._starts) - 1
+        self._epoch, self._order = -1, np.arange(len(rows))
 
     def batch(self, step: int) -> Taken:
         epoch, index = divmod(step, self.steps_per_epoch)
-        return self._rows.take(self._ordered(epoch)[index * self._batch_size : (index + 1) * self._batch_size])
+        return self._rows.take(self._ordered(epoch)[self._starts[index] : self._starts[index + 1]])
 
     def most_tokens(self, steps: int) -> int:
-        lengths, starts = self._rows.lengths(), np.arange(0, len(self._rows), self._batch_size)
+        lengths = self._rows.lengths()
         epochs = range(min(math.ceil(steps / self.steps_per_epoch), 1000))
-        return max(int(np.add.reduceat(lengths[self._ordered(epoch)], starts).max()) for epoch in epochs)
+        return max(int(np.add.reduceat(lengths[self._ordered(epoch)], self._starts[:-1]).max()) for epoch in epochs)
+
+    def _permutation(self, epoch: int) -> Tokens:
+        count = len(self._sizes)
+        return np.random.default_rng([self._seed, epoch]).permutation(count) if self._shuffle else np.arange(count)
 
     def _ordered(self, epoch: int) -> Tokens:
         if self._shuffle and epoch != self._epoch:
-            self._epoch, self._order = epoch, np.random.default_rng([self._seed, epoch]).permutation(len(self._rows))
+            drawn, sizes = self._permutation(epoch), self._slot_sizes
+            bundles = np.empty_like(drawn)
+            bundles[sizes.argsort(kind="stable")] = drawn[self._sizes[drawn].argsort(kind="stable")]
+            self._epoch = epoch
+            self._order = np.arange(len(self._rows)) + np.repeat(self._firsts[bundles] - (sizes.cumsum() - sizes), sizes)
         return self._order

@@ -138,7 +138,9 @@ def _follow(
                 report(plan=(plan := system.describe()))
             if isinstance(event, Step):
                 result = {name: getattr(event.result, name) for name in ("loss", "grad_norm", "skipped", "metrics")}
-                counts = {"tokens": event.batch.tokens, "flops": flops.count(event.batch)}
+                shared, tokens = event.result.shared, event.batch.tokens
+                counts = {"tokens": tokens, "flops": flops.count(event.batch, shared)}
+                counts["computed_tokens"] = tokens - sum(shared.prefixes if shared else ())
                 timing = {"number": event.number, "lr": event.lr, "seconds": event.seconds, "timed": event.timed}
                 report(
                     step={**result, **counts, **timing},

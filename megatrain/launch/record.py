@@ -63,6 +63,7 @@ class Record:
     reward_accuracies: list[float] = field(default_factory=list)
     step_seconds: list[float] = field(default_factory=list)
     step_tokens: list[int] = field(default_factory=list)
+    computed_tokens: list[int] = field(default_factory=list)
     step_flops: list[int] = field(default_factory=list)
     compute_seconds: list[float] = field(default_factory=list)
     update_wait_seconds: list[float] = field(default_factory=list)
@@ -99,6 +100,7 @@ class Record:
         self.grad_norms.append(step["grad_norm"])
         self.step_seconds.append(step["seconds"])
         self.step_tokens.append(step["tokens"])
+        self.computed_tokens.append(step["computed_tokens"])
         self.step_flops.append(step["flops"])
         self._add_metrics("", step.get("metrics", {}), len(self.losses))
         self.timed_steps += step["timed"]

@@ -68,7 +68,7 @@ def step_time(work: Workload, policy: Policy, rates: Rates, deferred: float = 0)
     groups = math.ceil(policy.accumulation_size / (policy.depth_first_size or policy.accumulation_size))
     # Forward passes that only count the experts' tokens.
     counting = accumulations if size.router_loss and accumulations * groups > 1 else 0
-    forward, backward = _arithmetic(work, policy, rates, tokens=work.batch_size * work.seq_len / accumulations)
+    forward, backward = _arithmetic(work, policy, rates, tokens=_computed_tokens(work, policy) / accumulations)
     kernels = _WHOLE_TENSOR_TRAFFIC * size.trained.streamed(0)[0] / rates.memory_bytes if layout.whole_tensors else 0
     arithmetic = accumulations * (forward + backward) + counting * forward + kernels
     if settings.update_in_backward:  # they then run beside the transfers
@@ -120,6 +120,14 @@ def step_time(work: Workload, policy: Policy, rates: Rates, deferred: float = 0)
         (accumulations + counting) * forward_link + accumulations * backward_link + (accumulations - 1) * weights
     )
     return StepTime(step, arithmetic, update, transfers, disk_update + (uploads + 2) * disk_pass)
+
+
+def _computed_tokens(work: Workload, policy: Policy) -> float:
+    """In a full step. Each micro-batch repeats the prefix that the rows share."""
+    tokens, prefix = work.batch_size * work.seq_len, work.settings.prefix_tokens
+    if not prefix or policy.micro_batch_size >= work.batch_size:
+        return tokens
+    return tokens * work.settings.repeating(policy.micro_batch_size * work.seq_len) / work.settings.repeating()
 
 
 def _refilled(work: Workload, policy: Policy) -> float:

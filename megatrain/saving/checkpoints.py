@@ -11,7 +11,7 @@ from dataclasses import asdict, replace
 from datetime import date
 from itertools import chain
 from pathlib import Path
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from safetensors import SafetensorError
 from torch import Tensor
@@ -196,15 +196,17 @@ def complete(folder: Path) -> list[Path]:
     return sorted(filter(lambda path: _COMPLETE.fullmatch(path.name), folder.glob("step-*")), key=_step_of)
 
 
+def saved_data(folder: str) -> dict[str, Any]:
+    """What the latest checkpoint here says of its run's data, or nothing if there is none."""
+    with suppress(ValueError, KeyError, TypeError):  # opening the checkpoint reports any damage
+        return find(Path(folder).expanduser()).manifest.data
+    return {}
+
+
 def template_date(folder: str) -> date | None:
     """The date that the chat template was told in the run that saved here. A resumed run must tell it the same."""
-    with suppress(ValueError, KeyError, TypeError):  # opening the checkpoint reports any damage
-        return date.fromisoformat(find(Path(folder).expanduser()).manifest.data[DATE])
-    return None
-
-
-def _remove(checkpoint: Path) -> None:
-    shutil.rmtree(checkpoint.rename(_partial(checkpoint)))  # renamed first, so that half is never taken for a whole
+    saved = saved_data(folder)
+    return date.fromisoformat(saved[DATE]) if DATE in saved else None
 
 
 def _write_bests(folder: Path, bests: list[Best]) -> None:

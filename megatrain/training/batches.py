@@ -3,6 +3,8 @@
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+import numpy as np
+import torch
 from transformers import PreTrainedConfig
 
 from megatrain.config.schema import Config
@@ -11,11 +13,18 @@ from megatrain.data.parallel_encoding import Encoding
 from megatrain.data.rows import Rows
 from megatrain.data.sources import Epochs, RandomTokens, Source
 from megatrain.data.splits import Splits, Tell
+from megatrain.model import sharing
+from megatrain.model.decoder import Decoder
+from megatrain.programs.prefixes import Tree
+from megatrain.saving.checkpoints import saved_data
 from megatrain.settings import ROW_ALIGNMENT, Settings
 from megatrain.training.opening import own_limit, usual_length
 from megatrain.training.schedules import share_of
 
 CACHE = ".cache"  # the folder of encoded rows, under `results_dir`
+KEEPS_TOGETHER = "conversations stay together"  # in a manifest's `data`
+
+_SAMPLED_TOKENS = 2**23
 
 
 @dataclass(frozen=True)
@@ -38,6 +47,22 @@ class Batches:
             settings = replace(settings, batch_tokens=self.source.most_tokens(self.steps))
         return settings
 
+    def with_sharing(self, settings: Settings, decoder: Decoder, device: torch.device) -> Settings:
+        """Decides from some of the steps whether to share prefixes, and plans for the tokens that are then computed."""
+        if settings.share_prefixes is False or settings.slice_tokens or sharing.obstacle(decoder, settings.dropout):
+            return settings
+        steps = min(self.steps, self.source.steps_per_epoch) if self.rows else self.steps
+        count = min(steps, 1 + _SAMPLED_TOKENS // (settings.batch_tokens or settings.batch_size * settings.seq_len), 64)
+        trees = [Tree.of(self.source.batch(number * steps // count)) for number in range(count)]
+        computed = sum(tree.tokens for tree in trees) / sum(tree.row_tokens for tree in trees)
+        if computed > 1 - sharing.least_saving(decoder, device, settings.pack) and not settings.share_prefixes:
+            return replace(settings, share_prefixes=False)
+        # A step that was not looked at may be larger, and is then divided by gradient accumulation.
+        tokens = max(tree.tokens for tree in trees) * (1 if count == self.steps else 1.1)
+        # A line ends where its rows share least, so the next repeats about that much.
+        repeated = np.quantile([common for tree in trees for common in tree.shared[1:]] or [0], 0.25)
+        return replace(settings, share_prefixes=True, batch_tokens=int(tokens), prefix_tokens=int(repeated))
+
 
 def read_batches(config: Config, model: PreTrainedConfig, encoder: Encoder, tell: Tell) -> Batches:
     data, train, splits = config.data, config.train, open_splits(config, model, encoder, tell)
@@ -50,9 +75,16 @@ def read_batches(config: Config, model: PreTrainedConfig, encoder: Encoder, tell
         vocabulary, longest = model.get_text_config().vocab_size, usual_length(config, model)
         source = RandomTokens(vocabulary, train.batch_size, longest, train.seed, data.lengths)
     else:
-        source, longest = Epochs(rows, train.batch_size, data.shuffle, train.seed), rows.longest
+        source = Epochs(rows, train.batch_size, data.shuffle, train.seed, keeps_together(config))
+        longest = rows.longest
     steps = train.steps or share_of(source.steps_per_epoch, train.epochs or 1)
     return Batches(source, rows, eval_rows, steps, max(longest, eval_rows.longest if eval_rows else 0))
+
+
+def keeps_together(config: Config) -> bool:
+    """A run that began by shuffling each row by itself goes on so, or its epoch would repeat some and miss others."""
+    saved = saved_data(config.checkpoint.dir) if config.checkpoint.dir else {}
+    return "rows" not in saved or saved.get(KEEPS_TOGETHER, False)
 
 
 def open_splits(config: Config, model: PreTrainedConfig, encoder: Encoder, tell: Tell) -> Splits:

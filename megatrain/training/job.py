@@ -27,7 +27,7 @@ from megatrain.saving.export import Origin
 from megatrain.saving.identity import DATE, Identity, identify
 from megatrain.settings import Settings
 from megatrain.training.answers import check_scoring
-from megatrain.training.batches import read_batches
+from megatrain.training.batches import KEEPS_TOGETHER, keeps_together, read_batches
 from megatrain.training.objective import Objective
 from megatrain.training.objectives import find_objective
 from megatrain.training.opening import open_decoder, open_model, usual_length
@@ -74,6 +74,7 @@ class Job:
             "train.loss": Path(config.train.loss).name,  # a file of the user's may move
             "data.shuffle": config.data.shuffle,
             "data.lengths": config.data.lengths,
+            KEEPS_TOGETHER: keeps_together(config),
             "encoding": ENCODING,
             DATE: self.encoder.today.isoformat(),
         }
@@ -124,6 +125,8 @@ def prepare(config: Config, tell: Tell) -> Job:
     settings = replace(batches.fitted(config.settings()), dropout=objective.dropout)
     if batches.longest > seq_len:  # longer rows may need another attention kernel
         decoder = open_decoder(model, settings)
+    if config.system.name == "megatrain":
+        settings = batches.with_sharing(settings, decoder, device)
     origin, tokenizer = _origin(config, dtype, rows), None
     if config.exports and origin.has_tokenizer:
         with suppress(InputError):  # a model that trains on ready ids need not have one
