@@ -23,6 +23,7 @@ ROW_ALIGNMENT = 64  # on a GPU, rows are padded to a multiple of this many token
 MOST_ROW_TOKENS = 2**24
 EXACT = {"optimizer": "adamw", "moments": "fp32", "weights": "fp32", "fp8": False}  # the paper's AdamW
 
+_USUAL_LINE_TOKENS = 16384
 _KINDS: dict[type, tuple[typing.Any, str]] = {
     int: (numbers.Integral, "a whole number"),
     float: (numbers.Real, "a number"),
@@ -124,11 +125,15 @@ class Settings(SystemOptions, ModelOptions, TrainOptions, OptimOptions, MemoryOp
     optimizer: str = option("adamw", "adamw or adafactor", choices=("adamw", "adafactor"))
     freeze: Sequence[str] = option((), "globs over the names of parameters that do not train")
     pack: bool = option(False, "compute rows end to end, without padding; a run does so wherever that is faster")
+    share_prefixes: bool | None = option(None, "compute once what rows begin with in common; on where exact and faster")
 
     # These have no key. A run works them out.
     dropout: bool = option(True, "False trains without dropout, whatever the model's config says")
     device: str | None = option(None, "by default the GPU, if there is one")
     batch_tokens: int | None = option(None, "the most tokens in a step, if full rows would make more", range=(1,))
+    prefix_tokens: int = option(
+        0, "with shared prefixes: what each micro-batch repeats beyond batch_tokens", range=(0,)
+    )
     ranks: int | None = option(
         None, "the size of the default process group, whose ranks share the state and the batch", range=(1, 4096)
     )
@@ -152,9 +157,15 @@ class Settings(SystemOptions, ModelOptions, TrainOptions, OptimOptions, MemoryOp
         rows, tokens, ranks = self.batch_size, self.batch_tokens, self.ranks or 1
         if ranks > 1:  # a rank is dealt at most one row more than an even share of the tokens
             rows, tokens = -(-rows // ranks), tokens and tokens // ranks + self.seq_len
-        if tokens and not self.pack:  # the most padding that `batch.split` adds
+        if tokens and self.share_prefixes:
+            tokens = int(tokens * self.repeating()) + self.prefix_tokens
+        elif tokens and not self.pack:  # the most padding that `batch.split` adds
             tokens += tokens // 8 + ROW_ALIGNMENT * (rows + 8 * int(rows).bit_length())
         return min(rows, -(-tokens // self.seq_len)) if tokens else rows
+
+    def repeating(self, line_tokens: int = _USUAL_LINE_TOKENS) -> float:
+        """By how much the repeated prefix multiplies a step's tokens, with micro-batches of that size."""
+        return 1 + self.prefix_tokens / max(line_tokens - self.prefix_tokens, self.seq_len / 2, 1)
 
     def rate(self, hidden_size: int) -> float:
         """The learning rate. Adafactor's is relative to each tensor's scale, and is smaller for a wider model."""

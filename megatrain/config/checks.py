@@ -32,8 +32,7 @@ _NEEDS = (
 _ONLY_ONE = (
     _EVALUATION,
     _COLUMNS,
-    ("data.path", "data.lengths=chat"),
-    ("train.epochs", "data.lengths=chat"),
+    *((key, f"data.lengths={kind}") for key in ("data.path", "train.epochs") for kind in ("chat", "agent")),
     ("train.steps", "train.epochs"),
     ("parallel.ranks", "task=score"),
     ("optim.warmup_steps", "optim.warmup_ratio"),

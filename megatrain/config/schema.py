@@ -30,6 +30,7 @@ SYSTEMS = {
 }
 TUNED_BASELINES = ("zero3_tuned", "reflow", "fsdp_tuned", "native_tuned")
 DEFAULT_ROWS_FILE = "rows.jsonl"  # under `results_dir`
+AGENT_OPENING_TOKENS = 3000  # that every row of data.lengths=agent begins with
 
 _TASKS = ("train", "score", "rows", "plan", "report", "export")
 
@@ -78,7 +79,12 @@ class DataConfig:
     lines: bool = option(False, "each line of a .txt file is a document; by default the file is one")
     shuffle: bool = option(True, "a new seeded order each epoch")
     pack: bool | None = same_option(Settings, "pack", None)
-    lengths: str = option("full", "of random rows: full, or chat for uneven ones", choices=("full", "chat"))
+    share_prefixes: bool | None = same_option(Settings, "share_prefixes", None)
+    lengths: str = option(
+        "full",
+        "of random rows: full, chat for uneven ones, or agent for those with one opening",
+        choices=("full", "chat", "agent"),
+    )
 
 
 @dataclass(frozen=True)
@@ -188,7 +194,7 @@ class Config:
 
     @property
     def has_random_tokens(self) -> bool:
-        return not self.data.path and (self.data.lengths == "chat" or not (self.model.path or self.is_tiny))
+        return not self.data.path and (self.data.lengths != "full" or not (self.model.path or self.is_tiny))
 
     def settings(self) -> Settings:
         values = dotted(self)
@@ -309,6 +315,8 @@ def _with_defaults(config: Config) -> Config:
         steps, batch_size, seq_len, lr = 40, 8, 256, 2e-3
     else:
         steps, batch_size, seq_len, lr = 5, 96, 1024, 1e-5
+    if config.data.lengths == "agent":  # what follows the opening may be as long as a row otherwise is
+        seq_len = AGENT_OPENING_TOKENS + (seq_len or 1024)
     # Adafactor's rate depends on the model's width, which is known only once the run has read its config.
     default_lr = None if config.optim.name == "adafactor" else lr
     # A sweep gives all its systems the same overrides, so reset the keys that this system does not read.

@@ -109,5 +109,7 @@ class Epochs:
             bundles = np.empty_like(drawn)
             bundles[sizes.argsort(kind="stable")] = drawn[self._sizes[drawn].argsort(kind="stable")]
             self._epoch = epoch
-            self._order = np.arange(len(self._rows)) + np.repeat(self._firsts[bundles] - (sizes.cumsum() - sizes), sizes)
+            self._order = np.arange(len(self._rows)) + np.repeat(
+                self._firsts[bundles] - (sizes.cumsum() - sizes), sizes
+            )
         return self._order

@@ -85,7 +85,8 @@ class Display:
             gpu = f", {record.peak_gpu_gb:.1f} GB on the GPU" if record.peak_gpu_gb else ""
             self._console.print(
                 f"Loss {record.losses[0]:.4f} -> {record.losses[-1]:.4f} in {len(record.losses)} steps. "
-                f"{record.tokens_per_second:,.0f} tokens a second, {record.tflops:.3g} TFLOPS. "
+                f"{record.tokens_per_second:,.0f} tokens a second{_computed(record, record.timed_steps)}, "
+                f"{record.tflops:.3g} TFLOPS. "
                 f"Peak memory: {record.peak_host_gb:.1f} GB on the host{gpu}."
             )
         elif record.first_step:
@@ -117,12 +118,19 @@ class Display:
         seconds = statistics.fmean(record.step_seconds[recent])
         speed = statistics.fmean(record.step_tokens[recent]) / seconds
         left = timedelta(seconds=round(seconds * (steps - done)))
-        text = f"loss {step['loss']:.4f}{_listed(step['metrics'])}  {speed:,.0f} tokens/s  {left} left"
+        text = f"loss {step['loss']:.4f}{_listed(step['metrics'])}  {speed:,.0f} tokens/s"
+        text += f"{_computed(record, -recent.start)}  {left} left"
         if step["skipped"]:
             self._console.print(f"Step {done} was skipped: its gradient is not finite.")
         self._progress.update(self._task, completed=done, description=text, refresh=True)
         if self._progress.disable:
             self._console.print(f"step {done}/{steps}  {text}")
+
+
+def _computed(record: Record, steps: int) -> str:
+    """The share of the last steps' tokens that were computed, if rows shared any."""
+    share = sum(record.computed_tokens[-steps:]) / sum(record.step_tokens[-steps:])
+    return f" ({share:.0%} computed)" if share < 1 else ""
 
 
 def _listed(metrics: dict[str, float]) -> str:

@@ -88,7 +88,9 @@ def needs_no_sum(work: Workload, policy: Policy) -> bool:
     """Whether a layer of experts gets its whole gradient from one micro-batch, and so has no fp32 sum."""
     settings = work.settings
     takes_every_row = (settings.micro_batch_size or settings.batch_size) >= settings.batch_size
-    is_one_line = takes_every_row and (settings.pack or settings.share_prefixes or not settings.batch_tokens)  # uneven rows are grouped by length
+    is_one_line = takes_every_row and (
+        settings.pack or settings.share_prefixes or not settings.batch_tokens
+    )  # uneven rows are grouped by length
     is_whole = policy.micro_batch_size >= work.batch_size and not policy.slice_tokens
     return bool(work.size.expert_weights and is_one_line and is_whole and not settings.ranks)
 

@@ -209,6 +209,10 @@ def template_date(folder: str) -> date | None:
     return date.fromisoformat(saved[DATE]) if DATE in saved else None
 
 
+def _remove(checkpoint: Path) -> None:
+    shutil.rmtree(checkpoint.rename(_partial(checkpoint)))  # renamed first, so that half is never taken for a whole
+
+
 def _write_bests(folder: Path, bests: list[Best]) -> None:
     latest, *others = (best._asdict() for best in bests)
     with _failing_clearly(path := folder / _BEST):

@@ -11,12 +11,12 @@ import torch
 
 from megatrain.bench.forecasts.estimates import baseline_estimates, engine_estimate
 from megatrain.config.schema import Config, parse_config
-from megatrain.data.sources import RandomTokens
 from megatrain.errors import MegaTrainError
 from megatrain.hardware.disks import find_local_disk
 from megatrain.hardware.machine import Resources, free_disk_bytes, free_host_bytes
 from megatrain.model.decoder import Decoder
 from megatrain.planning.timing import Rates
+from megatrain.training.batches import read_batches
 from megatrain.training.opening import open_decoder, open_model, usual_length
 
 _START_SECONDS = 50  # to load, allocate and compile
@@ -24,15 +24,17 @@ _START_SECONDS = 50  # to load, allocate and compile
 
 def forecast(config: Config, free: Resources, decoders: dict[str, Decoder]) -> dict[str, Any]:
     """`obstacle` says why the job cannot run, if it cannot. `seconds` needs a GPU and a known number of steps."""
-    model, _ = open_model(config)
+    model, encoder = open_model(config)
     seq_len, dtype = usual_length(config, model), config.train.dtype or "bf16"
     settings = replace(config, train=replace(config.train, seq_len=seq_len, dtype=dtype)).settings()
     if (key := repr((config.model, seq_len, dtype, settings.pack, settings.ranks))) not in decoders:
         decoders[key] = open_decoder(model, settings)
     decoder = decoders[key]
-    if config.data.lengths == "chat":
-        tokens = RandomTokens(decoder.vocabulary, settings.batch_size, seq_len, 0, "chat").most_tokens(1)
-        settings = replace(settings, pack=True, batch_tokens=tokens)
+    if config.data.lengths != "full":
+        batches = read_batches(config, model, encoder, lambda **_: None)
+        settings = batches.fitted(replace(settings, pack=True))
+        if config.system.name == "megatrain":
+            settings = batches.with_sharing(settings, decoder, torch.device("cpu"))
     # Without a GPU, host memory also holds what the GPU would.
     gpu_bytes = free.gpu_bytes or free.host_bytes
     disk_bytes = free_disk_bytes(settings.disk_dir or config.results_dir)

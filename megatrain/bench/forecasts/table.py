@@ -34,8 +34,8 @@ def print_plan(config: Config) -> None:
     system = replace(config.system, placement="host")  # every placement gets its row
     settings = replace(config, system=system, train=replace(config.train, seq_len=seq_len, dtype=dtype)).settings()
     settings = replace(settings, gpu_gb=None, host_gb=None, disk_gb=None, dropout=objective.dropout)
-    tokens, total, run = settings.batch_size * seq_len, 0, ""
-    if config.data.path or config.data.lengths == "chat":
+    tokens, total, run, batches = settings.batch_size * seq_len, 0, "", None
+    if config.data.path or config.data.lengths != "full":
         batches = read_batches(config, model, encoder, print_told)
         can_pack = abilities_of(model).packs_on_kernels and batches.source.is_uneven
         pack = can_pack if config.data.pack is None else config.data.pack
@@ -52,12 +52,16 @@ def print_plan(config: Config) -> None:
     resources, budgets = _budgets(config)
     rates = _rates(config.rates, config.parallel.machines)
 
-    estimates = list(engine_estimates(decoder.size(), settings, resources, rates))
+    sharing = batches.with_sharing(settings, decoder, torch.device("cpu")) if batches else settings
+    if sharing.share_prefixes and sharing.batch_tokens:
+        computed = min(1, sharing.batch_tokens / tokens)
+        run += f"Rows share prefixes, so the engine computes about {computed:.0%} of the tokens.\n"
+    estimates = list(engine_estimates(decoder.size(), sharing, resources, rates))
     engine_alone = settings.fold or settings.freeze or settings.ranks or objective.needs_engine
     if settings.optimizer == "adamw" and not engine_alone:
         estimates += baseline_estimates(decoder, settings, resources, rates, config.system.offload_ratio)
     rows = [_cells(estimate, tokens) for estimate in estimates]
-    if run:
+    if total:
         for row, estimate in zip(rows, estimates, strict=True):
             row["Hours"] = f"{total / tokens * estimate.step_seconds / 3600:,.3g}" if estimate.step_seconds else "-"
     note = (

@@ -70,10 +70,17 @@ def cell(run: Any, metric: str, with_steps: bool = True) -> str:
     count = f"; {run.runs:.0f} runs" if getattr(run, "runs", 1) > 1 else ""
     if (spread := step_spread(run, metric)) and (count or (with_steps and spread[0] != spread[1])):
         text += f" ({number(spread[0])} to {number(spread[1])}{count})"
+    text += computed_note(run, metric)
     caveat = getattr(run, "caveat", None)
     if getattr(run, "lacked_cores", None) is True and not metric.endswith("_gb"):
         caveat = f"{caveat}; {LACKED_CORES}" if isinstance(caveat, str) else LACKED_CORES
     return f"{text} ({caveat})" if isinstance(caveat, str) and not math.isnan(value) else text
+
+
+def computed_note(run: Any, metric: str) -> str:
+    """What stands beside a rate of tokens that were not all computed."""
+    share = getattr(run, "computed_share", 1)
+    return f" ({share:.0%} computed)" if metric == "tokens_per_second" and share < 1 else ""
 
 
 def metric_cells(run: Any, metrics: tuple[str, ...]) -> dict[str, str]:
@@ -81,7 +88,9 @@ def metric_cells(run: Any, metrics: tuple[str, ...]) -> dict[str, str]:
     if run.status != "ok":
         return {HEADINGS[metric]: cell(run, metric) if metric == metrics[0] else EMPTY for metric in metrics}
     return {
-        HEADINGS[metric]: cell(run, metric) if metric == "step_seconds" else number(getattr(run, metric))
+        HEADINGS[metric]: cell(run, metric)
+        if metric == "step_seconds"
+        else number(getattr(run, metric)) + computed_note(run, metric)
         for metric in metrics
     }
 

@@ -105,6 +105,8 @@ def _row(record: dict[str, Any]) -> dict[str, Any]:
     model, train, system = config["model"], config["train"], config["system"]
     options = {key: system[key] for key in SYSTEMS.get(system["name"], system) if key in system}
     options |= record["removed_options"]
+    if settings.pop("data.share_prefixes", None) is False and system["name"] == "megatrain":  # the rows are the same
+        options["share_prefixes"] = False
     if "optim.name" in settings:  # so that no table shows such a run as AdamW's
         options["optim.name"] = settings["optim.name"]
     plan = record.get("plan") or {}
@@ -135,6 +137,7 @@ def _row(record: dict[str, Any]) -> dict[str, Any]:
         "commit": plain_text(environment.get("commit") or ""),
         "kind": settings["kind"],
         "system": UNTUNED if scores else label,
+        "computed_share": _computed_share(record),
         "options": options,
         "exact": "optim.name" not in options
         and all(options.get(name, value) == value for name, value in EXACT.items()),
@@ -173,6 +176,12 @@ def _row(record: dict[str, Any]) -> dict[str, Any]:
 
 def _timed(record: dict[str, Any], per_step: list[Any]) -> list[float]:
     return [_number(value) for value in per_step[-record.get("timed_steps", 0) :]]
+
+
+def _computed_share(record: dict[str, Any]) -> float:
+    """Of the timed steps' tokens. It is below 1 where rows shared prefixes."""
+    computed = _timed(record, record.get("computed_tokens", []))
+    return sum(computed) / sum(_timed(record, record["step_tokens"])) if computed else 1.0
 
 
 def _timed_mean(record: dict[str, Any], name: str) -> float:
