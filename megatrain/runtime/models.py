@@ -108,8 +108,10 @@ class TrainedModel(StreamedModel):
 
     def reset(self) -> None:
         """Forget the transfers of a pass. No stream may have work left."""
-        for transfers in filter(None, (self.gradients, self.offloaded, self.on_device)):
-            transfers.reset()
+        self.gradients.reset()
+        self.offloaded.reset()
+        if self.on_device:
+            self.on_device.reset()
 
     def close(self) -> None:
         super().close()

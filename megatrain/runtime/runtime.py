@@ -110,8 +110,9 @@ class Runtime:
     def streaming(self) -> Iterator[None]:
         """Around work that books slots. However it ends, they are free afterwards."""
         with ExitStack() as stack:
-            for holder in (self.prefetcher, *self._trained):
-                stack.callback(holder.reset)
+            stack.callback(self.prefetcher.reset)
+            for model in self._trained:
+                stack.callback(model.reset)
             stack.callback(self.streams.drain)  # or the update would read gradients that are still on their way
             for model in self._trained:
                 stack.enter_context(model.optimizer.queueing())

@@ -111,6 +111,7 @@ def test_where_it_would_not_be_exact_it_is_off_and_the_plan_says_why(config, cho
         assert engine.backward(random_tree(0)).shared is None
 
 
+@pytest.mark.slow
 def test_a_new_tree_does_not_compile_again():
     with cpu_engine(small_config(num_hidden_layers=2), share_prefixes=True, compile=True) as engine:
         graphs = []

@@ -45,7 +45,7 @@ def describe_tree(places: list[NDArray[np.int64]], added: list[int], device: tor
     return [
         torch.from_numpy(np.concatenate([row for row, _ in rows])).to(device),
         torch.tensor(bounds, dtype=torch.int32, device=device),
-        torch.tensor(sizes).flatten(),
+        torch.from_numpy(np.ravel(sizes)),
     ]
 
 
