@@ -226,6 +226,7 @@ def test_a_broken_file_is_named_with_its_line(tmp_path, name, content, message):
         load(tmp_path / name)
 
 
+@pytest.mark.slow
 def test_five_times_the_rows_take_about_the_same_memory(tmp_path, monkeypatch):
     # How many chunks are on their way at once is up to the scheduler, and one of the usual size exceeds the bound.
     monkeypatch.setattr("megatrain.data.parallel_encoding.CHUNK_ROWS", 16)

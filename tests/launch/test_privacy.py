@@ -39,6 +39,7 @@ def test_the_error_is_shown_whole_and_recorded_without_the_users_text(tmp_path):
         ("/srv/ada/rows.csv is no Qwen/Qwen3-8B. Try a/b", "rows.csv is no Qwen/Qwen3-8B. Try a/b"),
         ("Open file:///srv/ada/rows.csv or json:/srv/ada/b", "Open rows.csv or json:b"),
         ("See https://example.org/a/b, data/*/x.csv, ../up/x or 1 / 2", None),
+        ("No </think> or </s> in </srv/ada/rows.csv>", "No </think> or </s> in <rows.csv>"),
     ],
 )
 def test_a_path_in_a_message_keeps_only_its_last_part(message, shared):

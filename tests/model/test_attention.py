@@ -109,6 +109,7 @@ def test_packed_rows_give_the_plain_loss_and_gradients(tmp_path, family):
 
 
 @pytest.mark.parametrize("family", sorted(set(families_with("replaceable_attention")) - FAMILIES.keys()))
+@pytest.mark.slow
 def test_every_further_listed_family_can_be_packed_and_sliced(tmp_path, family):
     """The long row is sliced, and the two short ones share a line. Layers that share keys cannot be sliced."""
     survey.save(small_whole(family), tmp_path)

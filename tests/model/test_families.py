@@ -22,6 +22,8 @@ from tests.runtime.test_compiled import fresh_compiler, full_batch, without_code
 
 COMMON = """qwen3_5 qwen3_5_moe qwen3_next qwen3_vl qwen4_exp gemma3 gemma4 mistral3 llama4 glm4_moe glm4_moe_lite
     deepseek_v2 deepseek_v3 nemotron_h granitemoehybrid lfm2_moe""".split()  # noqa: SIM905
+QUICKLY = ("qwen3_5", "gemma4", "deepseek_v3")  # a hybrid, a model with links, and latent attention with experts
+CASES = [name if name in QUICKLY else pytest.param(name, marks=pytest.mark.slow) for name in COMMON]
 FOUND = json.loads(survey.FINDINGS.read_text())
 
 
@@ -39,7 +41,7 @@ def run_on(source, *overrides):
     return run_in_process(f"model.path={source}", f"data.path={rows}", "train.steps=2", "optim.lr=1e-2", *overrides)
 
 
-@pytest.mark.parametrize("model_type", COMMON)
+@pytest.mark.parametrize("model_type", CASES)
 def test_losses_gradients_and_exports_equal_plain_training(saved, model_type):
     survey.assert_agrees(saved(model_type))
 

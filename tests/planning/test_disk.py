@@ -36,6 +36,7 @@ def test_14b_on_an_h100_puts_a_small_part_on_the_disk_and_can_be_replayed():
     ("machine", "changes"),
     [({"model": "32b", "free_bytes": 10**12}, {}), ({"free_bytes": 10**9}, {}), ({}, {"disk_gb": 0})],
 )
+@pytest.mark.slow
 def test_no_disk_is_taken_for_much_state_without_room_or_when_it_is_forbidden(machine, changes):
     with pytest.raises(DoesNotFit):
         planner(**machine).plan(replace(SETTINGS, **changes))

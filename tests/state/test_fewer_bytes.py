@@ -76,6 +76,7 @@ def test_in_backward_and_on_disk_give_the_defaults_bits(tmp_path, family, weight
         }
     ),
 )
+@pytest.mark.slow
 def test_any_mix_gives_the_defaults_bits(tmp_path_factory, layers, tied, counts, rule, in_backward, same, overlap):
     config = small_config(num_hidden_layers=layers, tie_word_embeddings=tied)
     same = {**same, **RULES[rule], "clip": 0 if in_backward else same["clip"]}
@@ -164,7 +165,7 @@ def test_a_disk_without_room_is_found_before_the_first_step(tmp_path, monkeypatc
 @pytest.mark.parametrize("call", ["preadv", "pwritev"])
 @pytest.mark.parametrize("rule", ["adamw", "adafactor"])
 @pytest.mark.parametrize("weights_on_disk", [0, 7])
-def test_a_disk_that_fails_in_a_step_gives_a_clear_error_and_nothing_to_save(
+def test_a_disk_that_fails_in_a_step_gives_a_clear_error_and_no_torn_state_to_save(
     tmp_path, monkeypatch, call, rule, weights_on_disk
 ):
     def fail(*_):
@@ -174,12 +175,16 @@ def test_a_disk_that_fails_in_a_step_gives_a_clear_error_and_nothing_to_save(
     choices = {**RULES[rule], "dtype": "bf16", "clip": 0, "update_in_backward": True, "overlap_update": False}
     with cpu_engine(small_config(), disk_dir=tmp_path, **choices) as engine:
         engine.step(uneven_batch(0))
+        before = whole_state(engine)
         with monkeypatch.context() as patch:
             patch.setattr(os, call, fail)
             with pytest.raises(MegaTrainError, match="Input/output error"):
                 engine.step(uneven_batch(1))
-        with pytest.raises(MegaTrainError):
-            next(engine.state_parts())
+        if call == "preadv" and weights_on_disk:  # the first upload fails, before any unit is updated
+            assert torch.equal(whole_state(engine), before)
+        else:
+            with pytest.raises(MegaTrainError):
+                next(engine.state_parts())
 
 
 @given(st.lists(st.tuples(st.integers(0, 5000), st.integers(1, 3000)), max_size=6))

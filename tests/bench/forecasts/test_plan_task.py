@@ -29,6 +29,7 @@ def test_120b_fits_a_large_host_only_with_bf16_weights(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.usefixtures("without_ladder")
 def test_a_config_without_weights_is_enough_and_rates_scale_the_time(tmp_path, capsys):
     (tmp_path / "config.json").write_text('{"model_type": "llama"}')
     seconds = []
@@ -50,6 +51,7 @@ def test_a_config_without_weights_is_enough_and_rates_scale_the_time(tmp_path, c
         ("system.weight_slots=1", 2 * 2 * 14.77 / 41),  # two uploads of two bytes a parameter
     ],
 )
+@pytest.mark.usefixtures("without_ladder")
 def test_what_no_longer_overlaps_is_added_to_the_step(capsys, switch, added_seconds):
     seconds = []
     for switches in ([], [switch]):
@@ -59,6 +61,7 @@ def test_what_no_longer_overlaps_is_added_to_the_step(capsys, switch, added_seco
     assert seconds[1] - seconds[0] == pytest.approx(added_seconds, abs=0.2)
 
 
+@pytest.mark.usefixtures("without_ladder")
 def test_int8_moments_shorten_a_step_that_the_update_limits(capsys):
     seconds = []
     for moments in ("fp32", "int8"):
@@ -90,5 +93,6 @@ def test_the_engines_projections_are_close_to_its_measured_runs():
     assert len(slow) <= 1, slow  # hosts of one kind differ
 
 
+@pytest.mark.slow
 def test_the_baselines_projected_steps_are_close_to_their_measured_runs():
     assert sum(abs(project_baseline(record) - 1) > 0.15 for record in baseline_runs().values()) <= 1

@@ -1,3 +1,5 @@
+import pytest
+
 from megatrain.bench.report.report import write_report
 from tests.bench.report.test_report import store, table
 
@@ -11,6 +13,7 @@ def leads(folder, name="headline"):
     return [list(row.values())[1:] for row in table(folder, name)]
 
 
+@pytest.mark.usefixtures("drawing")
 def test_a_row_pools_machines_but_each_ratio_stays_on_its_own(tmp_path):
     for system, seconds in {"megatrain": 2, "megatrain_auto": 1, "zero3": 5, "fsdp": 4, "native": 1}.items():
         run(tmp_path, system, seconds)
@@ -58,6 +61,7 @@ def test_workloads_on_two_machines_are_told_apart(tmp_path):
     }
 
 
+@pytest.mark.usefixtures("drawing")
 def test_the_table_goes_once_the_engine_has_no_peer(tmp_path):
     run(tmp_path, "megatrain", 2)
     run(tmp_path, "zero3", 4)

@@ -13,6 +13,7 @@ from tests.bench.report.test_headline import run
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("drawing")
 def test_the_published_tables_are_current(tmp_path):
     """To bring them up to date: python -m publishing"""
     for page in PAGES:

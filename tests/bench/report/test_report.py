@@ -35,11 +35,6 @@ def store(folder, *overrides, seconds=(2.0, 2.0), machine="aaaaaaaa", **fields):
     return record.write(folder)
 
 
-def undrawn(figure):
-    """Drawing takes much of a report's time."""
-    return
-
-
 def table(folder, name):
     with (folder / "report" / f"{name}.csv").open() as file:
         return list(csv.DictReader(file))
@@ -108,8 +103,7 @@ def test_no_two_lines_of_a_plot_look_alike(tmp_path, monkeypatch):
         {"kind": "folded"},
     ],
 )
-def test_no_ratio_is_formed_across_machines_or_unequal_settings(tmp_path, monkeypatch, difference):
-    monkeypatch.setattr("megatrain.bench.report.plots._drawn", undrawn)
+def test_no_ratio_is_formed_across_machines_or_unequal_settings(tmp_path, difference):
     store(tmp_path, "system.placement=host")
     if isinstance(difference, str):
         store(tmp_path, "system=zero3", difference)
@@ -122,8 +116,7 @@ def test_no_ratio_is_formed_across_machines_or_unequal_settings(tmp_path, monkey
     assert "(engine " not in (tmp_path / "report/report.md").read_text()
 
 
-def test_equal_runs_of_the_latest_code_are_pooled_and_a_drifting_host_is_flagged(tmp_path, monkeypatch):
-    monkeypatch.setattr("megatrain.bench.report.plots._drawn", undrawn)
+def test_equal_runs_of_the_latest_code_are_pooled_and_a_drifting_host_is_flagged(tmp_path):
     store(tmp_path, seconds=(9,), environment={"commit": "older"})
     for seconds in (2.05, 2, 1.9):
         store(tmp_path, seconds=(seconds,))
@@ -136,6 +129,7 @@ def test_equal_runs_of_the_latest_code_are_pooled_and_a_drifting_host_is_flagged
     assert "Machine aaaaaa drifted" in write_report(tmp_path).read_text()
 
 
+@pytest.mark.usefixtures("drawing")
 def test_the_papers_figure_shows_ours_beside_theirs_and_names_the_gaps(tmp_path):
     store(tmp_path, "system.placement=host")
     store(tmp_path, "system=zero3", seconds=(4,))
@@ -195,6 +189,7 @@ class Page(HTMLParser):
         self.text += data
 
 
+@pytest.mark.usefixtures("drawing")
 def test_names_and_errors_stay_plain_text(tmp_path):
     hostile = "=1+1 <script>x</script> \\input{a} $\\bad{$ 50% a_b | [c](d)\n# e"
     for system, fields in (("megatrain", {}), ("zero3", {"status": "failed", "error": hostile})):
@@ -255,9 +250,7 @@ def test_no_damage_to_one_value_breaks_the_report(tmp_path_factory, data, damage
         target = target[key]
     target[last] = damage
     path.write_text(json.dumps(record))
-    with pytest.MonkeyPatch.context() as monkeypatch:
-        monkeypatch.setattr("megatrain.bench.report.plots._drawn", undrawn)
-        write_report(folder)
+    write_report(folder)
     assert "zero3" in [row["System"] for row in table(folder, "comparison")]
 
 
@@ -279,6 +272,7 @@ def test_every_published_record_opens_and_names_a_clean_commit():
     assert runs["commit"].str.fullmatch("[0-9a-f]{40}").all()
 
 
+@pytest.mark.usefixtures("drawing")
 def test_the_first_records_of_format_1_still_give_their_report(tmp_path):
     """They lack every field and key that was added since. ZeRO-3's timed its second step, which is left out."""
     shutil.copytree(ROOT / "tests/bench/report/format_1", tmp_path / "records")

@@ -40,6 +40,7 @@ def assert_same_run(record, alone, first_step=0):
     torch.testing.assert_close(ours, expected, rtol=0, atol=1e-4)
 
 
+@pytest.mark.slow
 def test_two_ranks_resume_one_and_leave_one_record_and_one_export(tmp_path, alone):
     run_in_process(*RUN, "train.steps=1", "checkpoint.dir=saves")
     done = run_command(tmp_path, *RUN, "parallel.ranks=2", "checkpoint.dir=saves", "export_dir=tuned")
@@ -129,7 +130,9 @@ def test_a_signal_to_one_rank_ends_all_and_leaves_a_whole_checkpoint(tmp_path, s
     assert (resumed.status, resumed.first_step) == ("ok", saved)
 
 
-def test_the_plan_counts_ranks_machines_and_their_links(tmp_path):
+def test_the_plan_counts_ranks_machines_and_their_links(tmp_path, monkeypatch):
+    monkeypatch.setattr("megatrain.bench.forecasts.table._ladder", lambda *_: "")  # it takes many more searches
+
     def host_row(*overrides):
         printed = command_in_process(
             tmp_path, "task=plan", "model=32b", "model.layers=16", "memory.host_gb=100", *overrides

@@ -1,0 +1,14 @@
+import pytest
+
+from megatrain.bench.report import plots
+
+
+@pytest.fixture
+def drawing():
+    """A test that asks for this has its plots drawn, which takes most of a report's time."""
+
+
+@pytest.fixture(autouse=True)
+def _skip_drawing(request, monkeypatch):
+    if "drawing" not in request.fixturenames:
+        monkeypatch.setattr(plots, "_drawn", lambda figure: None)
