@@ -29,7 +29,14 @@ def store(folder, *overrides, seconds=(2.0, 2.0), machine="aaaaaaaa", **fields):
     record.update({"status": "ok", "started": str(next(CLOCK)), "peak_host_gb": 70, "peak_gpu_gb": 30, **fields})
     if record.status == "ok":
         for index, time in enumerate([99.0, *seconds]):
-            step = {"loss": 1, "grad_norm": 1, "skipped": False, "tokens": 1000, "flops": 10**14}
+            step = {
+                "loss": 1,
+                "grad_norm": 1,
+                "skipped": False,
+                "tokens": 1000,
+                "computed_tokens": 1000,
+                "flops": 10**14,
+            }
             record.update({"step": {**step, "seconds": time, "timed": index > 0}})
         record.compute_rates()
     return record.write(folder)
