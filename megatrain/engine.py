@@ -201,14 +201,15 @@ class Engine:
         """Of this rank's arrays, wherever they lie."""
         return sum(state.size_bytes for state in set(self._states.values()))
 
-    def state_parts(self, most_elements: int | None = None) -> Iterator[dict[str, Tensor]]:
+    def state_parts(self, most_elements: int | None = None, on_host: bool = True) -> Iterator[dict[str, Tensor]]:
         """The training state, one kind of one unit at a time, under keys such as "master/" or "mean/" and a name.
 
         `most_elements` bounds a part's size, by dividing larger tensors into pieces. A rank gives only its own.
-        The tensors may be the engine's own, so they are valid only until the next step.
+        The tensors may be the engine's own, so they are valid only until the next step. Without `on_host`, state that
+        is on the GPU stays there.
         """
         self.flush()
-        yield from parts.state_parts(self._states, most_elements)
+        yield from parts.state_parts(self._states, most_elements, on_host)
 
     def load_state(self, read: Callable[[str], Tensor | parts.Pieces], *, steps: int, updates: int) -> None:
         """Take over a state that was saved under any plan. `read` gives the tensor for a key of `state_parts`."""

@@ -1,10 +1,12 @@
 """One checkpoint: its files, and the manifest that vouches for them. docs/fine-tuning.md describes the format."""
 
 import hashlib
+import itertools
 import json
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -12,19 +14,20 @@ from typing import Any, NoReturn
 
 import torch
 from safetensors import safe_open
-from safetensors.torch import save_file
 from torch import Tensor
 from transformers import PreTrainedConfig
 
 from megatrain.errors import InputError
 from megatrain.hardware.ranks import ALONE, Ranks
-from megatrain.saving.folders import following_umask, sync
+from megatrain.saving.folders import sync
+from megatrain.saving.writing import Writer
 
 FORMAT_VERSION = 2
 FIRST_OPTIMIZER = {"optim.name": "adamw", "system.moments": "fp32"}  # the only one of format 1, which does not name it
 MANIFEST = "manifest.json"
 
 _NOTES = "run.json"
+_FILES_AHEAD = 4
 
 
 @dataclass(frozen=True)
@@ -94,6 +97,23 @@ class Checkpoint:
             with safe_open(path, "pt") as file:  # a file that stayed mapped would count as memory
                 yield start, file.get_tensor(stored).flatten()
 
+    @contextmanager
+    def reading_ahead(self) -> Iterator[Callable[[str], Iterator[tuple[int, Tensor]]]]:
+        """`pieces` for a caller that reads all keys in their saved order. Threads read the next files early."""
+        paths = [self.path / name for name in self.manifest.files]
+        places, requested = {path: place for place, path in enumerate(paths)}, set()
+
+        def pieces(key: str) -> Iterator[tuple[int, Tensor]]:
+            for (path, *_), piece in zip(self._pieces.get(key, []), self.pieces(key), strict=True):
+                for later in paths[places[path] + 1 : places[path] + 1 + _FILES_AHEAD]:
+                    if later not in requested:
+                        requested.add(later)
+                        pool.submit(_read_through, later)
+                yield piece
+
+        with ThreadPoolExecutor(_FILES_AHEAD) as pool:
+            yield pieces
+
     def tensor(self, key: str, shape: torch.Size, dtype: torch.dtype) -> Tensor:
         whole, filled = torch.empty(shape.numel(), dtype=dtype), 0
         for start, values in self.pieces(key):
@@ -122,16 +142,12 @@ class Checkpoint:
 
 
 def write_parts(folder: Path, parts: Iterable[dict[str, Tensor]], ranks: Ranks) -> dict[str, str | None]:
-    """Returns each file's checksum."""
-    files: dict[str, str | None] = {}
-    for tensors in parts:
-        path = folder / f"part-{len(files) * ranks.count + ranks.index:05d}.safetensors"
-        with following_umask(path):
-            save_file(tensors, path)
-        del tensors  # before the next is made
-        sync(path)
-        files[path.name] = _checksum(path)
-    return files
+    """Empties each part as it goes. Returns each file's checksum."""
+    with Writer(hashes=True) as writer:
+        numbers = itertools.count(ranks.index, ranks.count)
+        for tensors in parts:
+            writer.write(folder / f"part-{next(numbers):05d}.safetensors", tensors)
+    return writer.checksums
 
 
 def write_manifest(folder: Path, manifest: Manifest, config: PreTrainedConfig, notes: Notes) -> None:
@@ -150,6 +166,13 @@ def write_manifest(folder: Path, manifest: Manifest, config: PreTrainedConfig, n
 
 def _digest(values: dict[str, Any]) -> str:
     return hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()
+
+
+def _read_through(path: Path) -> None:
+    buffer = bytearray(2**20)
+    with path.open("rb", buffering=0) as file:
+        while file.readinto(buffer):
+            pass
 
 
 def _checksum(path: Path) -> str | None:

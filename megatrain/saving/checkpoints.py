@@ -6,7 +6,7 @@ import re
 import secrets
 import shutil
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import asdict, replace
 from datetime import date
 from itertools import chain
@@ -32,7 +32,7 @@ from megatrain.saving.export import Origin
 from megatrain.saving.folders import sync
 from megatrain.saving.identity import DATE, Identity
 
-PART_ELEMENTS = 2**26  # a file is closed once it holds this many, which bounds the memory that saving and loading take
+PART_ELEMENTS = 2**24  # a file is closed once it holds this many, which bounds the memory that saving and loading take
 DEFAULT_KEEP = 2
 
 _COMPLETE = re.compile(r"step-\d{8,}")
@@ -46,7 +46,7 @@ class State(Protocol):
     @property
     def updates(self) -> int: ...
 
-    def state_parts(self, most_elements: int | None = None) -> Iterator[dict[str, Tensor]]: ...
+    def state_parts(self, most_elements: int | None = None, on_host: bool = True) -> Iterator[dict[str, Tensor]]: ...
 
     def load_state(self, read: Callable[[str], Iterable[tuple[int, Tensor]]], *, steps: int, updates: int) -> None: ...
 
@@ -93,7 +93,10 @@ class Checkpoints:
     def restore(self, engine: State) -> None:
         """Load the latest checkpoint, which should have been verified."""
         if self.latest:
-            engine.load_state(self.latest.pieces, steps=self.step, updates=self.latest.manifest.updates)
+            # Each of several ranks needs only some of the files.
+            reading = self.latest.reading_ahead() if self._ranks.count == 1 else nullcontext(self.latest.pieces)
+            with reading as pieces:
+                engine.load_state(pieces, steps=self.step, updates=self.latest.manifest.updates)
 
     def save(self, engine: State, step: int, more: dict[str, Tensor] | None = None, notes: Notes | None = None) -> Path:
         final, owner, ranks = self.path_of(step), self._owner, self._ranks
@@ -112,7 +115,9 @@ class Checkpoints:
 
         with _failing_clearly(final):
             ranks.on_first(begin)
-            parts = chain(engine.state_parts(PART_ELEMENTS), [more] if more and ranks.is_first else [])
+            parts = chain(
+                engine.state_parts(PART_ELEMENTS, on_host=False), [dict(more)] if more and ranks.is_first else []
+            )
             files = dict(item for own in ranks.gather(write_parts(partial, parts, ranks)) for item in own.items())
             ranks.on_first(finish)
         self.step = step

@@ -6,7 +6,7 @@ import shutil
 import tempfile
 import weakref
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -82,16 +82,6 @@ def lack_of_disk(needs: dict[Path, int]) -> str | None:
                 f"{free_bytes / 1e9:,.3g} GB free."
             )
     return None
-
-
-@contextmanager
-def following_umask(path: Path) -> Iterator[None]:
-    """safetensors writes through a temporary file, which only its owner may read."""
-    path.touch()
-    mode = path.stat().st_mode
-    yield
-    with suppress(OSError):  # some file systems have no modes
-        path.chmod(mode)
 
 
 def sync(path: Path) -> None:

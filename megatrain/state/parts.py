@@ -63,16 +63,16 @@ def _whole(own: Tensor, here: range, shape: torch.Size, ranks: Ranks) -> Tensor:
     return ranks.add_up(own).view(shape)
 
 
-def state_parts(states: States, most_elements: int | None) -> Iterator[dict[str, Tensor]]:
+def state_parts(states: States, most_elements: int | None, on_host: bool = True) -> Iterator[dict[str, Tensor]]:
     """A part is one kind of a unit's state. With `most_elements`, it ends at that size, and bf16 weights stay bf16."""
     for unit, state in states.items():
         is_narrow = most_elements and state.layout.stochastic_rounding
-        for kind in _kinds(unit, state, torch.bfloat16 if is_narrow else torch.float32):
+        for kind in _kinds(unit, state, torch.bfloat16 if is_narrow else torch.float32, on_host):
             part: dict[str, Tensor] = {}
             for stored in kind:
                 size = stored.shape.numel()
                 for stretch in chunks(stored.here.start, stored.here.stop, most_elements or size):
-                    values = stored.get(stretch)
+                    values = stored.get(stretch).cpu() if on_host else stored.get(stretch)
                     is_whole = len(values) == size
                     part |= (
                         {stored.key: values.view(stored.shape)}
@@ -108,10 +108,11 @@ def _parameters(unit: Unit, state: UnitState) -> list[tuple[str, torch.Size, ran
     ]
 
 
-def _kinds(unit: Unit, state: UnitState, master_dtype: torch.dtype) -> Iterator[list[_Stored]]:
+def _kinds(unit: Unit, state: UnitState, master_dtype: torch.dtype, on_host: bool = True) -> Iterator[list[_Stored]]:
     def get_master(entry: Entry, offset: int, stretch: slice) -> Tensor:
         dtype = entry.dtype_under(state.weights.dtype) if entry.frozen else master_dtype  # a frozen one has no master
-        return state.master(offset + stretch.start, offset + stretch.stop, dtype)
+        device = state.weights.device if state.on_gpu and not on_host else "cpu"
+        return state.master(offset + stretch.start, offset + stretch.stop, dtype, device)
 
     def put_master(offset: int, start: int, values: Tensor) -> None:
         state.set_master(values, offset + start)
@@ -140,7 +141,7 @@ def _kinds(unit: Unit, state: UnitState, master_dtype: torch.dtype) -> Iterator[
 
 def _within(key: str, shape: torch.Size, here: range, flat: Any, offset: int) -> _Stored:
     def get(stretch: slice) -> Tensor:
-        return flat[offset + stretch.start : offset + stretch.stop].cpu()
+        return flat[offset + stretch.start : offset + stretch.stop]
 
     def put(start: int, values: Tensor) -> None:
         for stretch in chunks(0, len(values)):

@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 from megatrain.data import encoding
-from megatrain.saving import checkpoint, checkpoints
+from megatrain.saving import checkpoint, checkpoints, writing
 from tests.command import QUICK, ROOT, read_records, run_command, run_in_process, write_rows
 from tests.data.test_chat import PLAIN
 from tests.programs.test_exactness import force_policy
@@ -157,7 +157,7 @@ def test_a_failed_save_keeps_the_checkpoint_before_it(tmp_path, job, monkeypatch
     def disk_full(*_):
         raise OSError("No space left on device")
 
-    monkeypatch.setattr(checkpoint, "save_file", disk_full)
+    monkeypatch.setattr(writing, "_pieces", disk_full)
     assert "Earlier checkpoints are kept" in job("checkpoint.keep=1").error
     assert saves(tmp_path) == ["step-00000002"]
 
@@ -172,13 +172,13 @@ def test_too_little_disk_is_found_before_the_model_loads(job, monkeypatch):
 @pytest.mark.slow
 def test_a_kill_in_the_middle_of_a_save_loses_only_that_save(tmp_path, monkeypatch):
     (tmp_path / "sitecustomize.py").write_text(
-        "import os, safetensors.torch as module\n"
-        "save = module.save_file\n"
-        "def save_and_die(tensors, path):\n"
-        "    save(tensors, path)\n"
-        "    if '00000011' in str(path) and path.name.startswith('part-00005'):\n"
+        "import os\n"
+        "sync = os.fsync\n"
+        "def sync_or_die(descriptor):\n"
+        "    if '00000011.partial/part-00005' in os.readlink(f'/proc/self/fd/{descriptor}'):\n"
         "        os.kill(os.getpid(), 9)\n"
-        "module.save_file = save_and_die\n"
+        "    sync(descriptor)\n"
+        "os.fsync = sync_or_die\n"
     )
     overrides = (*QUICK, "train.steps=12", "checkpoint.dir=saves", "checkpoint.every=1")
     with monkeypatch.context() as patch:

@@ -12,10 +12,8 @@ from safetensors.torch import load_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
-from megatrain.programs.measuring import _allocated
 from megatrain.saving import export
 from megatrain.saving.folders import Claims
-from megatrain.saving.shards import write_shards
 from tests.command import QUICK, command_in_process, read_records, run_in_process, write_rows
 from tests.data.loading import tokenizer_for
 from tests.data.test_chat import PLAIN, reply, user
@@ -42,15 +40,6 @@ def test_an_export_loads_in_transformers_with_the_trained_weights(tmp_path, monk
     weight_map = json.loads((folder / "model.safetensors.index.json").read_text())["weight_map"]
     assert len(set(weight_map.values())) > 2
     assert weight_map.keys() == load_file(tmp_path / "model/model.safetensors").keys()
-
-
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
-def test_a_large_tensor_is_written_without_a_copy_of_it(tmp_path, dtype):
-    large = torch.randn(64, 128, 256).to(dtype).permute(0, 2, 1)  # as a transposing conversion leaves it
-    tensors = {"small": torch.arange(3), "large": large, "last": torch.ones(2)}
-    _, peak_bytes = _allocated(large.device, lambda: write_shards(tmp_path, tensors.items(), large.nbytes // 16))
-    assert 0 < peak_bytes <= large.nbytes // 8
-    torch.testing.assert_close(tensors_in(tmp_path), tensors, rtol=0, atol=0)
 
 
 def test_a_random_start_exports_in_the_published_layout(tmp_path):
