@@ -38,13 +38,13 @@ def cached_rows(
         with path.with_suffix(".lock").open("w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)  # the jobs of a sweep wait for the one that encodes
             with suppress(OSError, ValueError, KeyError, TypeError):
-                rows = Rows(path)
+                rows = encoding.rows_type(path)
                 path.touch()
                 return rows, True
             _remove_stale(folder)
             try:
                 write_rows(unfinished, encode())
-                return Rows(unfinished.replace(path)), False
+                return encoding.rows_type(unfinished.replace(path)), False
             finally:
                 unfinished.unlink(missing_ok=True)
     except OSError as error:
@@ -55,6 +55,7 @@ def _key(versions: list[object], selection: object, encoding: Encoding) -> str:
     encoder = encoding.encoder
     facts: list[Any] = [selection, encoder.pairs, encoding.seq_len, encoding.text_len, encoding.vocabulary, versions]
     facts.append({name: value for name, value in asdict(encoder.data).items() if name not in _NOT_IN_KEY})
+    facts += [type(encoding).__name__, getattr(encoding, "reply_tokens", None)]
     facts += [metadata.version(library) for library in ("transformers", "tokenizers")]
     facts += [content_digest(file) for file in sorted(Path(__file__).parent.glob("*.py"))]
     with suppress(InputError):  # rows of ids need no tokenizer, and any others will meet this error again

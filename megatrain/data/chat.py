@@ -85,6 +85,14 @@ class ChatTemplate:
             self._name_unused_fields(reached, findings)
         return rows
 
+    def ask(self, conversation: Conversation, findings: Findings) -> str:
+        """The prompt of the conversation's last reply. The thinking switch stays at the template's default."""
+        prepared = replace(self._prepared(conversation, findings, thinks=False), options=conversation.options)
+        *_, (_, reply) = self._checked_replies(prepared)
+        if reply.end:
+            findings.stop_at(self._tokenizer.convert_tokens_to_ids(reply.end.strip()))
+        return reply.prompt
+
     def _prepared(self, conversation: Conversation, findings: Findings, thinks: bool) -> Conversation:
         """The conversation up to its last reply, with reasoning apart from content, and the reasoning switch set."""
         dialect = self._dialect

@@ -7,14 +7,14 @@ from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import Future, ProcessPoolExecutor
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
 from megatrain.batch import check_vocabulary, count_targets
 from megatrain.data.documents import Text
 from megatrain.data.encoding import Encoder
-from megatrain.data.rows import Chunk, Summary
+from megatrain.data.rows import Chunk, Rows, Summary
 from megatrain.data.text_files import Placed
 from megatrain.data.token_rows import Encoded
 from megatrain.errors import InputError
@@ -36,6 +36,8 @@ class Encoding:
     seq_len: int
     vocabulary: int
     text_len: int | None = None  # by default `seq_len`
+
+    rows_type: ClassVar[type[Rows]] = Rows  # reads what it writes
 
     def chunks(self, rows: Placed) -> Iterator[Chunk]:
         """The first chunk is encoded here, so that a small file starts no process, and the others inherit its work."""

@@ -10,6 +10,7 @@ from transformers import PreTrainedConfig
 from megatrain.config.schema import Config
 from megatrain.data.encoding import Encoder
 from megatrain.data.parallel_encoding import Encoding
+from megatrain.data.prompts import PromptEncoder, PromptEncoding
 from megatrain.data.rows import Rows
 from megatrain.data.sources import Epochs, RandomTokens, Source
 from megatrain.data.splits import Splits, Tell
@@ -91,4 +92,11 @@ def open_splits(config: Config, model: PreTrainedConfig, encoder: Encoder, tell:
     """Without `train.seq_len`, only the model's own limit cuts a row."""
     vocabulary = model.get_text_config().vocab_size
     encoding = Encoding(encoder, config.train.seq_len or own_limit(model), vocabulary, usual_length(config, model))
+    return Splits(encoding, Path(config.results_dir).expanduser() / CACHE, tell)
+
+
+def open_prompts(config: Config, model: PreTrainedConfig, encoder: Encoder, tell: Tell, reply_tokens: int) -> Splits:
+    """Its rows are `PromptRows`. A prompt that leaves no room for `reply_tokens` is refused."""
+    limit, vocabulary = config.train.seq_len or own_limit(model), model.get_text_config().vocab_size
+    encoding = PromptEncoding(PromptEncoder.like(encoder), limit, vocabulary, reply_tokens=reply_tokens)
     return Splits(encoding, Path(config.results_dir).expanduser() / CACHE, tell)
