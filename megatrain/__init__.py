@@ -7,7 +7,7 @@ from megatrain.batch import Batch
 from megatrain.errors import DoesNotFit, InputError, MegaTrainError, Notice, SettingWarning, SpeedWarning, Unsupported
 from megatrain.planning.plan import Plan
 from megatrain.settings import Settings
-from megatrain.system import StepResult
+from megatrain.system import Reply, StepResult
 
 if TYPE_CHECKING:
     from megatrain.data.row_encoder import RowEncoder
@@ -24,6 +24,7 @@ __all__ = [
     "Notice",
     "Objective",
     "Plan",
+    "Reply",
     "RowEncoder",
     "RunContext",
     "SettingWarning",

@@ -3,7 +3,7 @@
 import os
 import time
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
@@ -30,6 +30,7 @@ from megatrain.planning.workload import Workload, compute_dtype
 from megatrain.programs import score, train
 from megatrain.programs.executor import Executor
 from megatrain.programs.fitting import Fitting
+from megatrain.programs.generating.request import Progress, checked_request
 from megatrain.programs.head import Loss
 from megatrain.runtime import fp8_products
 from megatrain.runtime.models import Condition
@@ -42,7 +43,7 @@ from megatrain.saving.folders import claimed
 from megatrain.saving.identity import Identity, identify
 from megatrain.settings import Settings
 from megatrain.state import parts
-from megatrain.system import StepResult
+from megatrain.system import Reply, StepResult
 
 Folder = str | os.PathLike[str]
 
@@ -159,6 +160,27 @@ class Engine:
         self._check(batch, needs_target=False)
         self._pending = None
         return score.log_probabilities(self._executor, batch)
+
+    def generate(
+        self,
+        prompts: Iterable[Sequence[int]],
+        max_tokens: int | Sequence[int],
+        temperature: float = 1,
+        top_p: float = 1,
+        samples: int = 1,
+        stop_tokens: Iterable[int] = (),
+        seed: int | None = None,
+        *,
+        progress: Progress | None = None,
+    ) -> list[Reply]:
+        """`samples` replies to each prompt in turn, from the latest weights. It drops a waiting gradient.
+
+        Temperature 0 is greedy. `progress` is told how many replies are finished, and how many tokens are drawn.
+        """
+        request = checked_request(self._decoder, prompts, max_tokens, temperature, top_p, samples, stop_tokens, seed)
+        self.flush()
+        self._pending = None
+        return self._executor.generate(request, progress)
 
     def flush(self) -> None:
         """Return once every update has been applied."""

@@ -30,6 +30,16 @@ class StepResult:
     shared: Shared | None = field(default=None, compare=False, repr=False)  # if the rows were computed as a tree
 
 
+@dataclass(frozen=True)
+class Reply:
+    """One sample of one prompt."""
+
+    tokens: list[int]  # with the stop token, if one ended it
+    # (tokens,) in fp32: at the sampling temperature, before top_p cuts. At temperature 0, the model's own.
+    log_probabilities: "Tensor" = field(compare=False)
+    stopped: bool  # if not, max_tokens cut it
+
+
 class Limits(TypedDict):
     """What a baseline keeps to when it starts again after running out of GPU memory."""
 

@@ -131,6 +131,17 @@ class MeasureConfig:
     answer_tokens: int = option(512, "the longest such answer", range=(1, 2**20))
 
 
+@dataclass(frozen=True)
+class GenerationConfig:
+    max_tokens: int = option(512, "the longest generated reply", range=(1, 2**20))
+    temperature: float | None = option(None, "0 is greedy; by default 1, and 0 for exact match", range=(0, 100))
+    top_p: float = option(1.0, "sample among the likeliest tokens that hold this much probability", range=(0.000001, 1))
+
+    @property
+    def sampling_temperature(self) -> float:
+        return 1.0 if self.temperature is None else self.temperature
+
+
 def _rate(help: str) -> float | None:
     return option(None, f"for task=plan: {help}", range=(0.001,), changes_result=False)
 
@@ -163,6 +174,7 @@ class Config:
     data: DataConfig = field(default_factory=DataConfig)
     train: TrainConfig = field(default_factory=TrainConfig)
     optim: OptimConfig = field(default_factory=OptimConfig)
+    generation: GenerationConfig = field(default_factory=GenerationConfig)
     checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
     save: bool | None = option(
         None,

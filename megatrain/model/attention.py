@@ -1,7 +1,7 @@
 """Gives a model attention without masks, where its own would build one, or could not take packed or sliced rows."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from importlib.util import find_spec
 from typing import Any
@@ -14,11 +14,13 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from megatrain.errors import Unsupported
 from megatrain.kernels.attention.packed import has_flash, row_attention
+from megatrain.kernels.attention.paged import paged_attention, store
 from megatrain.kernels.attention.past import past_attention
 from megatrain.kernels.attention.tree import tree_attention
 from megatrain.model.families import abilities_of
 from megatrain.model.hooks import overwrite
 from megatrain.model.size import SMALLEST_SLICE
+from megatrain.model.skeleton import usual_attention
 
 MASK_FREE, PACKED = "mask_free", "packed"
 
@@ -33,6 +35,14 @@ class Past:
     start: Tensor | None = None  # of the slice
     known: list[Tensor] = field(default_factory=list)  # the attention's results, if they were saved
     found: list[Tensor] = field(default_factory=list)  # those results in a forward pass; else keys and values
+
+
+@dataclass
+class Pages:
+    """Goes to a layer that generates. If nothing is `stored`, the layer leaves its keys and values there."""
+
+    stored: list[Tensor]  # the layer's pages of keys, and of values
+    layout: list[Tensor]  # where the new tokens go. After the prompts, also the rows' table and lengths
 
 
 @dataclass(frozen=True)
@@ -68,11 +78,22 @@ def choose_attention(model: PreTrainedModel, stack: nn.ModuleList, seq_len: int,
         _use(model, PACKED if packed else MASK_FREE)
 
 
-@contextmanager
-def packed_attention(model: PreTrainedModel) -> Iterator[None]:
+def packed_attention(model: PreTrainedModel) -> AbstractContextManager[None]:
     """For one batch that is packed although the others are not."""
+    return _using(model, PACKED)
+
+
+def own_attention(model: PreTrainedModel) -> AbstractContextManager[None]:
+    """The attention that the model was built with, which takes transformers' masks and cache."""
+    config = model.config.get_text_config()
+    is_ours = config._attn_implementation in (MASK_FREE, PACKED)
+    return _using(model, usual_attention(type(model), config)) if is_ours else nullcontext()
+
+
+@contextmanager
+def _using(model: PreTrainedModel, implementation: str) -> Iterator[None]:
     before = model.config.get_text_config()._attn_implementation
-    _use(model, PACKED)
+    _use(model, implementation)
     try:
         yield
     finally:
@@ -138,12 +159,13 @@ def _attend(
     max_length_q: int | None = None,
     past_slices: Past | None = None,
     prefix_tree: list[Tensor] | None = None,
+    pages: Pages | None = None,
     **_: Any,
 ) -> tuple[Tensor, None]:
     """Arguments have the names under which transformers passes them."""
     window, sinks, bounds = attention_mask.size if attention_mask is not None else 0, s_aux, cu_seq_lens_q
     rows, _heads, length, size = query.shape
-    is_unbounded = bounds is None and prefix_tree is None
+    is_unbounded = bounds is None and prefix_tree is None and pages is None
     if is_unbounded and module.config._attn_implementation == PACKED:  # type: ignore[union-attr]
         raise Unsupported(f"{type(module).__name__} is not told where packed rows start.")
     if is_unbounded and sinks is None and past_slices is None and not softcap and not window:
@@ -158,6 +180,12 @@ def _attend(
         return tree_attention(*flat, sinks, prefix_tree, *rule[:3])[0][None, ..., :value_size], None
     if past_slices is not None:
         return _attend_slice(flat, sinks, past_slices, rule)[None, ..., :value_size], None
+    if pages is not None and bounds is None:
+        return paged_attention(*flat, sinks, *pages.stored, *pages.layout, *rule[:3])[None, ..., :value_size], None
+    if pages is not None and pages.stored:
+        store(pages.stored[0], pages.stored[1], pages.layout[0], flat[1], flat[2])
+    elif pages is not None:
+        pages.stored.extend(flat[1:])
     if bounds is None:
         bounds = torch.arange(rows + 1, dtype=torch.int32, device=query.device) * length
     output = row_attention(*flat, sinks, bounds, max_length_q or length, *rule)[0]

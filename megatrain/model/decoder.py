@@ -18,7 +18,7 @@ from megatrain.model.freezing import freeze
 from megatrain.model.probe import Structure, probe
 from megatrain.model.size import ModelSize
 from megatrain.model.skeleton import build_skeleton, find_layers, learned_positions, refuse, remove_parameters
-from megatrain.model.stand_ins import Arguments, StandIns
+from megatrain.model.stand_ins import Arguments, Handler, StandIns
 from megatrain.model.units import Entry, Table, Unit, list_entries
 
 
@@ -147,7 +147,7 @@ class Decoder:
             self.model(input_ids=input_ids, attention_mask=mask, use_cache=False, **self._options, **packing)
         return inputs[0], recorded
 
-    def logits(self, hidden: Tensor) -> Tensor:
+    def logits(self, hidden: Tensor, **inputs: Any) -> Tensor:
         """Logits for a list of the last layer's output vectors. The head must be bound."""
         if self.head is not self.embedding:
             self.embedding.poison(self.dtype, hidden.device)
@@ -155,11 +155,15 @@ class Decoder:
         no_padding = int(getattr(self.config, "pad_token_id", None) == 0)  # some models warn of padding without a mask
         unused = hidden.new_full((len(hidden), 1), no_padding, dtype=torch.long)
         output = self._as_layer_output(hidden.unsqueeze(1))
-        with self._stand_ins.answering(lambda *_: output):
-            logits = self.model(input_ids=unused, use_cache=False, **self._options).logits
+        logits = self.run(lambda *_: output, input_ids=unused, use_cache=False, **inputs).logits
         if self.head is not self.embedding:
             self.embedding.unbind()
         return logits.reshape(len(hidden), -1)
+
+    def run(self, layers: Handler, **inputs: Any) -> Any:
+        """The model's own forward, with `layers` called in the place of each layer."""
+        with self._stand_ins.answering(layers):
+            return self.model(**inputs, **self._options)
 
     def _as_layer_output(self, hidden: Tensor) -> Any:
         length = self.structure.output_length

@@ -91,9 +91,7 @@ def build_skeleton(config: PreTrainedConfig, dtype: torch.dtype) -> PreTrainedMo
     text = config.get_text_config()
     if getattr(text, "layerdrop", 0):
         refuse(config, "it drops layers at random (layerdrop)")
-    # PyTorch's fused attention knows no cap on the scores.
-    is_fused = classes[type(config)]._supports_sdpa and not getattr(text, "attn_logit_softcapping", None)
-    attention = "sdpa" if is_fused else "eager"
+    attention = usual_attention(classes[type(config)], text)
     if config is not text:  # a tower need not have that attention
         attention = {"": attention, **{key: attention for key in config.sub_configs if getattr(config, key) is text}}  # type: ignore[assignment]
     try:
@@ -108,6 +106,11 @@ def build_skeleton(config: PreTrainedConfig, dtype: torch.dtype) -> PreTrainedMo
     _keep_in_fp32(model, dtype)
     _make_buffers(model)
     return model.train()
+
+
+def usual_attention(kind: type[PreTrainedModel], text: PreTrainedConfig) -> str:
+    """PyTorch's fused attention knows no cap on the scores."""
+    return "sdpa" if kind._supports_sdpa and not getattr(text, "attn_logit_softcapping", None) else "eager"
 
 
 def _keep_in_fp32(model: PreTrainedModel, dtype: torch.dtype) -> None:

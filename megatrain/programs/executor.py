@@ -15,8 +15,11 @@ from megatrain.batch import PADDING, Batch
 from megatrain.model import sharing
 from megatrain.model.attention import packed_attention
 from megatrain.model.routers import RouterLoss
+from megatrain.planning.memory import idle_device_bytes
 from megatrain.planning.plan import Policy
 from megatrain.programs.fitting import Fitting, is_out_of_memory
+from megatrain.programs.generating.generator import Generator
+from megatrain.programs.generating.request import Progress, Request
 from megatrain.programs.head import Head
 from megatrain.programs.micro_batches import Division
 from megatrain.programs.passes import Passes
@@ -26,6 +29,7 @@ from megatrain.runtime.models import TrainedModel
 from megatrain.runtime.routes import Visit
 from megatrain.runtime.runtime import Runtime
 from megatrain.settings import Settings
+from megatrain.system import Reply
 
 T = TypeVar("T")
 
@@ -39,6 +43,10 @@ class Executor:
     router_loss: RouterLoss | None
     watch: Callable[[Visit], None]
     _obstacles: dict[bool, str | None] = field(default_factory=dict)
+    _generator: Generator | None = None
+
+    def __post_init__(self) -> None:
+        self._planned_bytes = self.fitting.plan.device_bytes  # what the runtime set aside, even after a retreat
 
     @property
     def policy(self) -> Policy:
@@ -66,6 +74,16 @@ class Executor:
                 if not is_out_of_memory(error) or model.gradients.has_updated or not self.fitting.retreat():
                     raise
             self.fitting.free()
+
+    def generate(self, request: Request, progress: Progress | None) -> list[Reply]:
+        """In the memory that a step's activations take, and any that the plan left. The update must have ended."""
+        work, plan = self.fitting.work, self.fitting.plan
+        self.model.gradients.expect([])  # frees the resident ones
+        self._generator = self._generator or Generator(
+            self.runtime, self.model, work.size, plan.compiled, self.router_loss
+        )
+        free_bytes = self.runtime.spare_bytes + self._planned_bytes - idle_device_bytes(work, plan.policy)
+        return self._generator.generate(request, free_bytes, progress)
 
     def division(self, batch: Batch, dropout: bool = False) -> Division:
         runtime, one_width = self.runtime, self.model.decoder.depends_on_width

@@ -69,6 +69,12 @@ class Runtime:
         self.models.append(model := StreamedModel.load(decoder, source, self.prefetcher, self.device, self.ranks))
         return model
 
+    @property
+    def spare_bytes(self) -> float:
+        """What the compute device may hold beyond the models' plans."""
+        is_one_memory = self.device.type == "cpu" or torch.cuda.get_device_properties(self.device).is_integrated
+        return min(self.device_bytes, self.host_bytes) if is_one_memory else self.device_bytes
+
     def run(
         self, route: Sequence[Visit], steps: list[list[Group]], watch: Callable[[Visit], None] = lambda _: None
     ) -> None:

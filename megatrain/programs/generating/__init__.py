@@ -1,0 +1,1 @@
+"""Generating: prompts in, sampled replies out. docs/generating.md describes it."""

@@ -1,0 +1,112 @@
+"""Divides the device's free memory between weights, the cache and a pass's temporaries. It works from sizes alone."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from megatrain.errors import DoesNotFit
+from megatrain.kernels.attention.paged import GATHERED_ELEMENTS
+from megatrain.kernels.sampling import bytes_for_each_logit
+from megatrain.model.size import ModelSize
+from megatrain.model.units import Unit
+from megatrain.programs.generating.graphs import padded_rows
+from megatrain.programs.generating.pages import SPARE_PAGES, pages_needed
+from megatrain.programs.generating.request import Request
+
+_MOST_ROWS = {"cuda": 1024, "cpu": 128}  # more at once is no faster
+_LINE_TOKENS = {"cuda": 8192, "cpu": 1024}  # the same, for the prompts of one pass
+_FEWEST_ROWS_BESIDE_WEIGHTS = 16  # with room for fewer, it is faster to stream the weights and run many rows
+_ROUNDING = 1.04  # of the allocator
+
+
+def page_tokens(device: torch.device) -> int:
+    return 64 if device.type == "cuda" else 16
+
+
+class Needs(NamedTuple):
+    """For some number of rows at once."""
+
+    bytes: float
+    pages: int = 0
+    line_tokens: int = 0
+
+
+class Room(NamedTuple):
+    held: list[Unit]  # their weights stay on the device
+    rows: int  # that run at once
+    pages: int
+    line_tokens: int  # of prompts in one pass
+
+
+@dataclass(frozen=True)
+class Sizing:
+    request: Request
+    size: ModelSize
+    element_bytes: int
+    device: torch.device
+
+    def paged(self, rows: int, key_widths: list[int]) -> Needs:
+        """`key_widths` has each layer's key heads times their size."""
+        request, page = self.request, page_tokens(self.device)
+        of_prompts, of_replies = pages_needed(request, page)
+        prompts = min(len(request.prompts), -(-rows // request.samples))
+        longest_row = int((of_prompts + of_replies).max())
+        usual = np.ceil(prompts * of_prompts.mean() + rows * of_replies.mean())
+        pages = SPARE_PAGES + max(longest_row, int(usual))
+        lengths = [len(prompt) for prompt in request.prompts]
+        line = max(*lengths, min(sum(lengths), prompts * max(lengths), _LINE_TOKENS[self.device.type]))
+        columns = padded_rows(rows) if self.device.type == "cuda" else rows
+        # Without a kernel, attention holds blocks of scores for prompts, and fp32 copies of keys for a step.
+        scores = 16 * min(2**24, max(lengths) ** 2 * self.size.attention_width // 8)
+        each_row = longest_row * page * max(key_widths)
+        copies = 12 * max(each_row, min(GATHERED_ELEMENTS, columns * each_row)) + 32 * columns * longest_row * page
+        # A graph keeps its temporaries while new prompts are computed, so both passes count.
+        working = self._pass_bytes(line, rows) + self._pass_bytes(columns, columns) + scores + copies
+        return Needs(2 * pages * page * sum(key_widths) * self.element_bytes + working, pages, line)
+
+    def own_cache(self, rows: int, state_bytes: int) -> Needs:
+        size, longest = self.size, max(map(len, self.request.prompts))
+        tokens = longest + int(self.request.max_tokens.max())
+        # A layer's keys are copied as they grow, and repeated for the heads that share them.
+        width = (len(size.layers) - size.other_layers + 1) * size.key_width + size.attention_width
+        cache = rows * (2 * tokens * width * self.element_bytes + 2 * state_bytes)
+        layer = longest * (size.peak_bytes(self.element_bytes, longest, compiled=False) + 4 * longest)
+        return Needs(cache + rows * layer + self._pass_bytes(0, rows))
+
+    def divide(self, free_bytes: float, weights: Mapping[Unit, int], needs: Callable[[int], Needs]) -> Room:
+        """`weights` says what holding each unit takes."""
+        wanted = min(len(self.request.prompts) * self.request.samples, _MOST_ROWS[self.device.type])
+        free_bytes /= _ROUNDING
+
+        def most_rows(room_bytes: float) -> int:
+            low, high = 0, wanted
+            while low < high:
+                middle = (low + high + 1) // 2
+                low, high = (middle, high) if needs(middle).bytes <= room_bytes else (low, middle - 1)
+            return low
+
+        rows = most_rows(free_bytes - sum(weights.values()))
+        if rows < min(wanted, _FEWEST_ROWS_BESIDE_WEIGHTS):
+            rows = most_rows(free_bytes)
+        if not rows:
+            raise DoesNotFit(
+                f"Generating the longest row needs {needs(1).bytes * _ROUNDING / 1e9:,.3g} GB, and "
+                f"{max(0, free_bytes) * _ROUNDING / 1e9:,.3g} GB is free between steps.",
+                advice="Use shorter prompts or replies, or allow more memory.",
+            )
+        taken, pages, line_tokens = needs(rows)
+        held = []
+        # Held layers lie between streamed ones, so that the link works throughout a pass.
+        for _, unit in sorted(enumerate(weights), key=lambda item: f"{item[0]:016b}"[::-1]):
+            if taken + weights[unit] <= free_bytes:
+                held.append(unit)
+                taken += weights[unit]
+        return Room(held, rows, pages, line_tokens)
+
+    def _pass_bytes(self, tokens: int, rows: int) -> float:
+        size, request = self.size, self.request
+        layer = tokens * self.element_bytes * (size.activation_width + 4 * size.hidden + size.linked_width)
+        return layer + rows * size.vocabulary * bytes_for_each_logit(request.temperature, request.top_p)
