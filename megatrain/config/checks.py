@@ -21,6 +21,7 @@ _NEEDS = (
     ("data.holdout", "data.path", "task=plan"),
     ("train.loss=dpo", "data.path", "task=plan"),
     ("export_mxfp4", "export_dir", "save"),
+    ("model.revision", "model.path"),
     ("trackers", "metrics_dir"),
     ("rows_path", "task=rows"),
     ("data.prompt_column", "data.response_column"),

@@ -47,6 +47,8 @@ class SystemConfig(SystemOptions):
 class ModelConfig(ModelOptions):
     name: str = option("tiny", "the model's name in records")
     path: str | None = option(None, "a Hugging Face folder or hub name, in place of a shape with random weights")
+    revision: str | None = option(None, "a hub model's branch, tag or commit")
+    new_tokens: Any = option(None, "special tokens to add to the tokenizer, the embedding and the head")
     layers: int | None = option(None, "another depth", range=(1, 4096))
     width: float = option(1.0, "multiplies a shape's width", range=(0.125, 64))
     shape: dict[str, Any] = field(
@@ -59,6 +61,11 @@ class ModelConfig(ModelOptions):
     rope_theta: float | None = option(None, "the base of RoPE", range=(2,))
     freeze: Any = same_option(Settings, "freeze", None)
 
+    @property
+    def source(self) -> str | None:
+        """`path` with its revision, as everything that reads the model's files takes it."""
+        return f"{self.path}@{self.revision}" if self.revision else self.path
+
 
 @dataclass(frozen=True)
 class DataConfig:
@@ -70,7 +77,7 @@ class DataConfig:
     eval_rows: int | None = option(None, "how many rows to evaluate", range=(1,))
     subset: str | None = option(None, "a hub data set's configuration")
     tokenizer: str | None = option(None, "a folder or hub name, in place of the model's tokenizer")
-    template: str | None = option(None, "a Jinja file, in place of the chat template")
+    template: str | None = option(None, "a Jinja file, or chatml for our own, in place of the chat template")
     chat_template: bool = option(True, "false writes prompts and replies as plain text")
     text_column: str | None = option(None, "the column of plain text")
     messages_column: str | None = option(None, "the column of conversations")
@@ -291,7 +298,7 @@ def parse_config(values: Any) -> Config:
     assert isinstance(config, Config)
     values = dotted(config)
     values |= {key: _names(values[key], key) for key in ("data.path", "data.eval_path")}
-    values |= {key: _list(values[key], key) for key in ("model.freeze", "trackers")}
+    values |= {key: _list(values[key], key) for key in ("model.freeze", "model.new_tokens", "trackers")}
     if config.save is None:
         keeps_model = config.task == "train" and not (config.experiment or config.model.fold)
         values["save"] = keeps_model and bool(values["data.path"] or config.export_dir)

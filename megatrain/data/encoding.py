@@ -19,6 +19,7 @@ from megatrain.data.conversations import Conversation, Turn
 from megatrain.data.documents import Text, divide, in_pieces
 from megatrain.data.findings import Findings
 from megatrain.data.layouts import Exchange, Layouts, Row, Segments
+from megatrain.data.new_tokens import opens_with_start_token
 from megatrain.data.token_rows import Encoded
 from megatrain.errors import InputError
 
@@ -219,5 +220,4 @@ class Encoder:
     @cached_property
     def _start(self) -> list[int]:
         """The start token, if this tokenizer puts one before plain text."""
-        start = self.tokenizer.bos_token_id
-        return [start] if self.tokenizer.encode("a")[:1] == [start] else []
+        return [self.tokenizer.bos_token_id] if opens_with_start_token(self.tokenizer) else []

@@ -11,6 +11,7 @@ from megatrain.errors import InputError, listed
 
 TRAINING = ("train",)
 EVALUATION = ("validation", "test")
+CHATML = "chatml"  # the value of `data.template` that names our own
 
 FORMATS = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".txt", ".md", ".parquet", ".arrow")
 DOCUMENTS = (".txt", ".md")
@@ -69,6 +70,10 @@ def locate(paths: str | Sequence[str], splits: Sequence[str] = TRAINING, subset:
         seen.add(key)
     located.left_out = [file for file in located.left_out if identity(file) not in seen]
     return located
+
+
+def template_file(name: str) -> Path:
+    return Path(__file__).with_name("chatml.jinja") if name == CHATML else Path(name).expanduser()
 
 
 def identity(part: Part) -> str:

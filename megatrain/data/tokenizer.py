@@ -4,13 +4,14 @@ import hashlib
 import json
 import string
 from datetime import date
-from pathlib import Path
 
 from transformers import AutoTokenizer, PreTrainedTokenizerBase, Qwen2Tokenizer
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 from transformers.utils.chat_template_utils import _compile_jinja_template
 
+from megatrain.data.locations import template_file
 from megatrain.errors import InputError, first_line
+from megatrain.model.hub import name_and_revision
 
 
 def load_tokenizer(name: str | None, template: str | None = None) -> PreTrainedTokenizerBase:
@@ -21,7 +22,8 @@ def load_tokenizer(name: str | None, template: str | None = None) -> PreTrainedT
         tokenizer = Qwen2Tokenizer(vocab={**vocabulary, "<|endoftext|>": 256}, merges=[])
     else:
         try:
-            tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+            repository, revision = name_and_revision(name)
+            tokenizer = AutoTokenizer.from_pretrained(repository, revision=revision, trust_remote_code=False)
         except Exception as error:  # the tokenizers library raises plain Exceptions
             raise InputError(f"Cannot load the tokenizer {name}: {first_line(error)}") from error
         if len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1:  # what transformers builds from a config alone
@@ -33,7 +35,7 @@ def load_tokenizer(name: str | None, template: str | None = None) -> PreTrainedT
 
 def read_template(path: str) -> str:
     try:
-        template = Path(path).expanduser().read_text(encoding="utf-8-sig")
+        template = template_file(path).read_text(encoding="utf-8-sig")
         _compile_jinja_template(template)
     except Exception as error:  # of the file, its encoding or Jinja's syntax
         line = f", line {error.lineno}" if hasattr(error, "lineno") else ""

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from megatrain.config.schema import OPTIONS, Config, dotted
-from megatrain.data.locations import EVALUATION, TRAINING, content_digest, locate
+from megatrain.data.locations import EVALUATION, TRAINING, content_digest, locate, template_file
 from megatrain.errors import InputError
 from megatrain.launch.record import RESULTS
 
@@ -72,8 +72,10 @@ def find_result(folder: Path, request: str) -> tuple[str, Path] | None:
 def _local_inputs(config: Config) -> Iterator[object]:
     """Data counts by its content. A model's files are too large for that, and count by their size and time."""
     data = config.data
-    for paths, splits in ((data.path, TRAINING), (data.eval_path, EVALUATION), (data.template, TRAINING)):
+    for paths, splits in ((data.path, TRAINING), (data.eval_path, EVALUATION)):
         yield from (content_digest(part) for part in locate(paths or [], splits).parts if isinstance(part, Path))
+    if data.template:
+        yield content_digest(template_file(data.template))
     if ":" in config.train.loss:
         yield content_digest(Path(config.train.loss.rpartition(":")[0]).expanduser())
     for folder in map(Path, filter(None, (config.model.path, data.tokenizer))):

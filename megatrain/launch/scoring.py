@@ -14,11 +14,12 @@ from megatrain.data.splits import Tell
 from megatrain.hardware.devices import DTYPES, choose_device
 from megatrain.model.hybrid import suitable_kernels
 from megatrain.model.skeleton import learned_positions
+from megatrain.model.vocabulary import forget_new_tokens
 from megatrain.planning.workload import compute_dtype
 from megatrain.settings import MOST_ROW_TOKENS
 from megatrain.training.answers import check_scoring, same_answer, split_question
 from megatrain.training.batches import open_splits
-from megatrain.training.opening import open_model, usual_length
+from megatrain.training.opening import open_model, pinned, usual_length
 
 _ROWS_AT_ONCE = 32
 
@@ -27,7 +28,10 @@ class Scorer:
     """Scores the weights in `tuned`, or else the model as the configuration names it."""
 
     def __init__(self, config: Config, scratch: Path, tuned: Path | None, tell: Tell) -> None:
+        config = pinned(config)
         model, self._encoder = open_model(config)
+        if tuned:
+            forget_new_tokens(model)
         if getattr(model.get_text_config(), "output_router_logits", False):
             model.get_text_config().output_router_logits = False  # transformers cannot generate with it
         self._device = device = choose_device()
@@ -35,7 +39,7 @@ class Scorer:
         tell = (lambda **_: None) if tuned else tell  # training has already shown these lines
         splits = open_splits(config, model, self._encoder, tell)
         config = replace(config, train=replace(config.train, dtype=dtype, seq_len=usual_length(config, model)))
-        weights = str(tuned) if tuned else config.model.path
+        weights = str(tuned) if tuned else config.model.source
         setup = Setup(model, weights, config.settings(), device, DTYPES[dtype], scratch, None)
         self._model = PlainModel(setup, setup.dtype, generates=True)
         decoder = self._model.decoder

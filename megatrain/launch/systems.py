@@ -23,10 +23,10 @@ def start_system(job: Job, scratch: Path, limits: Limits | None, ranks: Ranks = 
     settings, system = job.settings, job.config.system
     if system.name == "megatrain":
         with _naming_keys(job):
-            return Engine(job.model, settings, weights=job.config.model.path)
+            return Engine(job.model, settings, weights=job.config.model.source)
 
     # Each library is imported only by the run that uses it.
-    setup = Setup(job.model, job.config.model.path, settings, job.device, job.decoder.dtype, scratch, None)
+    setup = Setup(job.model, job.config.model.source, settings, job.device, job.decoder.dtype, scratch, None)
     if limits:
         setup = replace(setup, micro_batch_limit=limits["rows"], uncheckpointed_limit=limits["layers"])
     if ranks.is_joined:

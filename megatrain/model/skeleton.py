@@ -21,14 +21,10 @@ from transformers import (
 
 from megatrain.errors import InputError, Unsupported, first_line
 from megatrain.model.fp8 import STATED_IN, is_fp8
+from megatrain.model.hub import is_local, name_and_revision
 from megatrain.model.mxfp4 import is_mxfp4
 
 _MOST_FIXED = 2**26  # parameters that become buffers, which stay on the compute device
-
-
-def is_local(name: str) -> bool:
-    """Whether a name means a folder, even a missing one, and not a hub repository."""
-    return Path(name).exists() or name.startswith(("/", ".", "~")) or name.count("/") > 1
 
 
 def load_config(path: str | os.PathLike[str]) -> PreTrainedConfig:
@@ -37,7 +33,8 @@ def load_config(path: str | os.PathLike[str]) -> PreTrainedConfig:
     if is_local(name) and not (Path(name) / "config.json").is_file():
         raise InputError(f"{name} is not a model folder: there is no config.json in it.")
     try:
-        return AutoConfig.from_pretrained(name, trust_remote_code=False)
+        repository, revision = name_and_revision(name)
+        return AutoConfig.from_pretrained(repository, revision=revision, trust_remote_code=False)
     except Exception as error:  # a damaged config can fail anywhere in its class's validation
         if "trust_remote_code" in str(error):
             raise Unsupported(f"{name} needs code of its own, which MegaTrain never runs.") from error

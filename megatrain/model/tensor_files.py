@@ -12,10 +12,11 @@ import torch
 from safetensors import safe_open
 from torch import Tensor
 from transformers import PreTrainedConfig
-from transformers.utils import GENERATION_CONFIG_NAME, SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, cached_file
+from transformers.utils import GENERATION_CONFIG_NAME, SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 
 from megatrain.errors import InputError, Unsupported
 from megatrain.model import fp8, mxfp4
+from megatrain.model.hub import fetch
 
 
 @dataclass(frozen=True)
@@ -44,11 +45,11 @@ def list_tensors(path: str, config: PreTrainedConfig) -> dict[str, Stored]:
     """The stored tensors, by key. Only the files' headers are read."""
     is_stated = _has_modelopt_file(path) or fp8.is_fp8(config)
     _optional_file(path, GENERATION_CONFIG_NAME)  # so that the cache has it for an export without a network
-    if single := cached_file(path, SAFE_WEIGHTS_NAME, _raise_exceptions_for_missing_entries=False):
+    if single := fetch(path, SAFE_WEIGHTS_NAME, _raise_exceptions_for_missing_entries=False):
         files = [single]
-    elif index := cached_file(path, SAFE_WEIGHTS_INDEX_NAME, _raise_exceptions_for_missing_entries=False):
+    elif index := fetch(path, SAFE_WEIGHTS_INDEX_NAME, _raise_exceptions_for_missing_entries=False):
         shards = set(json.loads(Path(index).read_bytes())["weight_map"].values())
-        files = [cached_file(path, shard) for shard in sorted(shards)]
+        files = [fetch(path, shard) for shard in sorted(shards)]
     else:
         raise InputError(f"{path} has no safetensors weights. Pickled weights (.bin) are never loaded.")
     listed = {}
@@ -63,9 +64,7 @@ def list_tensors(path: str, config: PreTrainedConfig) -> dict[str, Stored]:
 
 
 def _optional_file(path: str, name: str) -> str | None:
-    return cached_file(
-        path, name, _raise_exceptions_for_missing_entries=False, _raise_exceptions_for_connection_errors=False
-    )
+    return fetch(path, name, _raise_exceptions_for_missing_entries=False, _raise_exceptions_for_connection_errors=False)
 
 
 def _has_modelopt_file(path: str) -> bool:

@@ -22,6 +22,7 @@ from megatrain.model.skeleton import owners
 from megatrain.model.stored import StoredModel
 from megatrain.model.tensor_files import list_tensors
 from megatrain.model.units import Entry, Unit
+from megatrain.model.vocabulary import with_new_rows
 
 _UNTRAINED = 1e-12  # the largest value in the row of a token that was never trained
 
@@ -40,7 +41,9 @@ def open_weights(decoder: Decoder, path: str | os.PathLike[str] | None, seed: in
 
 def open_stored(decoder: Decoder, path: str) -> StoredModel:
     try:
-        return StoredModel(decoder.model, list_tensors(path, decoder.given_config))
+        stored = StoredModel(decoder.model, list_tensors(path, decoder.given_config))
+        stored.tensors = with_new_rows(decoder.model, stored.tensors)
+        return stored
     except (OSError, SafetensorError, json.JSONDecodeError, KeyError) as error:
         raise InputError(f"Cannot read the weights of {path}: {first_line(error)}") from error
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import yaml
 
-from megatrain.model.skeleton import is_local
+from megatrain.model.hub import is_local, name_and_revision
 
 _CARD, _BASE_CARD = "README.md", "BASE_MODEL_CARD.md"
 
@@ -18,7 +18,7 @@ def write_card(folder: Path, source: str | None) -> None:
     text = "Trained from random weights with MegaTrain."
     if source:
         text = f"Fine-tuned from `{Path(source).name if is_local(source) else source}` with MegaTrain."
-        fields |= {} if is_local(source) else {"base_model": source}
+        fields |= {} if is_local(source) else {"base_model": name_and_revision(source)[0]}
     if base := next((path for path in folder.iterdir() if path.name.lower() == _CARD.lower()), None):
         fields |= _licence(base.read_text(encoding="utf-8-sig", errors="replace"))
         base.replace(folder / _BASE_CARD)

@@ -14,7 +14,8 @@ from transformers import PreTrainedTokenizerBase
 from megatrain.errors import InputError, MegaTrainError, first_line, listed, notify
 from megatrain.model import mxfp4
 from megatrain.model.decoder import Decoder
-from megatrain.model.skeleton import is_local, load_config
+from megatrain.model.hub import is_local
+from megatrain.model.skeleton import load_config
 from megatrain.model.stored import StoredModel
 from megatrain.model.weights import open_stored
 from megatrain.saving.checkpoint import Checkpoint

@@ -10,6 +10,7 @@ from transformers import PreTrainedConfig
 
 from megatrain.errors import InputError, listed
 from megatrain.model.decoder import Decoder
+from megatrain.model.vocabulary import new_tokens
 from megatrain.model.weights import open_weights
 from megatrain.saving.checkpoint import Manifest
 from megatrain.settings import Settings
@@ -74,6 +75,7 @@ def describe_model(decoder: Decoder, weights: str | None, seed: int) -> dict[str
         "layers": len(decoder.layers),
         "parameters": decoder.parameters,
         "hidden size": decoder.size().hidden,
+        "new tokens": [token.text for token in new_tokens(decoder.config)],
         "starting weights": open_weights(decoder, weights, seed).fingerprint(),
         **{f"{_CONFIG}{key}": value for key, value in fields.items() if key not in _FREE},
     }

@@ -19,7 +19,10 @@ from transformers import AutoTokenizer, GenerationConfig, PreTrainedConfig, PreT
 from megatrain.errors import InputError, first_line, listed, notify
 from megatrain.model import fp8, mxfp4
 from megatrain.model.decoder import Decoder
-from megatrain.model.skeleton import is_local, load_config, without_quantization
+from megatrain.model.hub import is_local, name_and_revision
+from megatrain.model.skeleton import load_config, without_quantization
+from megatrain.model.vocabulary import forget_new_tokens, new_tokens
+from megatrain.saving.added_tokens import write_added_tokens
 from megatrain.saving.card import write_card
 
 _CONFIG, _GENERATION, _TOKENIZER, _TEMPLATE = (
@@ -67,6 +70,7 @@ def write_model_files(
     if original is not None and original.get_text_config() is not original:  # the export keeps the towers
         config = without_quantization(decoder.given_config)
         config.dtype = config.get_text_config().dtype = decoder.dtype
+    forget_new_tokens(config)
     text = config.get_text_config()
     if getattr(text, "output_router_logits", False):  # transformers cannot generate with it, so a run never adds it
         text.output_router_logits = original is not None and original.get_text_config().output_router_logits
@@ -82,6 +86,8 @@ def write_model_files(
             config.eos_token_id = tokenizer.eos_token_id
         config.save_pretrained(folder)
     _write_generation(folder / _GENERATION, config, stop_tokens or [], source, replacing)
+    if tokens := new_tokens(decoder.config):
+        write_added_tokens(folder, tokens)
 
 
 def describes_the_model(name: str) -> bool:
@@ -91,7 +97,8 @@ def describes_the_model(name: str) -> bool:
 
 def _load_tokenizer(name: str) -> PreTrainedTokenizerBase:
     try:
-        return AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        repository, revision = name_and_revision(name)
+        return AutoTokenizer.from_pretrained(repository, revision=revision, trust_remote_code=False)
     except Exception as error:  # each kind of tokenizer fails in its own way
         raise InputError(f"Cannot load the tokenizer of {name}: {first_line(error)}") from error
 
@@ -127,14 +134,16 @@ def _special_ids(fields: dict[str, Any], tokenizer: PreTrainedTokenizerBase) -> 
 
 def _fetch(source: str, expected: tuple[str, ...]) -> Path:
     """The folder of a hub repository's side files. Offline, it says which of the `expected` the cache lacks."""
+    repository, revision = name_and_revision(source)
     try:
-        files = model_info(source).siblings or []  # without the hub, a download would return a part in silence
+        # Without the hub, a download would return a part in silence.
+        files = model_info(repository, revision=revision).siblings or []
         with disable_progress_bars():
             if any(file.rfilename.startswith(f"{_TEMPLATES}/") for file in files):
-                snapshot_download(source, allow_patterns=f"{_TEMPLATES}/*.jinja")
-            return Path(snapshot_download(source, ignore_patterns=[*_NOT_SIDE_FILES, "*/*"]))
+                snapshot_download(repository, revision=revision, allow_patterns=f"{_TEMPLATES}/*.jinja")
+            return Path(snapshot_download(repository, revision=revision, ignore_patterns=[*_NOT_SIDE_FILES, "*/*"]))
     except Exception as error:  # of the hub or the network
-        cached = {name: try_to_load_from_cache(source, name) for name in expected}
+        cached = {name: try_to_load_from_cache(repository, name, revision=revision) for name in expected}
         if not isinstance(first := cached[expected[0]], str):
             raise InputError(f"Cannot fetch the files of {source} for the export: {first_line(error)}") from error
     # A file that the hub is known not to have is marked so in the cache, and is not None.

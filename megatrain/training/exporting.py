@@ -7,12 +7,15 @@ from pathlib import Path
 from typing import Any
 
 from megatrain.config.schema import Config
+from megatrain.data.locations import CHATML
 from megatrain.data.tokenizer import load_tokenizer, read_template
 from megatrain.errors import InputError, telling_notices
 from megatrain.hardware.devices import DTYPES
 from megatrain.model import mxfp4
 from megatrain.model.decoder import Decoder
-from megatrain.model.skeleton import is_local, load_config
+from megatrain.model.hub import is_local, name_and_revision
+from megatrain.model.skeleton import load_config
+from megatrain.model.vocabulary import new_tokens
 from megatrain.saving.checkpoint import Checkpoint
 from megatrain.saving.checkpoints import find
 from megatrain.saving.export import Origin, export_model, saved_weights
@@ -51,16 +54,23 @@ def _as_saved(checkpoint: Checkpoint, config: Config) -> tuple[Decoder, Origin]:
     assert checkpoint.manifest.origin
     given: dict[str, Any] = {
         "dtype": config.train.dtype,
-        "weights": config.model.path,
+        "weights": config.model.source,
         "tokenizer": config.data.tokenizer,
         "template": config.data.template and read_template(config.data.template),
     }
-    origin = replace(Origin(**checkpoint.manifest.origin), **{key: value for key, value in given.items() if value})
+    saved = Origin(**checkpoint.manifest.origin)
+    if saved.weights and given["weights"] == name_and_revision(saved.weights)[0]:
+        del given["weights"]  # the run's own commit stays
+    if config.data.template == CHATML and not (saved.template or "").endswith(given.pop("template")):
+        raise InputError(f"{checkpoint.path} was not trained with data.template={CHATML}. Leave that out.")
+    origin = replace(saved, **{key: value for key, value in given.items() if value})
     for key, name in (("model.path", origin.weights), ("data.tokenizer", origin.tokenizer)):
         if name and is_local(name) and not Path(name).exists():
             raise InputError(f"The export needs the files of {name}, which is gone. Give its new place as {key}.")
     is_named = config.model.name != "tiny" and not config.model.path
     model = open_model(config)[0] if is_named else load_config(checkpoint.path)
+    if (asked := config.model.new_tokens) and not {*asked} <= {token.text for token in new_tokens(model)}:
+        raise InputError(f"{checkpoint.path} was not trained with these model.new_tokens. Leave them out.")
     return Decoder(model, DTYPES[origin.dtype]), origin
 
 

@@ -11,6 +11,8 @@ from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 from megatrain.config.schema import Config, dotted
 from megatrain.data.encoding import Encoder
 from megatrain.data.findings import Findings
+from megatrain.data.locations import CHATML
+from megatrain.data.new_tokens import TURN_END
 from megatrain.data.rows import ENCODING, Rows, Taken
 from megatrain.data.sources import Epochs, Source
 from megatrain.data.splits import Tell
@@ -30,7 +32,7 @@ from megatrain.training.answers import check_scoring
 from megatrain.training.batches import KEEPS_TOGETHER, keeps_together, read_batches
 from megatrain.training.objective import Objective
 from megatrain.training.objectives import find_objective
-from megatrain.training.opening import open_decoder, open_model, usual_length
+from megatrain.training.opening import open_decoder, open_model, pinned, usual_length
 
 
 @dataclass(frozen=True)
@@ -79,10 +81,11 @@ class Job:
             DATE: self.encoder.today.isoformat(),
         }
         revised_in = rows.summary.findings.revised_in if rows else 0
-        return replace(identify(self.decoder, config.model.path, self.settings), data=data, revised=revised_in)
+        return replace(identify(self.decoder, config.model.source, self.settings), data=data, revised=revised_in)
 
 
 def prepare(config: Config, tell: Tell) -> Job:
+    config = pinned(config)
     data, train = config.data, config.train
     objective = find_objective(train.loss)
     _check_system(config, objective)
@@ -127,7 +130,7 @@ def prepare(config: Config, tell: Tell) -> Job:
         decoder = open_decoder(model, settings)
     if config.system.name == "megatrain":
         settings = batches.with_sharing(settings, decoder, device)
-    origin, tokenizer = _origin(config, dtype, rows), None
+    origin, tokenizer = _origin(config, dtype, rows, encoder), None
     if config.exports and origin.has_tokenizer:
         with suppress(InputError):  # a model that trains on ready ids need not have one
             tokenizer = encoder.tokenizer
@@ -171,8 +174,14 @@ def _check_pairs(config: Config) -> None:
             raise InputError(f"train.loss={config.train.loss} trains on pairs, so it cannot be used with {key}.")
 
 
-def _origin(config: Config, dtype: str, rows: Rows | None) -> Origin:
+def _origin(config: Config, dtype: str, rows: Rows | None, encoder: Encoder) -> Origin:
     data, findings = config.data, rows.summary.findings if rows else Findings()
     template = read_template(data.template) if data.template else None
-    has_tokenizer = bool(config.model.path or data.tokenizer or template or findings.used_tokenizer)
-    return Origin(dtype, config.model.path, data.tokenizer, template, findings.stop_tokens, has_tokenizer)
+    stop_tokens = findings.stop_tokens
+    if data.template == CHATML:  # which has been fitted to the tokenizer
+        template = encoder.tokenizer.chat_template
+        stop_tokens = list(dict.fromkeys([*stop_tokens, encoder.tokenizer.convert_tokens_to_ids(TURN_END)]))
+    has_tokenizer = bool(
+        config.model.path or data.tokenizer or template or config.model.new_tokens or findings.used_tokenizer
+    )
+    return Origin(dtype, config.model.source, data.tokenizer, template, stop_tokens, has_tokenizer)

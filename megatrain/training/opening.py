@@ -1,17 +1,22 @@
 """Opens the model that a run names, without its weights."""
 
+from dataclasses import replace
 from typing import Any
 
 from transformers import AutoConfig, PreTrainedConfig
 
 from megatrain.config.schema import Config, ModelConfig
 from megatrain.data.encoding import Encoder
+from megatrain.data.locations import CHATML
+from megatrain.data.new_tokens import extend
 from megatrain.data.tokenizer import load_tokenizer, read_template
 from megatrain.errors import InputError, first_line
 from megatrain.hardware.devices import DTYPES
 from megatrain.model import routers
 from megatrain.model.decoder import Decoder
+from megatrain.model.hub import commit_of, is_local
 from megatrain.model.skeleton import load_config, with_depth
+from megatrain.model.vocabulary import add_tokens
 from megatrain.saving.checkpoints import template_date
 from megatrain.settings import MOST_ROW_TOKENS, Settings
 from megatrain.training.context import override_rope
@@ -22,17 +27,39 @@ DEFAULT_SEQ_LEN = 2048  # for plain text and random tokens, whose rows can have 
 
 def open_model(config: Config) -> tuple[PreTrainedConfig, Encoder]:
     """The model's configuration, and what turns rows into its tokens."""
+    config = pinned(config)
     data = config.data
     model = _model_config(config.model)
     template = read_template(data.template) if data.template else None
     pairs = find_objective(config.train.loss).pairs
     today = template_date(config.checkpoint.dir) if config.checkpoint.dir else None
-    encoder = Encoder(data, lambda: load_tokenizer(data.tokenizer or config.model.path, template), today, pairs)
+    encoder = Encoder(data, lambda: load_tokenizer(data.tokenizer or config.model.source, template), today, pairs)
     if data.tokenizer:
         tokens = len(encoder.tokenizer)
         if config.is_tiny:
             model.get_text_config().vocab_size = max(model.get_text_config().vocab_size, tokens)
+    if config.model.new_tokens or data.template == CHATML:
+        add_tokens(model, extend(encoder.tokenizer, config.model.new_tokens or [], data.template == CHATML))
     return model, encoder
+
+
+def pinned(config: Config) -> Config:
+    """With a hub model's commit as `model.revision`, so that all its files come from one, and the record names it."""
+    model, data = config.model, config.data
+    if not model.path or is_local(model.path):
+        if model.revision:
+            raise InputError(f"model.revision chooses within a hub repository, but {model.path} is a folder.")
+        return config
+    if "@" in model.path:
+        raise InputError(f"model.path={model.path} is no hub name. Give what follows the @ as model.revision.")
+    try:
+        model = replace(model, revision=commit_of(str(model.source)))
+    except Exception as error:  # of the hub or the network
+        if model.revision:
+            raise InputError(f"Cannot find model.revision={model.revision}: {first_line(error)}") from error
+        return config  # loading the model says what is wrong
+    data = replace(data, tokenizer=model.source) if data.tokenizer == model.path else data
+    return replace(config, model=model, data=data)
 
 
 def open_decoder(model: PreTrainedConfig, settings: Settings) -> Decoder:
@@ -53,8 +80,8 @@ def own_limit(model: PreTrainedConfig) -> int:
 
 
 def _model_config(model: ModelConfig) -> PreTrainedConfig:
-    if model.path:
-        config = load_config(model.path)
+    if model.source:
+        config = load_config(model.source)
     else:
         try:
             config = AutoConfig.for_model(**_widened(model.shape, model.width))
