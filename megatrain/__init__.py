@@ -7,7 +7,7 @@ from megatrain.batch import Batch
 from megatrain.errors import DoesNotFit, InputError, MegaTrainError, Notice, SettingWarning, SpeedWarning, Unsupported
 from megatrain.planning.plan import Plan
 from megatrain.settings import Settings
-from megatrain.system import Reply, StepResult
+from megatrain.system import KL, Reply, StepResult
 
 if TYPE_CHECKING:
     from megatrain.data.row_encoder import RowEncoder
@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from megatrain.training.objective import Objective, RunContext
 
 __all__ = [
+    "KL",
     "Batch",
     "DoesNotFit",
     "Engine",

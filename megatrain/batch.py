@@ -1,6 +1,7 @@
 """The rows of one step, and their division into padded or packed micro-batches."""
 
 import math
+import numbers
 import operator
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -25,6 +26,7 @@ class Batch:
     each target of each row. It is then the weighted sum of their negative log-probabilities.
 
     `groups` has a whole number for each row. A step's `loss` gets the rows that share a number in one call.
+    The logits are divided by `temperature`, for the loss and for the log-probabilities.
     """
 
     def __init__(
@@ -33,7 +35,11 @@ class Batch:
         labels: Iterable[Any] | None = None,
         weights: Iterable[Any] | None = None,
         groups: Iterable[int] | None = None,
+        temperature: float = 1,
     ) -> None:
+        if not (isinstance(temperature, numbers.Real) and 0 < float(temperature) < math.inf):
+            raise InputError(f"A batch's temperature must be a number above 0, not {temperature!r}.")
+        self.temperature = float(temperature)
         self.input_ids = [_tokens(row) for row in input_ids]
         self.labels = self.input_ids if labels is None else [_tokens(row) for row in labels]
         self.lengths = [len(row) for row in self.input_ids]

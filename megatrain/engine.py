@@ -15,6 +15,7 @@ from torch import Tensor
 from transformers import PreTrainedConfig
 
 from megatrain.batch import Batch, check_vocabulary
+from megatrain.data.vocabularies import Vocabulary, check_same_tokens
 from megatrain.errors import InputError, MegaTrainError, SettingWarning, SpeedWarning, require_range
 from megatrain.hardware.devices import DTYPES, check_gpu, check_triton, choose_device, on_device
 from megatrain.hardware.lanes import UPDATE_WAIT
@@ -27,11 +28,12 @@ from megatrain.planning import choices
 from megatrain.planning.plan import Plan
 from megatrain.planning.summary import summarise
 from megatrain.planning.workload import Workload, compute_dtype
-from megatrain.programs import score, train
+from megatrain.programs import distil, score, train
 from megatrain.programs.executor import Executor
 from megatrain.programs.fitting import Fitting
 from megatrain.programs.generating.request import Progress, checked_request
 from megatrain.programs.head import Loss
+from megatrain.programs.teacher import Teacher
 from megatrain.runtime import fp8_products
 from megatrain.runtime.models import Condition
 from megatrain.runtime.preparing import prepare
@@ -43,7 +45,7 @@ from megatrain.saving.folders import claimed
 from megatrain.saving.identity import Identity, identify
 from megatrain.settings import Settings
 from megatrain.state import parts
-from megatrain.system import Reply, StepResult
+from megatrain.system import KL, Reply, StepResult
 
 Folder = str | os.PathLike[str]
 
@@ -53,6 +55,7 @@ class Engine:
 
     `model` is a Hugging Face folder or hub name, or a configuration. A configuration starts from seeded random
     weights, unless `weights` names a folder or hub repository to read them from. A given `plan` is run as it is.
+    A `teacher` is given as `model` is, and is what `loss=KL()` compares with.
     With `settings.ranks`, every rank must make the same calls, with the same whole batch.
     """
 
@@ -63,6 +66,7 @@ class Engine:
         *,
         weights: Folder | None = None,
         plan: Plan | None = None,
+        teacher: Folder | PreTrainedConfig | None = None,
     ) -> None:
         if isinstance(model, str | os.PathLike):
             model, weights = load_config(model), weights or model
@@ -78,6 +82,10 @@ class Engine:
             model, dtype, settings.seq_len, settings.pack, sliced, settings.freeze, settings.ranks
         )
         decoder.check_length(settings.seq_len)
+        self._teacher = None if teacher is None else Teacher(teacher, decoder, settings, device)
+        if self._teacher:
+            check_same_tokens(Vocabulary.of(decoder.vocabulary, self._source), self._teacher.vocabulary())
+            settings = self._teacher.budgeted(settings)
         self.settings = settings = replace(settings, lr=settings.rate(decoder.structure.hidden_size))
         self._ranks = ranks = Ranks(settings.ranks)
         with on_device(device):
@@ -95,6 +103,8 @@ class Engine:
                 self._fitting.measure(router_loss)
             for notice in choices.notices(self._work, self.plan, is_replayed=plan is not None):
                 warnings.warn(notice, SettingWarning, stacklevel=2)
+            if self._teacher:
+                self._teacher.load(runtime, self.plan.compiled)
             self._model = runtime.add_trained(decoder, source, self._work, self.plan)
         self._executor = Executor(runtime, self._model, self._fitting, settings, router_loss, self._tell)
         self._states = self._model.states
@@ -114,11 +124,11 @@ class Engine:
     def _work(self) -> Workload:
         return self._fitting.work
 
-    def step(self, batch: Batch, lr: float | None = None, *, loss: Loss | None = None) -> StepResult:
+    def step(self, batch: Batch, lr: float | None = None, *, loss: Loss | KL | None = None) -> StepResult:
         """Train on one batch. The update goes on in the background, and the next step starts behind it.
 
         `loss` replaces the mean over the targets. It is called with the numbers of some of the batch's rows and, for
-        each, its targets' log-probabilities on the CPU. It returns those rows' part of the loss.
+        each, its targets' log-probabilities on the CPU. It returns those rows' part of the loss. `KL()` distils.
         """
         lr = self._rate(lr)
         if not self.settings.update_in_backward:
@@ -131,7 +141,7 @@ class Engine:
         self._finish_update()
         return result
 
-    def backward(self, batch: Batch, *, loss: Loss | None = None) -> StepResult:
+    def backward(self, batch: Batch, *, loss: Loss | KL | None = None) -> StepResult:
         """The first half of `step`: compute the batch's gradient, in place of any earlier one."""
         if self.settings.update_in_backward:
             raise MegaTrainError("With update_in_backward, a step has no halves. Call step.")
@@ -149,10 +159,14 @@ class Engine:
                 train.update(self._executor, lr, result.grad_norm)
         self._finish_update()
 
-    def evaluate(self, batch: Batch) -> float:
+    def evaluate(self, batch: Batch, *, loss: KL | None = None) -> float:
         """The batch's loss, without dropout or a router loss. It drops a waiting gradient."""
-        self._check(batch)
+        if not isinstance(loss, KL | None):
+            raise InputError("evaluate takes only loss=KL(). Give a function of your own the log_probabilities.")
+        self._check(batch, loss=loss)
         self._pending = None
+        if loss and self._teacher:
+            return distil.mean_loss(self._executor, self._teacher, batch, loss)
         return score.mean_loss(self._executor, batch)
 
     def log_probabilities(self, batch: Batch) -> list[Tensor]:
@@ -332,8 +346,12 @@ class Engine:
         with claimed(os.fspath(folder), f"the folder {folder}", self._ranks) as path:
             yield Checkpoints(path, keep, self._identity, self._origin, self._ranks)
 
-    def _backward(self, batch: Batch, loss: Loss | None) -> StepResult:
-        result = train.backward(self._executor, batch, self._batches_seen, loss)
+    def _backward(self, batch: Batch, loss: Loss | KL | None) -> StepResult:
+        if isinstance(loss, KL):
+            assert self._teacher is not None
+            result = distil.backward(self._executor, self._teacher, batch, self._batches_seen, loss)
+        else:
+            result = train.backward(self._executor, batch, self._batches_seen, loss)
         self._batches_seen += 1
         return result
 
@@ -347,15 +365,19 @@ class Engine:
             self.flush()
 
     def _tell(self, visit: Visit) -> None:
-        if self.watch and visit.layer >= 0:
+        if self.watch and self._teacher and visit.unit in self._teacher.decoder.layers:
+            self.watch(f"the teacher, layer {visit.layer + 1} of {len(self._teacher.decoder.layers)}")
+        elif self.watch and visit.layer >= 0:
             direction = "backward" if visit.is_backward else "forward"
             self.watch(f"{direction}, layer {visit.layer + 1} of {len(self._decoder.layers)}")
 
-    def _check(self, batch: Batch, needs_target: bool = True, loss: Loss | None = None) -> None:
+    def _check(self, batch: Batch, needs_target: bool = True, loss: Loss | KL | None = None) -> None:
         self._require_open()
-        if loss is not None and not callable(loss):
+        if isinstance(loss, KL) and self._teacher is None:
+            raise InputError("loss=KL() needs an engine that was made with teacher=.")
+        if not isinstance(loss, KL | None) and not callable(loss):
             raise InputError("loss must be a function of some rows' numbers and their log-probabilities.")
-        if loss is not None and batch.weights is not None:
+        if callable(loss) and batch.weights is not None:
             raise InputError("A batch with weights has its loss already. Give either weights or loss.")
         settings = self.settings
         if needs_target and not batch.targets:

@@ -134,6 +134,8 @@ class Settings(SystemOptions, ModelOptions, TrainOptions, OptimOptions, MemoryOp
     prefix_tokens: int = option(
         0, "with shared prefixes: what each micro-batch repeats beyond batch_tokens", range=(0,)
     )
+    reserved_host_bytes: int = option(0, "of the plan's host memory, set aside for a teacher", range=(0,))
+    reserved_device_bytes: int = option(0, "the same on the compute device", range=(0,))
     ranks: int | None = option(
         None, "the size of the default process group, whose ranks share the state and the batch", range=(1, 4096)
     )

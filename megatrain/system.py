@@ -20,6 +20,13 @@ class Shared(NamedTuple):
 
 
 @dataclass(frozen=True)
+class KL:
+    """As a step's `loss`: the mean over the targets of KL(teacher || student), or of the `reverse`."""
+
+    reverse: bool = False
+
+
+@dataclass(frozen=True)
 class StepResult:
     loss: float  # the mean over all the step's targets
     grad_norm: float  # before clipping

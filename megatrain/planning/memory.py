@@ -77,7 +77,7 @@ def host_bytes(work: Workload, policy: Policy) -> int:
     (weights, _), (trained, largest) = (size.streamed(policy.resident_units) for size in work.sizes)
     state = element * (weights - trained) + layout.host_bytes * (trained - work.folded_away)
     state, largest = state / work.ranks - disk_bytes(work, policy), largest // work.ranks
-    buffers = 64.0 * work.ranks * work.batch_size * work.seq_len
+    buffers = 64.0 * work.ranks * work.batch_size * work.seq_len + work.settings.reserved_host_bytes
     if not layout.stores_gradient and not layout.whole_tensors:
         buffers += GRADIENT_BUFFERS * element * largest
     if policy.optimizer_on_disk:
@@ -172,4 +172,4 @@ def device_bytes(work: Workload, policy: Policy) -> int:
     tensors = 1.04 * (_buffer_bytes(work, policy) + carried + held + working)
     tensors = max(tensors, 4 * size.streamed(0)[1])  # loading takes a unit in fp32, even a frozen one
     workspaces = _WORKSPACE_BYTES if work.has_gpu else 0
-    return int(resident_bytes(work, policy.resident_units) + tensors + workspaces)
+    return int(resident_bytes(work, policy.resident_units) + tensors + workspaces + work.settings.reserved_device_bytes)

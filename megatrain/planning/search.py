@@ -130,7 +130,8 @@ class Search:
             present += ", and there is no GPU"
         on_disk = f" That is with up to {_gb(self._disk_budget)} on disk." if self._settings.disk_dir else ""
         needer = "each rank" if self.work.ranks > 1 else "it"
-        return f"The model does not fit: {needer} needs {needed}, but the budget is {present}.{on_disk}"
+        with_teacher = " with its teacher" if self._settings.reserved_host_bytes else ""
+        return f"The model does not fit{with_teacher}: {needer} needs {needed}, but the budget is {present}.{on_disk}"
 
     def _with_larger_loss_slice(self, policy: Policy) -> Policy:
         """Each slice reads and writes the head's whole gradient sum, so memory that is left goes to fewer slices."""

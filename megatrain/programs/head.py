@@ -26,7 +26,7 @@ class _Targets(NamedTuple):
     """Those whose logits exist at once. Each field is (targets,)."""
 
     positions: Tensor
-    tokens: Tensor
+    labels: Tensor
     weights: Tensor | None  # in the loss's sum
     scales: Tensor | None  # in its gradient
 
@@ -52,6 +52,7 @@ class Head:
         )
         # Every target weighs the same, however the step is divided.
         self._scale = torch.tensor(1 / batch.targets, dtype=torch.float32, device=device)
+        self._temperature = None if batch.temperature == 1 else self._scale.new_tensor(batch.temperature)
         self.loss_sum = torch.zeros((), dtype=torch.float64, device=device)
         self._losses: list[tuple[Sequence[int], Tensor]] = []  # of the scored micro-batches, each with its rows
 
@@ -94,7 +95,7 @@ class Head:
             each = torch.ones_like(micro.merged, dtype=torch.float32) if weights is None else weights
             weights = each.new_zeros(len(micro.targets)).index_add_(0, micro.merged, each)
             scales = weights * self._scale if micro.weights is None else weights
-        fields = (micro.positions, micro.targets, weights, scales)
+        fields = (micro.positions, self._labels(micro), weights, scales)
         return map(_Targets, *([None] * count if field is None else field.chunk(count) for field in fields))
 
     def _slice_loss(self, hidden: Tensor, targets: _Targets, unit: Bound) -> Tensor:
@@ -118,12 +119,19 @@ class Head:
         return of_hidden
 
     def _score(self, logits: Tensor, targets: _Targets) -> tuple[Tensor, Tensor]:
-        """Add to the loss. Returns each target's negative log-probability, and the gradient of the logits."""
+        """Add to the loss. Returns each target's loss, and the gradient of the logits."""
         weights = targets.weights
         scale = self._scale if targets.scales is None else targets.scales[:, None].clone()
-        losses, gradient = self._kernels.cross_entropy(logits.detach(), targets.tokens.clone(), scale)
+        losses, gradient = self._criterion(logits.detach(), targets.labels, scale)
         self.loss_sum += (losses if weights is None else losses.double() * weights).sum(dtype=torch.float64)
         return losses, gradient
+
+    def _labels(self, micro: InFlight) -> Tensor:
+        """What `_criterion` compares each target's logits with."""
+        return micro.targets
+
+    def _criterion(self, logits: Tensor, labels: Tensor, scale: Tensor) -> tuple[Tensor, Tensor]:
+        return self._kernels.cross_entropy(logits, labels.clone(), scale, self._temperature)
 
 
 class OwnLoss:

@@ -28,11 +28,12 @@ def forward_route(decoder: Decoder, passes: Passes) -> Iterator[Visit]:
         yield Visit(unit, passes.forward_dropping_input, layer)
 
 
-def _score(executor: Executor, batch: Batch) -> Head:
-    def program(division: Division) -> Head:
-        decoder, head = executor.model.decoder, executor.head(batch, step=0)
-        route = [*forward_route(decoder, executor.passes(step=0)), Visit(decoder.head, head.score)]
-        executor.runtime.run(route, division.steps(), executor.watch)
-        return head
+def score_with(head: Head, executor: Executor, division: Division) -> Head:
+    decoder = executor.model.decoder
+    route = [*forward_route(decoder, executor.passes(step=0)), Visit(decoder.head, head.score)]
+    executor.runtime.run(route, division.steps(), executor.watch)
+    return head
 
-    return executor.execute(program, batch)
+
+def _score(executor: Executor, batch: Batch) -> Head:
+    return executor.execute(lambda division: score_with(executor.head(batch, step=0), executor, division), batch)

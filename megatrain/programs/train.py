@@ -7,7 +7,7 @@ from megatrain.batch import Batch
 from megatrain.model.decoder import Decoder
 from megatrain.planning.plan import Policy
 from megatrain.programs.executor import Executor
-from megatrain.programs.head import Loss, OwnLoss
+from megatrain.programs.head import Head, Loss, OwnLoss
 from megatrain.programs.micro_batches import Division
 from megatrain.programs.passes import Passes
 from megatrain.programs.score import forward_route
@@ -52,7 +52,9 @@ def route(decoder: Decoder, policy: Policy, passes: Passes, at_head: list[Visit]
 def backward(executor: Executor, batch: Batch, step: int, loss: Loss | None) -> StepResult:
     """Leave the batch's gradient with every unit."""
     return executor.execute(
-        lambda division: _backward(executor, division, step, loss), batch, executor.settings.dropout
+        lambda division: backward_through(executor.head(batch, step), executor, division, step, loss),
+        batch,
+        executor.settings.dropout,
     )
 
 
@@ -67,10 +69,12 @@ def update(executor: Executor, lr: float, grad_norm: float) -> None:
         model.on_device.apply_stored(model.gradients)
 
 
-def _backward(executor: Executor, division: Division, step: int, loss: Loss | None) -> StepResult:
+def backward_through(
+    head: Head, executor: Executor, division: Division, step: int, loss: Loss | None = None
+) -> StepResult:
+    """One attempt at `backward`, with this head."""
     runtime, decoder, router_loss = executor.runtime, executor.model.decoder, executor.router_loss
-    batch = division.batch
-    passes, head = executor.passes(step), executor.head(batch, step)
+    batch, passes = division.batch, executor.passes(step)
     steps = division.steps_of_whole_groups() if loss else division.steps()
     own = OwnLoss(loss, head) if loss else None
 

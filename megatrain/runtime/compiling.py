@@ -11,7 +11,7 @@ from torch._functorch import config as partitioner
 
 from megatrain.kernels.attention.backends import fastest_attention
 from megatrain.kernels.convolutions import FusibleConvolutions
-from megatrain.kernels.loss import cross_entropy
+from megatrain.kernels.loss import cross_entropy, kl_divergence
 from megatrain.model.stand_ins import Arguments
 
 # Graphs for one function: kinds of layer, with and without gradients, for the planned shape, any shape and one row.
@@ -46,6 +46,7 @@ class Kernels:
         self._selective = self._compile_twice(_selective_output) if selective else None
         self._effects = self._compile(_effects, False)
         self._cross_entropy = self._compile(cross_entropy, False)
+        self._kl_divergence = self._compile(kl_divergence, False)
 
     def output(self, layer: nn.Module, hidden: Tensor, arguments: Arguments) -> Tensor:
         with self._choosing(hidden) as dynamic:
@@ -64,12 +65,24 @@ class Kernels:
         with self._choosing(hidden):
             self._effects(layer, hidden, *arguments)
 
-    def cross_entropy(self, logits: Tensor, targets: Tensor, scale: Tensor) -> tuple[Tensor, Tensor]:
+    def cross_entropy(
+        self, logits: Tensor, targets: Tensor, scale: Tensor, temperature: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
         """Each target's loss, and the gradient of their sum, scaled by one number or by a column of them."""
-        if self._compiled:
-            for tensor in (logits, targets, scale) if scale.ndim else (logits, targets):
+        self._with_any_rows(logits, targets, scale)
+        return self._cross_entropy(logits, targets, scale, temperature)
+
+    def kl_divergence(
+        self, logits: Tensor, taught: Tensor, scale: Tensor, temperature: Tensor | None, reverse: bool
+    ) -> tuple[Tensor, Tensor]:
+        """The same, against a teacher's logits."""
+        self._with_any_rows(logits, taught, scale)
+        return self._kl_divergence(logits, taught, scale, temperature, reverse)
+
+    def _with_any_rows(self, *tensors: Tensor) -> None:
+        for tensor in tensors:
+            if self._compiled and tensor.ndim:
                 torch._dynamo.maybe_mark_dynamic(tensor, 0)
-        return self._cross_entropy(logits, targets, scale)
 
     def _compile_twice(self, function: Callable[..., Any]) -> dict[bool, Callable[..., Any]]:
         return {dynamic: self._compile(function, dynamic) for dynamic in (False, True)}
