@@ -1,5 +1,6 @@
 """Refuses keys that do not go together, and bad values that an option's range or choices cannot describe."""
 
+import math
 import re
 from typing import Any
 
@@ -22,6 +23,7 @@ _NEEDS = (
     ("train.loss=dpo", "data.path", "task=plan"),
     ("export_mxfp4", "export_dir", "save"),
     ("model.revision", "model.path"),
+    ("data.weights", "data.path"),
     ("trackers", "metrics_dir"),
     ("rows_path", "task=rows"),
     ("data.prompt_column", "data.response_column"),
@@ -56,7 +58,19 @@ def check_values(values: Values) -> None:
     for *others, last in _ONLY_ONE:
         if sum(_holds(values, condition) for condition in (*others, last)) > 1:
             raise InputError(f"Set only one of {', '.join(others)} and {last}.")
+    if values["data.weights"] is not None:
+        _check_weights(values["data.weights"], values["data.path"])
     _check_other_combinations(values)
+
+
+def _check_weights(weights: Any, paths: str | list[str] | None) -> None:
+    if not isinstance(weights, list) or not all(type(each) in (int, float) and 0 < each < math.inf for each in weights):
+        raise InputError("data.weights must be a list of numbers above 0, such as [3,1].")
+    if len(weights) != (count := len(paths) if isinstance(paths, list) else 1):
+        raise InputError(
+            f"data.weights needs one number for each entry of data.path, which has {count}, and not {len(weights)}. "
+            "A folder or a glob is one entry."
+        )
 
 
 def _holds(values: Values, condition: str) -> bool:

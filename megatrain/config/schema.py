@@ -70,6 +70,7 @@ class ModelConfig(ModelOptions):
 @dataclass(frozen=True)
 class DataConfig:
     path: Any = option(None, "a file, folder, glob or hub data set, or a list of them")
+    weights: Any = option(None, "a number for each entry of data.path: its share of the rows that are drawn")
     eval_path: Any = option(None, "the same, for evaluation")
     holdout: float | None = option(
         None, "the share of data.path that is evaluated and not trained on", range=(0.000001, 0.99)
@@ -92,6 +93,10 @@ class DataConfig:
         "of random rows: full, chat for uneven ones, or agent for those with one opening",
         choices=("full", "chat", "agent"),
     )
+
+    @property
+    def paths(self) -> list[str]:
+        return _list(self.path, "data.path") or []
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,10 @@ from megatrain.errors import InputError
 
 _KEPT_SECONDS = 14 * 24 * 3600  # since an entry was last used
 # These change no encoded row, or are in the key by their content.
-_NOT_IN_KEY = ("path", "eval_path", "tokenizer", "template", "shuffle", "pack", "lengths", "eval_rows", "holdout")
+_NOT_IN_KEY = (
+    *("path", "eval_path", "tokenizer", "template"),
+    *("shuffle", "weights", "pack", "lengths", "eval_rows", "holdout"),
+)
 
 
 def cached_rows(

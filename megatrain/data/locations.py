@@ -48,12 +48,14 @@ class Located:
     parts: list[Part] = field(default_factory=list)
     left_out: list[Path] = field(default_factory=list)
     from_folder: bool = False
+    starts: list[int] = field(default_factory=list)  # for each name that was given, the place of its first part
 
 
 def locate(paths: str | Sequence[str], splits: Sequence[str] = TRAINING, subset: str | None = None) -> Located:
     """Each of `paths` is a file, a folder, a glob or a hub data set. The first of `splits` that it has is taken."""
     located = Located()
     for name in [paths] if isinstance(paths, str) else paths:
+        located.starts.append(len(located.parts))
         path = Path(name).expanduser()
         if path.is_dir():
             _add_folder(located, path, splits)
@@ -166,4 +168,6 @@ def _splits(folder: Path, files: list[Path]) -> dict[Path, str]:
                 is_plain |= bool(re.search(rf"(^|/)({words})([-_]?\d+(-of-\d+\S*)?)?[./]", names))
     # A name such as train_schedules.jsonl among other topics is no sign of splits.
     by_chance = not is_plain and set(split_of.values()) == {"train"} and len(split_of) < len(files)
+    # Nor are a few documents such as test_results.md among many others.
+    by_chance |= all(format_of(file) in DOCUMENTS for file in files) and 2 * len(split_of) < len(files)
     return {} if by_chance else split_of

@@ -39,6 +39,7 @@ class Summary:
     split: int = 0  # conversations that made several rows
     divided: int = 0  # documents that made several rows
     findings: Findings = field(default_factory=Findings)
+    source_starts: list[int] = field(default_factory=list)  # with `data.weights`, each source's first example
     fingerprint: str = ""
     sides: int = 1  # 2 for preference pairs. The counts are then of pairs, and each is stored as two rows
 
@@ -47,6 +48,7 @@ class Summary:
         return {name: getattr(self, name) for name in ("kept", "cut", "dropped", "lost_tokens")}
 
     def add(self, other: "Summary") -> None:
+        self.source_starts += [self.examples + start for start in other.source_starts]
         for count in ("read", "examples", "kept", "cut", "dropped", "lost_tokens", "ties", "split", "divided"):
             setattr(self, count, getattr(self, count) + getattr(other, count))
         self.sides = other.sides
@@ -112,6 +114,10 @@ class Rows:
     def lengths(self) -> Tokens:
         """Each row's length in tokens. A pair's length is that of both sides together."""
         return (self._ends[:, -1] - self._starts[:, 0]) // 8
+
+    def sources(self) -> Tokens:
+        """With `data.weights`, the entry of `data.path` that each row comes from."""
+        return np.searchsorted(self.summary.source_starts, self.examples, "right") - 1
 
     def take(self, indices: Iterable[int]) -> "Taken":
         indices = [*map(int, indices)]

@@ -22,6 +22,9 @@ class Source(Protocol):
 
     def batch(self, step: int) -> Batch: ...
 
+    def step_tokens(self, steps: int) -> Tokens:
+        """The tokens of each step from the first on. It may go beyond `steps`, or in a very long run end before."""
+
     def most_tokens(self, steps: int) -> int:
         """The most tokens in any of the first `steps` steps. An underestimate is safe, since a larger step runs too."""
 
@@ -54,9 +57,12 @@ class RandomTokens:
             rows, [np.where(np.arange(len(row)) < n, IGNORED, row) for row, n in zip(rows, prompts, strict=True)]
         )
 
-    def most_tokens(self, steps: int) -> int:
+    def step_tokens(self, steps: int) -> Tokens:
         ahead = range(min(steps, 1 + 2**20 // self._batch_size, 10_000))
-        return self._batch_size * len(self._opening) + max(int(self._lengths(step).sum()) for step in ahead)
+        return self._batch_size * len(self._opening) + np.array([self._lengths(step).sum() for step in ahead])
+
+    def most_tokens(self, steps: int) -> int:
+        return int(self.step_tokens(steps).max())
 
     def _lengths(self, step: int) -> Tokens:
         if not self.is_uneven:
@@ -77,16 +83,10 @@ class Epochs:
     def __init__(self, rows: Rows, batch_size: int, shuffle: bool, seed: int, keeps_together: bool = True) -> None:
         self.is_uneven = bool(np.ptp(rows.lengths()))
         self._rows, self._shuffle, self._seed = rows, shuffle, seed
-        # A bundle is some consecutive rows that stay together.
-        examples = rows.examples if keeps_together else np.arange(len(rows))
-        is_first = (np.arange(len(rows)) - np.searchsorted(examples, examples)) % batch_size == 0
-        self._firsts = np.flatnonzero(is_first)
-        self._sizes = np.diff(self._firsts, append=len(rows))
+        self._firsts, self._sizes = bundle_starts(rows.examples if keeps_together else np.arange(len(rows)), batch_size)
         # Every epoch has bundles of the same sizes in the same places, and so as many steps.
         self._slot_sizes = self._sizes[self._permutation(0)]
-        ends, self._starts = self._slot_sizes.cumsum(), [0]
-        while self._starts[-1] < len(rows):
-            self._starts.append(int(ends[np.searchsorted(ends, self._starts[-1] + batch_size, "right") - 1]))
+        self._starts = step_starts(self._slot_sizes, batch_size)
         self.steps_per_epoch = len(self._starts) - 1
         self._epoch, self._order = -1, np.arange(len(rows))
 
@@ -94,10 +94,12 @@ class Epochs:
         epoch, index = divmod(step, self.steps_per_epoch)
         return self._rows.take(self._ordered(epoch)[self._starts[index] : self._starts[index + 1]])
 
+    def step_tokens(self, steps: int) -> Tokens:
+        lengths, epochs = self._rows.lengths(), range(min(math.ceil(steps / self.steps_per_epoch), 1000))
+        return np.concatenate([np.add.reduceat(lengths[self._ordered(epoch)], self._starts[:-1]) for epoch in epochs])
+
     def most_tokens(self, steps: int) -> int:
-        lengths = self._rows.lengths()
-        epochs = range(min(math.ceil(steps / self.steps_per_epoch), 1000))
-        return max(int(np.add.reduceat(lengths[self._ordered(epoch)], self._starts[:-1]).max()) for epoch in epochs)
+        return int(self.step_tokens(steps).max())
 
     def _permutation(self, epoch: int) -> Tokens:
         count = len(self._sizes)
@@ -108,8 +110,23 @@ class Epochs:
             drawn, sizes = self._permutation(epoch), self._slot_sizes
             bundles = np.empty_like(drawn)
             bundles[sizes.argsort(kind="stable")] = drawn[self._sizes[drawn].argsort(kind="stable")]
-            self._epoch = epoch
-            self._order = np.arange(len(self._rows)) + np.repeat(
-                self._firsts[bundles] - (sizes.cumsum() - sizes), sizes
-            )
+            self._epoch, self._order = epoch, rows_of_bundles(self._firsts[bundles], sizes)
         return self._order
+
+
+def bundle_starts(examples: Tokens, batch_size: int) -> tuple[Tokens, Tokens]:
+    """A bundle is some consecutive rows of one example that stay in one step. Returns each one's first row and size."""
+    firsts = np.flatnonzero((np.arange(len(examples)) - np.searchsorted(examples, examples)) % batch_size == 0)
+    return firsts, np.diff(firsts, append=len(examples))
+
+
+def step_starts(sizes: Tokens, batch_size: int) -> list[int]:
+    """Each step takes as many of the next bundles as fit. Returns the rows before each step, and then all of them."""
+    ends, starts = sizes.cumsum(), [0]
+    while starts[-1] < ends[-1]:
+        starts.append(int(ends[np.searchsorted(ends, starts[-1] + batch_size, "right") - 1]))
+    return starts
+
+
+def rows_of_bundles(firsts: Tokens, sizes: Tokens) -> Tokens:
+    return np.arange(sizes.sum()) + np.repeat(firsts - (sizes.cumsum() - sizes), sizes)

@@ -14,7 +14,7 @@ from megatrain.data.files import read_rows
 from megatrain.data.holdout import held_out
 from megatrain.data.locations import EVALUATION, TRAINING, HubData, Located, format_of, identity, locate
 from megatrain.data.parallel_encoding import Encoding
-from megatrain.data.rows import Chunk, Rows
+from megatrain.data.rows import Chunk, Rows, Summary
 from megatrain.errors import InputError, listed
 
 BUILT_IN = Path(__file__).with_name("builtin.txt")
@@ -56,6 +56,10 @@ class Splits:
         if self._data.holdout:
             rows = rows.select(~self._held_out[0])
         self._describe("Rows", rows, self._training)
+        if self._data.weights:
+            counts = np.bincount(rows.sources(), minlength=len(self._data.weights))
+            if empty := [name for name, count in zip(self._data.paths, counts, strict=True) if not count]:
+                raise InputError(f"No row of {listed(empty)} is left to train on, so it cannot give its share.")
         if self._evaluated and (shared := np.isin(self._evaluated.digests, rows.digests).sum()):
             self._tell(
                 warning=f"{shared:,} of the {len(self._evaluated):,} evaluation rows are also in data.path, so their "
@@ -100,13 +104,19 @@ class Splits:
         return is_held, examples
 
     def _load(self, located: Located, encoding: Encoding, most: int | None = None) -> Rows:
-        def encode() -> Iterator[Chunk]:
-            stored = read_rows(
-                located.parts, encoding.encoder.layouts.columns, self._data.lines or located.parts == [BUILT_IN]
-            )
-            return self._with_progress(encoding.chunks(itertools.islice(stored, most)))
+        is_mixed = bool(self._data.weights) and located is self._training
+        starts = located.starts if is_mixed else [0]
 
-        rows, was_cached = cached_rows(self._cache, located.parts, most, encoding, encode, self._tell)
+        def encode() -> Iterator[Chunk]:
+            for start, end in itertools.pairwise([*starts, len(located.parts)]):
+                yield Chunk([], [], Summary(source_starts=[0]))
+                parts = located.parts[start:end]
+                stored = read_rows(parts, encoding.encoder.layouts.columns, self._data.lines or parts == [BUILT_IN])
+                yield from encoding.chunks(itertools.islice(stored, most))
+
+        rows, was_cached = cached_rows(
+            self._cache, located.parts, [most, starts], encoding, lambda: self._with_progress(encode()), self._tell
+        )
         summary = rows.summary
         if not summary.kept and summary.ties:
             raise InputError(f"No pair is left: {summary.ties:,} have equal sides within {encoding.seq_len:,} tokens.")
@@ -144,13 +154,15 @@ class Splits:
             self._tell(warning=f"Not used: {listed(unused, 30)}.")
 
     def _with_progress(self, chunks: Iterator[Chunk]) -> Iterator[Chunk]:
-        read = 0
+        read = tokens = 0
         started = told = time.monotonic()
         for chunk in chunks:
-            read += chunk.summary.read
+            read, tokens = read + chunk.summary.read, tokens + sum(map(len, chunk.rows)) // 8
             if (now := time.monotonic()) - told > _PROGRESS_SECONDS:
                 told = now
-                self._tell(progress=f"Tokenizing: {read:,} rows, {read / (now - started):,.0f} a second")
+                self._tell(
+                    progress=f"Tokenizing: {read:,} rows, {tokens:,} tokens, {tokens / (now - started):,.0f} a second"
+                )
             yield chunk
 
 

@@ -9,6 +9,7 @@ from transformers import PreTrainedConfig
 
 from megatrain.config.schema import Config
 from megatrain.data.encoding import Encoder
+from megatrain.data.mixing import Mixture
 from megatrain.data.parallel_encoding import Encoding
 from megatrain.data.prompts import PromptEncoder, PromptEncoding
 from megatrain.data.rows import Rows
@@ -75,11 +76,25 @@ def read_batches(config: Config, model: PreTrainedConfig, encoder: Encoder, tell
     if rows is None:
         vocabulary, longest = model.get_text_config().vocab_size, usual_length(config, model)
         source = RandomTokens(vocabulary, train.batch_size, longest, train.seed, data.lengths)
+    elif data.weights:
+        source = Mixture(rows, data.weights, train.batch_size, data.shuffle, train.seed, train.steps, train.epochs or 1)
+        _describe(source, data.paths, "pairs" if rows.summary.sides > 1 else "rows", tell)
+        longest, train = rows.longest, replace(train, steps=source.steps_per_epoch)
     else:
         source = Epochs(rows, train.batch_size, data.shuffle, train.seed, keeps_together(config))
         longest = rows.longest
     steps = train.steps or share_of(source.steps_per_epoch, train.epochs or 1)
     return Batches(source, rows, eval_rows, steps, max(longest, eval_rows.longest if eval_rows else 0))
+
+
+def _describe(mixture: Mixture, names: list[str], noun: str, tell: Tell) -> None:
+    drawn = mixture.drawn()
+    all_rows, all_tokens = sum(each.rows for each in drawn), sum(each.tokens for each in drawn)
+    for name, (rows, tokens, epochs) in zip(names, drawn, strict=True):
+        tell(
+            said=f"{name} gives {rows:,} {noun} ({rows / all_rows:.0%}) and {tokens:,} tokens "
+            f"({tokens / all_tokens:.0%}), in {epochs:,.2f} epochs"
+        )
 
 
 def keeps_together(config: Config) -> bool:

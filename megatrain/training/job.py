@@ -12,6 +12,7 @@ from megatrain.config.schema import Config, dotted
 from megatrain.data.encoding import Encoder
 from megatrain.data.findings import Findings
 from megatrain.data.locations import CHATML
+from megatrain.data.mixing import Mixture, shares_of
 from megatrain.data.new_tokens import TURN_END
 from megatrain.data.rows import ENCODING, Rows, Taken
 from megatrain.data.sources import Epochs, Source
@@ -59,7 +60,7 @@ class Job:
     def each_batch_once(self) -> Iterator[Taken]:
         """The evaluated batches, then as much of the first epoch as the run reaches. Random tokens have none."""
         yield from self.evaluation_batches()
-        if isinstance(source := self.source, Epochs):
+        if isinstance(source := self.source, Epochs | Mixture):
             yield from map(source.batch, range(min(self.steps, source.steps_per_epoch)))
 
     def evaluation_batches(self) -> Iterator[Taken]:
@@ -80,6 +81,8 @@ class Job:
             "encoding": ENCODING,
             DATE: self.encoder.today.isoformat(),
         }
+        if config.data.weights:  # not a key of its own, which an earlier checkpoint would lack and so pass
+            data["rows"] = f"{data['rows']}, mixed as {' '.join(map(str, shares_of(config.data.weights)))}"
         revised_in = rows.summary.findings.revised_in if rows else 0
         return replace(identify(self.decoder, config.model.source, self.settings), data=data, revised=revised_in)
 

@@ -9,11 +9,13 @@ from pathlib import Path
 
 from megatrain.errors import InputError, notify
 from megatrain.hardware.ranks import Ranks
+from megatrain.model.decoder import Decoder
 from megatrain.optim.formats import layout_for
 from megatrain.saving.checkpoints import DEFAULT_KEEP, Checkpoints
 from megatrain.saving.export import Exporter, check_export_folder, weights_bytes
 from megatrain.saving.folders import Claims, lack_of_disk, require_disk, writable
 from megatrain.saving.listing import LISTING
+from megatrain.settings import Settings
 from megatrain.training.job import Job
 from megatrain.training.resuming import check_resumed
 
@@ -21,6 +23,12 @@ RUNS = "runs"  # under `results_dir`
 
 _MODEL, _CHECKPOINTS = "model", "checkpoints"  # in a run's own folder
 _UNFINISHED = ".unfinished"  # marks a run's own folder, so that a resumed run saves its model there too
+
+
+def checkpoint_bytes(decoder: Decoder, settings: Settings) -> int:
+    assert settings.dtype is not None
+    trained, frozen = decoder.trained_parameters, decoder.parameters - decoder.trained_parameters
+    return int(layout_for(settings, settings.dtype).checkpoint_bytes * trained + decoder.dtype.itemsize * frozen)
 
 
 class Outputs:
@@ -145,10 +153,7 @@ class Outputs:
     def _needs(self, copies: int) -> dict[Path, int]:
         needs: Counter[Path] = Counter({self.model_dir: self._model_bytes} if self.model_dir else {})
         if self.checkpoints:
-            decoder, layout = self._job.decoder, layout_for(self._job.settings, self._job.origin.dtype)
-            trained, frozen = decoder.trained_parameters, decoder.parameters - decoder.trained_parameters
-            one_bytes = layout.checkpoint_bytes * trained + decoder.dtype.itemsize * frozen
-            needs[self.checkpoints.folder] += int(copies * one_bytes)
+            needs[self.checkpoints.folder] += copies * checkpoint_bytes(self._job.decoder, self._job.settings)
         return needs
 
     def _asked_copies(self) -> int:
