@@ -11,6 +11,7 @@ _OUTPUTS = ("save", "export_dir", "export_mxfp4", "metrics_dir", "trackers", "ch
 # The output keys that each task uses.
 _WRITTEN = {
     "train": _OUTPUTS,
+    "plan": ("save", "export_dir", "checkpoint."),  # it gives their time and their disk
     "score": ("metrics_dir", "trackers"),
     "export": ("export_dir", "export_mxfp4", "checkpoint.dir", "checkpoint.step"),
     "rows": ("checkpoint.dir",),  # a checkpoint holds the date that its run gave the chat template

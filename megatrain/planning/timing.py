@@ -122,6 +122,14 @@ def step_time(work: Workload, policy: Policy, rates: Rates, deferred: float = 0)
     return StepTime(step, arithmetic, update, transfers, disk_update + (uploads + 2) * disk_pass)
 
 
+def scoring_seconds(work: Workload, policy: Policy, rates: Rates) -> float:
+    """For a full step's rows, in a pass that only scores them."""
+    size, tokens = work.size, _computed_tokens(work, policy)
+    head = 2 * tokens * size.vocabulary * size.hidden / rates.flops
+    uploads = _ONE_WAY * work.element_bytes * size.streamed(policy.resident_units)[0] / work.ranks / rates.link_bytes
+    return max(_arithmetic(work, policy, rates, tokens)[0] + head, uploads)
+
+
 def _computed_tokens(work: Workload, policy: Policy) -> float:
     """In a full step. Each micro-batch repeats the prefix that the rows share."""
     tokens, prefix = work.batch_size * work.seq_len, work.settings.prefix_tokens

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from transformers import PreTrainedConfig
 
+from megatrain.batch import Batch
 from megatrain.config.schema import Config
 from megatrain.data.encoding import Encoder
 from megatrain.data.mixing import Mixture
@@ -49,18 +50,22 @@ class Batches:
             settings = replace(settings, batch_tokens=self.source.most_tokens(self.steps))
         return settings
 
+    def sampled(self, settings: Settings) -> list[Batch]:
+        """Some steps, spread evenly over the run or its first epoch."""
+        steps = min(self.steps, self.source.steps_per_epoch) if self.rows else self.steps
+        count = min(steps, 1 + _SAMPLED_TOKENS // (settings.batch_tokens or settings.batch_size * settings.seq_len), 64)
+        return [self.source.batch(number * steps // count) for number in range(count)]
+
     def with_sharing(self, settings: Settings, decoder: Decoder, device: torch.device) -> Settings:
         """Decides from some of the steps whether to share prefixes, and plans for the tokens that are then computed."""
         if settings.share_prefixes is False or settings.slice_tokens or sharing.obstacle(decoder, settings.dropout):
             return settings
-        steps = min(self.steps, self.source.steps_per_epoch) if self.rows else self.steps
-        count = min(steps, 1 + _SAMPLED_TOKENS // (settings.batch_tokens or settings.batch_size * settings.seq_len), 64)
-        trees = [Tree.of(self.source.batch(number * steps // count)) for number in range(count)]
+        trees = [*map(Tree.of, self.sampled(settings))]
         computed = sum(tree.tokens for tree in trees) / sum(tree.row_tokens for tree in trees)
         if computed > 1 - sharing.least_saving(decoder, device, settings.pack) and not settings.share_prefixes:
             return replace(settings, share_prefixes=False)
         # A step that was not looked at may be larger, and is then divided by gradient accumulation.
-        tokens = max(tree.tokens for tree in trees) * (1 if count == self.steps else 1.1)
+        tokens = max(tree.tokens for tree in trees) * (1 if len(trees) == self.steps else 1.1)
         # A line ends where its rows share least, so the next repeats about that much.
         repeated = np.quantile([common for tree in trees for common in tree.shared[1:]] or [0], 0.25)
         return replace(settings, share_prefixes=True, batch_tokens=int(tokens), prefix_tokens=int(repeated))

@@ -69,7 +69,7 @@ def test_by_default_only_the_models_own_limit_cuts_a_conversation(tmp_path, mode
 def test_a_plan_reads_the_rows(tmp_path, model):
     path = write_rows(tmp_path / "rows.jsonl", [{"text": "b" * 99}] * 20)
     printed = command_in_process(tmp_path, "task=plan", f"model.path={model}", f"data.path={path}", "train.epochs=2")
-    assert "6 steps and about 4,000 tokens" in printed
+    assert "6 steps and 4,000 tokens" in printed
     assert "Hours" in printed
 
 

@@ -18,9 +18,11 @@ from megatrain.hardware.machine import Resources
 from megatrain.model.decoder import Decoder
 from megatrain.model.size import ModelSize
 from megatrain.optim.formats import layout_for
+from megatrain.planning.plan import Policy
 from megatrain.planning.planner import Planner
 from megatrain.planning.search import KERNEL_BYTES, Search
 from megatrain.planning.timing import Rates, deferred_parameters, step_time
+from megatrain.planning.workload import Workload
 from megatrain.settings import Settings
 
 MOST_ROWS = 4096  # the search for the largest batch ends here
@@ -38,6 +40,7 @@ class Estimate:
     step_seconds: float | None  # as if it had all the memory that it needs
     limit: str | None
     disk_bytes: float = 0
+    planned: tuple[Workload, Policy] | None = None  # for the engine
 
 
 def engine_estimates(size: ModelSize, settings: Settings, resources: Resources, rates: Rates) -> Iterator[Estimate]:
@@ -50,12 +53,13 @@ def engine_estimates(size: ModelSize, settings: Settings, resources: Resources, 
     for weights in ("fp32", "bf16"):
         for placement in ("host",) if settings.fold else ("host", "auto"):
             chosen = replace(settings, weights=weights, placement=placement)
-            name = f"megatrain {placement}"
-            if weights == "bf16":
-                name += ", weights=bf16"
-            if settings.fold:
-                name += ", folded"
+            name = engine_name(placement, weights, bool(settings.fold))
             yield engine_estimate(name, size, chosen, resources, rates, find_disk)
+
+
+def engine_name(placement: str, weights: str, is_folded: bool) -> str:
+    name = f"megatrain {placement}, weights=bf16" if weights == "bf16" else f"megatrain {placement}"
+    return f"{name}, folded" if is_folded else name
 
 
 def engine_estimate(
@@ -89,7 +93,8 @@ def engine_estimate(
     largest = 0 if lacking or not finds_largest else bisect.bisect_left(range(1, MOST_ROWS + 1), True, key=overflows)
     times = step_time(search.work, plan.policy, rates, deferred_parameters(search.work, plan.policy))
     limit = f"{times.limit}, with {plan.disk_bytes / 1e9:,.3g} GB on disk" if plan.disk_bytes else times.limit
-    return Estimate(name, plan.host_bytes, plan.device_bytes, lacking, largest, times.step, limit, plan.disk_bytes)
+    memory = (plan.host_bytes, plan.device_bytes)
+    return Estimate(name, *memory, lacking, largest, times.step, limit, plan.disk_bytes, (search.work, plan.policy))
 
 
 def baseline_estimates(

@@ -6,7 +6,8 @@ from dataclasses import replace
 import pandas as pd
 import torch
 
-from megatrain.bench.forecasts.estimates import MOST_ROWS, Estimate, baseline_estimates, engine_estimates
+from megatrain.bench.forecasts.estimates import MOST_ROWS, Estimate, baseline_estimates, engine_estimates, engine_name
+from megatrain.bench.forecasts.whole_run import WholeRun
 from megatrain.config.schema import Config, RatesConfig, as_overrides
 from megatrain.errors import InputError
 from megatrain.hardware.machine import Resources, free_disk_bytes, free_host_bytes
@@ -34,16 +35,13 @@ def print_plan(config: Config) -> None:
     system = replace(config.system, placement="host")  # every placement gets its row
     settings = replace(config, system=system, train=replace(config.train, seq_len=seq_len, dtype=dtype)).settings()
     settings = replace(settings, gpu_gb=None, host_gb=None, disk_gb=None, dropout=objective.dropout)
-    tokens, total, run, batches = settings.batch_size * seq_len, 0, "", None
+    tokens, run, batches = settings.batch_size * seq_len, "", None
     if config.data.path or config.data.lengths != "full":
         batches = read_batches(config, model, encoder, print_told)
         can_pack = abilities_of(model).packs_on_kernels and batches.source.is_uneven
         pack = can_pack if config.data.pack is None else config.data.pack
         settings = batches.fitted(replace(settings, seq_len=max(seq_len, batches.longest), pack=pack))
-        steps, tokens = batches.steps, batches.source.most_tokens(batches.steps if batches.rows else 1)
-        if batches.rows:
-            total = int(batches.rows.lengths().sum()) * steps // batches.source.steps_per_epoch
-            run = f"The run has {steps:,} steps and about {total:,} tokens. Each figure is for its largest step.\n"
+        tokens = batches.source.most_tokens(batches.steps if batches.rows else 1)
     elif config.train.epochs:
         raise InputError("train.epochs needs data.path, whose rows decide how many steps an epoch has.")
     elif objective.pairs:
@@ -53,17 +51,23 @@ def print_plan(config: Config) -> None:
     rates = _rates(config.rates, config.parallel.machines)
 
     sharing = batches.with_sharing(settings, decoder, torch.device("cpu")) if batches else settings
-    if sharing.share_prefixes and sharing.batch_tokens:
-        computed = min(1, sharing.batch_tokens / tokens)
-        run += f"Rows share prefixes, so the engine computes about {computed:.0%} of the tokens.\n"
     estimates = list(engine_estimates(decoder.size(), sharing, resources, rates))
     engine_alone = settings.fold or settings.freeze or settings.ranks or objective.needs_engine
     if settings.optimizer == "adamw" and not engine_alone:
         estimates += baseline_estimates(decoder, settings, resources, rates, config.system.offload_ratio)
     rows = [_cells(estimate, tokens) for estimate in estimates]
-    if total:
+    if batches:
+        whole = WholeRun.of(config, decoder, sharing, batches, rates)
         for row, estimate in zip(rows, estimates, strict=True):
-            row["Hours"] = f"{total / tokens * estimate.step_seconds / 3600:,.3g}" if estimate.step_seconds else "-"
+            row["Hours"] = f"{sum(seconds) / 3600:,.3g}" if (seconds := whole.seconds(estimate)) else "-"
+        name = engine_name(config.system.placement, settings.weights, bool(settings.fold))
+        chosen = next((estimate for estimate in estimates if estimate.system == name), estimates[0])
+        sentences = (
+            whole.size(),
+            whole.time_and_disk(chosen),
+            "In the table, all but the hours are for the largest step.",
+        )
+        run = textwrap.fill(" ".join(sentences), 110) + "\n"
     note = (
         "Every figure is projected, not measured. A system that lacks host memory is timed as if it had enough. The "
         "largest batch is for one pass through the model; a larger one is split. Times assume "

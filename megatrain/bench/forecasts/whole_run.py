@@ -1,0 +1,171 @@
+"""How long a whole run on given rows takes, and the disk that it saves to."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from megatrain.batch import Tokens
+from megatrain.bench.forecasts.estimates import Estimate
+from megatrain.config.schema import Config
+from megatrain.model.decoder import Decoder
+from megatrain.planning.plan import Policy
+from megatrain.planning.timing import Rates, deferred_parameters, scoring_seconds, step_time
+from megatrain.planning.workload import Workload
+from megatrain.programs.prefixes import Tree
+from megatrain.saving.checkpoints import DEFAULT_KEEP
+from megatrain.saving.export import weights_bytes
+from megatrain.settings import Settings
+from megatrain.training.batches import Batches
+from megatrain.training.objectives import find_objective
+from megatrain.training.outputs import checkpoint_bytes
+from megatrain.training.saver import SAVE_EVERY_SECONDS
+
+_COMPILING_SECONDS = 30  # with the rest of a start that does not grow with the model
+_ALLOCATED_BYTES = 20e9  # of host memory that are zeroed and pinned in a second
+_SAVING_SHARE = 0.7  # of the disk's rate
+
+
+class Load(NamedTuple):
+    """The work of one pass over some rows."""
+
+    tokens: float  # that are computed
+    span: float  # the length of equal rows whose attention would cost as much for each token
+
+    @classmethod
+    def of(cls, tokens: float, lengths: Tokens, shared: Tokens | int = 0) -> "Load":
+        """`lengths` are those of typical rows, and `shared` counts the first tokens of each that are not computed."""
+        squares = np.square(lengths, dtype=float) - np.square(shared, dtype=float)
+        return cls(tokens, float(squares.sum() / (lengths - shared).sum()))
+
+
+class Seconds(NamedTuple):
+    start: float
+    steps: float
+    reference: float  # for an objective that first scores its pairs with the starting model
+    evaluation: float
+    saving: float
+
+
+@dataclass(frozen=True)
+class WholeRun:
+    config: Config
+    decoder: Decoder
+    settings: Settings
+    batches: Batches
+    rates: Rates
+    step_tokens: float  # of the mean step's rows
+    mean_step: Load
+
+    @classmethod
+    def of(cls, config: Config, decoder: Decoder, settings: Settings, batches: Batches, rates: Rates) -> "WholeRun":
+        tokens = float(batches.source.step_tokens(batches.steps)[: batches.steps].mean())
+        sampled = batches.sampled(settings)
+        lengths = np.concatenate([batch.lengths for batch in sampled])
+        mean_step = Load.of(tokens, lengths)
+        if settings.share_prefixes:
+            trees = [Tree.of(batch) for batch in sampled]
+            lengths = np.array([tree.batch.lengths[row] for tree in trees for row in tree.rows])
+            shared = np.concatenate([tree.shared for tree in trees])
+            mean_step = Load.of(tokens * (1 - shared.sum() / lengths.sum()), lengths, shared)
+        return cls(config, decoder, settings, batches, rates, tokens, mean_step)
+
+    def seconds(self, estimate: Estimate) -> Seconds | None:
+        if estimate.step_seconds is None:
+            return None
+        steps, batches, rates = self.batches.steps, self.batches, self.rates
+        if estimate.planned:
+            work, policy = _resized(*estimate.planned, self.mean_step)
+            step = step_time(work, policy, rates, deferred_parameters(work, policy)).step
+            scoring = scoring_seconds(work, policy, rates)
+        else:  # A baseline's step is known for the largest batch only, and a third of it is the forward pass.
+            step = estimate.step_seconds * self.step_tokens / batches.source.most_tokens(steps)
+            scoring = step / 3
+
+        # An evaluated batch is taken to cost as much for each token as a trained one.
+        evaluated = batches.eval_rows.lengths().sum() / self.step_tokens if batches.eval_rows else 0
+        evaluations = 1 + math.ceil(steps / (self.config.train.eval_every or steps))
+        referred = 0.0
+        if find_objective(self.config.train.loss).pairs:
+            referred = evaluated + min(steps, batches.source.steps_per_epoch)
+        start = _COMPILING_SECONDS + estimate.host_bytes / _ALLOCATED_BYTES
+        if self.config.model.path:
+            start += self._model_bytes / rates.disk_bytes
+        seconds = Seconds(start, steps * step, referred * scoring, evaluations * evaluated * scoring, 0)
+        written_bytes = self._model_bytes if self.config.exports else 0
+        if estimate.planned:
+            written_bytes += self._saves(sum(seconds)) * checkpoint_bytes(self.decoder, self.settings)
+        return seconds._replace(saving=written_bytes / (_SAVING_SHARE * rates.disk_bytes))
+
+    def size(self) -> str:
+        steps, computed = self.batches.steps, self.mean_step.tokens / self.step_tokens
+        words = f"The run has {steps:,} steps and {round(steps * self.step_tokens):,} tokens"
+        if computed < 1:
+            return f"{words}. Rows share prefixes, so the engine computes about {computed:.0%} of them."
+        return f"{words}, which are all computed."
+
+    def time_and_disk(self, estimate: Estimate) -> str:
+        """For one of the engine's estimates."""
+        if not (seconds := self.seconds(estimate)):
+            return f"{estimate.system} does not fit the GPU."
+        names = ("starting", "steps", "reference scores", "evaluation", "saving")
+        parts = ", ".join(f"{name} {_duration(part)}" for name, part in zip(names, seconds, strict=True) if part)
+        words = f"As {estimate.system}, it takes about {_duration(sum(seconds))}: {parts}."
+        if estimate.lacking:
+            words += " That needs more host memory than there is."
+        if self._keeps_checkpoints:
+            checkpoint, one_bytes = self.config.checkpoint, checkpoint_bytes(self.decoder, self.settings)
+            kept = (checkpoint.keep or (DEFAULT_KEEP if checkpoint.dir else 1)) + checkpoint.keep_best
+            copies = max(1, min(kept + 1, self._saves(sum(seconds))))  # an old one goes only after the new one is whole
+            words += (
+                f" A checkpoint takes {_size(one_bytes)} of disk, and those kept up to {_size(copies * one_bytes)}."
+            )
+        if self.config.exports:
+            words += f" The export takes {_size(self._model_bytes)}."
+        return words
+
+    @property
+    def _model_bytes(self) -> int:
+        return weights_bytes(self.decoder)
+
+    @property
+    def _keeps_checkpoints(self) -> bool:
+        return bool(self.config.save or self.config.checkpoint.dir)
+
+    def _saves(self, run_seconds: float) -> int:
+        checkpoint, steps = self.config.checkpoint, self.batches.steps
+        if not self._keeps_checkpoints:
+            return 0
+        best = math.ceil(steps / (self.config.train.eval_every or steps)) if checkpoint.keep_best else 0
+        if checkpoint.every:
+            return max(best, math.ceil(steps / checkpoint.every))
+        return max(best, int(run_seconds // SAVE_EVERY_SECONDS) + (1 if checkpoint.dir else 0))
+
+
+def _resized(work: Workload, policy: Policy, load: Load) -> tuple[Workload, Policy]:
+    """The plan is for the largest step in full rows. This is the same plan for a step of equal rows with that load."""
+    rows = max(1, round(load.tokens / work.ranks / load.span))
+    seq_len = max(2, round(load.tokens / work.ranks / rows))
+    changes = {"batch_size": rows * work.ranks, "seq_len": seq_len, "batch_tokens": None, "prefix_tokens": 0}
+    if prefix := work.settings.prefix_tokens:  # each further micro-batch computes it again
+        lines = math.ceil(rows * seq_len / max(1, policy.micro_batch_size * work.seq_len - prefix))
+        changes["seq_len"] = seq_len = seq_len + (lines - 1) * prefix // rows
+    sizes = {
+        name: min(rows, math.ceil(getattr(policy, name) * work.seq_len / seq_len))
+        for name in ("micro_batch_size", "accumulation_size", "depth_first_size")
+    }
+    if policy.accumulation_size >= work.batch_size:
+        sizes["accumulation_size"] = rows
+    by_hand = dict.fromkeys(sizes)
+    return replace(work, settings=replace(work.settings, **changes, **by_hand)), replace(policy, **sizes)
+
+
+def _duration(seconds: float) -> str:
+    if seconds < 100:
+        return f"{seconds:.2g} s" if seconds < 10 else f"{seconds:.0f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 6000 else f"{seconds / 3600:,.1f} h"
+
+
+def _size(size_bytes: float) -> str:
+    return f"{size_bytes / 1e9:,.0f} GB" if size_bytes >= 1e11 else f"{size_bytes / 1e9:.3g} GB"
