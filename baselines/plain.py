@@ -18,7 +18,7 @@ from megatrain.model.decoder import Decoder
 from megatrain.model.hybrid import suitable_kernels
 from megatrain.model.routers import loss_coefficient
 from megatrain.model.skeleton import move_buffers
-from megatrain.model.units import Entry, Unit
+from megatrain.model.units import Unit
 from megatrain.model.weights import open_weights
 from megatrain.settings import Settings
 
@@ -42,15 +42,11 @@ class Setup:
 
 
 class PlainModel:
-    """The model's parameters have the type `stored`, and get their values from `load`.
+    """Its parameters have the type `stored`, and get their values from `load`. It has the engine's attention."""
 
-    It gets the engine's attention, unless it `generates`, for which only its own can use a cache.
-    """
-
-    def __init__(self, setup: Setup, stored: torch.dtype, generates: bool = False) -> None:
-        self._setup, self._generates = setup, generates
-        rows = () if generates else (setup.settings.seq_len, setup.settings.pack)
-        self.decoder = Decoder(setup.model, stored, *rows)
+    def __init__(self, setup: Setup, stored: torch.dtype) -> None:
+        self._setup = setup
+        self.decoder = Decoder(setup.model, stored, setup.settings.seq_len, setup.settings.pack)
         self.module = self.decoder.model
         # A random start runs the model's initialisation, which would draw again for the units already in place.
         self._donor = self.decoder if setup.weights else Decoder(setup.model, stored)
@@ -61,18 +57,14 @@ class PlainModel:
         for unit, donated in zip(self.decoder.units, self._donor.units, strict=True):
             master = torch.zeros(unit.size, dtype=torch.float32, device=self._setup.device)
             self._weights.fill(donated, master)
-            views = zip(unit.entries, unit.views(master), strict=True)
-            parameters = [nn.Parameter(view.to(self._dtype_of(entry), copy=True)) for entry, view in views]
-            del master, views
+            # The libraries want one type for all parameters.
+            parameters = [nn.Parameter(view.to(self.decoder.dtype, copy=True)) for view in unit.views(master)]
+            del master
             for entry, parameter in zip(unit.entries, parameters, strict=True):
                 entry.assign(parameter)
             yield unit, parameters
         move_buffers(self.module, self._setup.device)
         torch.manual_seed(self._setup.settings.seed + self._setup.ranks.index)  # for dropout
-
-    def _dtype_of(self, entry: Entry) -> torch.dtype:
-        """The libraries that train want one type for all parameters."""
-        return entry.dtype_under(self.decoder.dtype) if self._generates else self.decoder.dtype
 
     def recompute_layers(self, uncheckpointed: int) -> None:
         """Every layer is recomputed, apart from that many at the end."""

@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -31,7 +31,7 @@ from megatrain.planning.workload import Workload, compute_dtype
 from megatrain.programs import distil, score, train
 from megatrain.programs.executor import Executor
 from megatrain.programs.fitting import Fitting
-from megatrain.programs.generating.request import Progress, checked_request
+from megatrain.programs.generating.request import Progress, checked_request, generating_words
 from megatrain.programs.head import Loss
 from megatrain.programs.teacher import Teacher
 from megatrain.runtime import fp8_products
@@ -194,7 +194,7 @@ class Engine:
         request = checked_request(self._decoder, prompts, max_tokens, temperature, top_p, samples, stop_tokens, seed)
         self.flush()
         self._pending = None
-        return self._executor.generate(request, progress)
+        return self._executor.generate(request, partial(self._tell_generating, progress))
 
     def flush(self) -> None:
         """Return once every update has been applied."""
@@ -370,6 +370,12 @@ class Engine:
         elif self.watch and visit.layer >= 0:
             direction = "backward" if visit.is_backward else "forward"
             self.watch(f"{direction}, layer {visit.layer + 1} of {len(self._decoder.layers)}")
+
+    def _tell_generating(self, progress: Progress | None, done: int, tokens: int) -> None:
+        if self.watch:
+            self.watch(generating_words(done, tokens))
+        if progress:
+            progress(done, tokens)
 
     def _check(self, batch: Batch, needs_target: bool = True, loss: Loss | KL | None = None) -> None:
         self._require_open()

@@ -88,7 +88,7 @@ def run_in_process(*overrides):
             record.lines += [fields["said"]] if "said" in fields else []
 
         child.run(config, report, Path(scratch))
-        if config.task == "train" and config.measure.exact_match and record.status == "ok":
+        if config.scores_export and record.status == "ok":
             child.run(replace(config, task="score"), report, Path(scratch))
     return record
 

@@ -67,6 +67,7 @@ def shrunk(config, tiny):
         memory=type(config.memory)(),
         parallel=type(config.parallel)(),
         measure=replace(config.measure, answer_tokens=2, warmup_tokens=None),
+        generation=replace(config.generation, max_tokens=2),
         skip_done=True,
     )
 

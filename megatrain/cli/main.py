@@ -19,7 +19,7 @@ from megatrain.cli.key_help import describe_keys
 from megatrain.cli.overrides import REFUSALS, explain, options
 from megatrain.cli.resume_command import how_to_resume, job_command, typed_command
 from megatrain.cli.sweep import AMONG_OTHERS, ONLY_FITTING, is_left_out, note_record, task_overrides, with_own_folders
-from megatrain.config.schema import Config, hydra_schema, parse_config
+from megatrain.config.schema import RECORDED_TASKS, Config, hydra_schema, parse_config
 from megatrain.config.unread import replaced_by_path, unread_keys, unread_overrides
 from megatrain.errors import InputError, MegaTrainError, first_line, require_choice
 from megatrain.launch.crashes import log_traceback
@@ -100,9 +100,9 @@ def _job(composed: DictConfig, visible_gpus: str | None, typed: list[str]) -> No
             config = with_launched_world(config)
         overrides = task_overrides(settings)
         unread = [] if in_sweep else unread_overrides(overrides, [config.system.name])
-        for notice in [*unread, *replaced_by_path(overrides, config), *unread_keys(config)]:
+        for notice in [*unread, *replaced_by_path(overrides, config), *unread_keys(config, overrides)]:
             print(f"warning: {notice}", file=sys.stderr)
-        if config.task not in ("train", "score"):
+        if config.task not in RECORDED_TASKS:
             _do_task(config)
             return
         config = with_own_folders(config, settings) if in_sweep else config

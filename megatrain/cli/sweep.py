@@ -19,7 +19,7 @@ from omegaconf import DictConfig, OmegaConf
 
 from megatrain.cli.overrides import REFUSALS, explain
 from megatrain.cli.sweep_preview import preview
-from megatrain.config.schema import Config, dotted, parse_config, with_values
+from megatrain.config.schema import RECORDED_TASKS, Config, dotted, parse_config, with_values
 from megatrain.config.unread import replaced_by_path, unread_overrides
 from megatrain.errors import InputError
 from megatrain.launch.launchers import launched_rank
@@ -95,8 +95,10 @@ class Sweep(Callback):
             if not jobs:
                 raise InputError("The sweep has no jobs. measure.repeats must be at least 1.")
             configs = [parse_config(compose("config", list(overrides))) for overrides in jobs]
-            if any(each.task not in ("train", "score") for each in configs):
-                raise InputError("Only task=train and task=score can be swept. Leave out -m and experiment.")
+            if any(each.task not in RECORDED_TASKS for each in configs):
+                raise InputError("Only task=train, score and generate can be swept. Leave out -m and experiment.")
+            if len(paths := [each.rows_path for each in configs if each.rows_path]) > len(set(paths)):
+                raise InputError("The jobs would overwrite each other's rows_path. Without it, each gets a file.")
             for overrides, each in zip(jobs, configs, strict=True):
                 replaced_by_path(overrides, each)
             for notice in unread_overrides(task_overrides(config.hydra), {each.system.name for each in configs}):

@@ -25,10 +25,12 @@ _NEEDS = (
     ("model.revision", "model.path"),
     ("data.weights", "data.path"),
     ("trackers", "metrics_dir"),
-    ("rows_path", "task=rows"),
-    ("data.prompt_column", "data.response_column"),
+    ("rows_path", "task=rows", "task=generate"),
+    ("data.prompt_column", "data.response_column", "task=generate"),
     ("data.response_column", "data.prompt_column"),
     *((key, *_EVALUATION) for key in ("train.eval_every", "data.eval_rows", "measure.exact_match", "task=score")),
+    ("measure.replies", *_EVALUATION),
+    ("measure.replies", "system.name=megatrain", "measure.exact_match"),
     ("checkpoint.keep_best", *_EVALUATION),
 )
 # At most one condition of an entry may hold.
@@ -38,6 +40,8 @@ _ONLY_ONE = (
     *((key, f"data.lengths={kind}") for key in ("data.path", "train.epochs") for kind in ("chat", "agent")),
     ("train.steps", "train.epochs"),
     ("parallel.ranks", "task=score"),
+    *((key, "task=generate") for key in ("parallel.ranks", "model.fold", "data.lengths=agent", "train.loss=dpo")),
+    ("train.loss=dpo", "measure.replies"),
     ("optim.warmup_steps", "optim.warmup_ratio"),
     ("data.template", "data.chat_template=false"),
     *(("train.loss=dpo", key) for key in (*_COLUMNS, "measure.exact_match", "task=score")),
@@ -92,6 +96,12 @@ def _check_other_combinations(values: Values) -> None:
     for key in ("checkpoint.dir", *_OF_CHECKPOINTS):
         if values[key] and (system := values["system.name"]) != "megatrain":
             raise InputError(f"Only system=megatrain keeps checkpoints. Leave out {key} for {system}.")
+    if values["task"] == "generate":
+        if values["system.name"] != "megatrain":
+            raise InputError("Only system=megatrain has task=generate.")
+        for key in ("model.path", "rows_path"):
+            if values[key] and not (values["data.path"] or values["data.eval_path"]):
+                raise InputError(f"With {key}, task=generate needs prompts in data.path.")
     for key in ("export_dir", "save"):
         if values[key] and values["model.path"] and not values["data.path"] and values["task"] == "train":
             raise InputError(

@@ -30,9 +30,12 @@ SYSTEMS = {
 }
 TUNED_BASELINES = ("zero3_tuned", "reflow", "fsdp_tuned", "native_tuned")
 DEFAULT_ROWS_FILE = "rows.jsonl"  # under `results_dir`
+REPLIES_FOLDER = "replies"  # under `results_dir`
 AGENT_OPENING_TOKENS = 3000  # that every row of data.lengths=agent begins with
 
-_TASKS = ("train", "score", "rows", "plan", "report", "export")
+RECORDED_TASKS = ("train", "score", "generate")  # each runs in a child process, and leaves a record
+
+_TASKS = (*RECORDED_TASKS, "rows", "plan", "report", "export")
 
 
 @dataclass(frozen=True)
@@ -107,6 +110,7 @@ class TrainConfig(TrainOptions):
     seq_len: int | None = same_option(Settings, "seq_len", None)
     loss: str = option("sft", "sft, dpo, or FILE.py:NAME for an objective of your own")
     dpo_beta: float = option(0.1, "how strongly DPO holds the model to the starting one", range=(0.000001,))
+    samples: int | None = option(None, "replies to each prompt", range=(1, 4096))
     eval_every: int | None = option(None, "steps between evaluations", range=(1,))
 
 
@@ -140,13 +144,18 @@ class MeasureConfig:
     repeat: int = option(0, "which of those a run is; the sweep sets it")
     timeline: bool = option(False, "keep a timeline of the last two steps")
     exact_match: bool = option(False, "also score generated answers")
-    answer_tokens: int = option(512, "the longest such answer", range=(1, 2**20))
+    answer_tokens: int | None = option(
+        None, "the longest such answer; by default generation.max_tokens", range=(1, 2**20)
+    )
+    replies: int | None = option(
+        None, "replies to show at each evaluation; 3 with exact_match", range=(0, 1000), changes_result=False
+    )
 
 
 @dataclass(frozen=True)
 class GenerationConfig:
     max_tokens: int = option(512, "the longest generated reply", range=(1, 2**20))
-    temperature: float | None = option(None, "0 is greedy; by default 1, and 0 for exact match", range=(0, 100))
+    temperature: float | None = option(None, "0 is greedy; by default 1, and 0 for measure.exact_match", range=(0, 100))
     top_p: float = option(1.0, "sample among the likeliest tokens that hold this much probability", range=(0.000001, 1))
 
     @property
@@ -198,7 +207,7 @@ class Config:
     metrics_dir: str | None = option(None, "gets each step's figures, as JSON Lines and for TensorBoard")
     trackers: Any = option(None, "wandb, mlflow, or a list of both", choices=("wandb", "mlflow"), changes_result=False)
     results_dir: str = option("results", "holds saved runs, records, reports, logs and the cache of tokenized rows")
-    rows_path: str | None = option(None, "the file that task=rows writes", changes_result=False)
+    rows_path: str | None = option(None, "the file that task=rows or task=generate writes", changes_result=False)
     memory: MemoryOptions = field(default_factory=MemoryOptions)
     system: SystemConfig = field(default_factory=SystemConfig)
     parallel: ParallelConfig = field(default_factory=ParallelConfig)
@@ -211,6 +220,16 @@ class Config:
     def exports(self) -> bool:
         """Whether a finished run leaves a model."""
         return bool(self.export_dir or self.save)
+
+    @property
+    def scores_answers(self) -> bool:
+        return self.measure.exact_match or self.task == "score"
+
+    @property
+    def scores_export(self) -> bool:
+        """Whether exact match needs a second process. The engine's last evaluation serves, if that step is exported."""
+        is_evaluated = self.system.name == "megatrain" and not self.checkpoint.keep_best
+        return self.task == "train" and self.measure.exact_match and not is_evaluated
 
     @property
     def is_tiny(self) -> bool:

@@ -2,12 +2,27 @@
 
 from collections.abc import Collection, Iterable
 
-from megatrain.config.schema import Config, dotted, reads
+from megatrain.config.schema import OPTIONS, Config, dotted, reads
 from megatrain.errors import InputError
 
 _OF_FILES = ("subset", "text_column", "messages_column", "prompt_column", "response_column", "lines")
 _OF_ROWS = ("shuffle", "chat_template", "template")
 _OUTPUTS = ("save", "export_dir", "export_mxfp4", "metrics_dir", "trackers", "checkpoint.")
+_OF_TRAINING = (
+    "train.",
+    "optim.",
+    "system.",
+    "measure.",
+    "model.freeze",
+    "model.lora",
+    "model.router_loss",
+    "data.pack",
+)
+_OF_GENERATING = (
+    *("train.seq_len", "train.seed", "train.dtype", "train.samples", "system.compile", "system.weight_slots"),
+    *("measure.timeout_seconds", "measure.repeats", "measure.repeat"),
+)
+_OF_RANDOM_PROMPTS = ("train.steps", "train.batch_size", "measure.warmup_steps")
 # The output keys that each task uses.
 _WRITTEN = {
     "train": _OUTPUTS,
@@ -43,7 +58,7 @@ def replaced_by_path(overrides: Iterable[str], config: Config) -> list[str]:
     return notices
 
 
-def unread_keys(config: Config) -> list[str]:
+def unread_keys(config: Config, overrides: Iterable[str] = ()) -> list[str]:
     """A notice for each key outside `system` that this run has no use for."""
     values, defaults = dotted(config), dotted(Config(save=False))
     needs = {"train.dpo_beta": "train.loss=dpo"} if config.train.loss != "dpo" else {}
@@ -51,8 +66,12 @@ def unread_keys(config: Config) -> list[str]:
         needs["parallel.timeout_seconds"] = "parallel.ranks"
     if config.task != "plan":
         needs |= {key: "task=plan" for key in values if key.startswith("rates.")}
-    if not (config.measure.exact_match or config.task == "score"):
+    if not (config.scores_answers or config.measure.replies):
         needs["measure.answer_tokens"] = "measure.exact_match"
+    if not (config.scores_answers or config.measure.replies or config.train.samples or config.task == "generate"):
+        needs |= {key: "a run that generates" for key in values if key.startswith("generation.")}
+    if config.task == "generate":
+        needs |= dict.fromkeys(_unread_in_generating(config, overrides), "task=train")
     if not (config.data.path or config.data.eval_path or config.task == "export"):
         unread = (*_OF_FILES, *_OF_ROWS) if config.has_random_tokens and not config.exports else _OF_FILES
         needs |= {f"data.{name}": "data.path" for name in unread}
@@ -63,3 +82,10 @@ def unread_keys(config: Config) -> list[str]:
         for key, need in needs.items()
         if values[key] not in (defaults[key], None)
     ]
+
+
+def _unread_in_generating(config: Config, overrides: Iterable[str]) -> list[str]:
+    """Only typed keys count, since the defaults of others are filled in by now."""
+    read = _OF_GENERATING if config.data.path or config.data.eval_path else (*_OF_GENERATING, *_OF_RANDOM_PROMPTS)
+    typed = (override.partition("=")[0].lstrip("+") for override in overrides)
+    return [key for key in typed if key in OPTIONS and key.startswith(_OF_TRAINING) and key not in read]

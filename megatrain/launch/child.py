@@ -23,13 +23,14 @@ from megatrain.engine import Engine
 from megatrain.errors import DoesNotFit, MegaTrainError, Unsupported, first_line, telling_notices
 from megatrain.hardware.ranks import Ranks, join
 from megatrain.launch.crashes import FAULTS
+from megatrain.launch.generating import generate
 from megatrain.launch.profile import TIMELINE_STEPS, step_split, timeline_rows
-from megatrain.launch.scoring import Scorer
+from megatrain.launch.scoring import score
 from megatrain.launch.systems import check_fits, start_system
 from megatrain.model.flops import FlopCounter, paper_flops_per_token
 from megatrain.system import Limits, Profiled, System
 from megatrain.training.context import context_warning
-from megatrain.training.events import Evaluation, Progress, Step
+from megatrain.training.events import Answers, Evaluation, Progress, Step
 from megatrain.training.job import Job, prepare
 from megatrain.training.run import Run
 
@@ -41,18 +42,21 @@ _TUNED = "tuned"  # in the scratch folder: the trained model, for the process th
 def run(
     config: Config, report: Report, scratch: Path, limits: Limits | None = None, store_file: str | None = None
 ) -> None:
-    """Train or score, and call `report` with the record's fields as they become known. Ranks meet in `store_file`."""
+    """Do the task, and call `report` with the record's fields as they become known. Ranks meet in `store_file`."""
     tuned = scratch / _TUNED
     follows_training = config.task == "score" and tuned.exists()
     peaks = dict if follows_training else _peaks  # after training, the record keeps training's peaks
     try:
         _take_gpu(config, report)
-        if config.task == "score":
-            _score(config, report, scratch, tuned if follows_training else None)
-            report(status="ok", **peaks())
-        else:
-            with telling_notices(lambda notice: report(warning=notice)):
+        with telling_notices(lambda notice: report(warning=notice)):
+            if config.task == "train":
                 report(**_train(config, report, scratch, limits, store_file))
+                return
+            if config.task == "score":
+                score(config, tuned if follows_training else None, report, _once_a_second(lambda at: report(place=at)))
+            else:
+                generate(config, report, _once_a_second(lambda line: report(progress=line)))
+        report(status="ok", **peaks())
     except Exception as error:
         status = _status(error)
         if isinstance(error, MegaTrainError):
@@ -76,16 +80,6 @@ def _take_gpu(config: Config, report: Report) -> None:
             torch.cuda.set_per_process_memory_fraction(min(1.0, config.memory.gpu_gb * 1e9 / gpu.total_memory))
 
 
-def _score(config: Config, report: Report, scratch: Path, tuned: Path | None) -> None:
-    scorer = Scorer(config, scratch, tuned, report)
-    if tuned is None:
-        report(config=asdict(scorer.config), parameters=scorer.parameters)
-    correct = 0
-    for answered, correct in scorer.progress():
-        report(said=f"Answered {answered:,} of {scorer.questions:,} rows, {correct:,} correctly")
-    report(exact_match={"correct": correct, "rows": scorer.questions})
-
-
 def _train(
     config: Config, report: Report, scratch: Path, limits: Limits | None, store_file: str | None
 ) -> dict[str, Any]:
@@ -103,10 +97,10 @@ def _train(
     if config.exports and config.model.path and job.tokenizer is None:
         report(warning="The model's tokenizer could not be loaded, so the export will have none.")
     check_fits(job, ranks)
-    with closing(Run(job, scratch, scratch / _TUNED if config.measure.exact_match else None, ranks)) as training:
+    with closing(Run(job, scratch, scratch / _TUNED if config.scores_export else None, ranks)) as training:
         if config.exports and (model_dir := training.outputs.model_dir):
             report(said=f"The model will be saved in {model_dir}")
-            if config.measure.exact_match and ranks.is_first:
+            if config.scores_export and ranks.is_first:
                 (scratch / _TUNED).symlink_to(model_dir.resolve())
         report(first_step=training.first_step, **_resuming(training))
         return _follow(training, job, report, scratch, limits, ranks)
@@ -151,6 +145,11 @@ def _follow(
                 )
             elif isinstance(event, Evaluation):
                 report(evaluation=asdict(event))
+            elif isinstance(event, Answers):
+                for lines in event.shown:
+                    report(said=lines)
+                if event.step == job.steps and not config.scores_export:
+                    report(exact_match=event.exact_match)
             elif isinstance(event, Progress):
                 progress(event.line)
             else:

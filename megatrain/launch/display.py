@@ -35,7 +35,7 @@ class Display:
         self._has_error |= "error" in fields
         if "parameters" in fields:
             config, device = record.config, record.environment["gpu"] or "the CPU"
-            system = "scoring" if config["task"] == "score" else config["system"]["name"]
+            system = {"score": "scoring", "generate": "generating"}.get(config["task"], config["system"]["name"])
             self._console.print(
                 f"{system}: {config['model']['name']}, {record.parameters:,} parameters, "
                 f"{config['train']['dtype']} on {device}"

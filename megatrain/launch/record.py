@@ -123,7 +123,7 @@ class Record:
 
     def compute_rates(self) -> None:
         """Call it only for a run that ended well. In any other, the last update was not timed."""
-        if self.timed_steps:  # else it resumed at its last step
+        if self.timed_steps and self.step_flops:  # else it resumed at its last step, or only generated
             self.update(rates(vars(self)))
 
     def write(self, folder: Path) -> Path:

@@ -56,6 +56,8 @@ def _hashed_values(config: Config) -> dict[str, Any]:
         values["memory.disk_gb"] = None  # an experiment's stored runs used no disk either
     if config.optim.lr is None and config.optim.name == "adamw":  # stored ids hold the rate that the run then chose
         values["optim.lr"] = {"sft": 1e-5, "dpo": 1e-6}.get(config.train.loss)
+    if config.measure.answer_tokens == config.generation.max_tokens:  # stored ids left out that default
+        values["measure.answer_tokens"] = None
     return values
 
 

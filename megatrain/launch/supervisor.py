@@ -118,7 +118,8 @@ def _attempt(
             if metrics:
                 metrics.add(fields)
     if record.status == "interrupted":
-        record.error = f"Interrupted after step {record.last_step}." + (f" {record.error}" if record.error else "")
+        when = "while generating" if config.task == "generate" else f"after step {record.last_step}"
+        record.error = f"Interrupted {when}." + (f" {record.error}" if record.error else "")
     if record.status == "ok":
         record.compute_rates()
     return None
@@ -130,12 +131,12 @@ def _log_crash(config: Config, faults: Path) -> str | None:
 
 
 def _stages(config: Config, scratch: str, limits: Limits | None, stop: Stop) -> Generator[dict[str, Any], None, None]:
-    """Answers are generated in a second process, which has the memory that the training system held."""
+    """An export is scored in a second process, which has the memory that the training system held."""
     fields: dict[str, Any] = {}
     with closing(reports(config, scratch, limits, stop)) as training:
         for fields in training:
             yield fields
-    if config.task == "train" and config.measure.exact_match and fields["status"] == "ok":
+    if config.scores_export and fields["status"] == "ok":
         yield from reports(replace(config, task="score", parallel=ParallelConfig()), scratch, None, stop)
 
 

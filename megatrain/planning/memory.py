@@ -16,7 +16,7 @@ from megatrain.state.buffers import (
     WHOLE_TENSOR_BLOCK,
 )
 
-_WORKSPACE_BYTES = 0.3e9  # of a GPU's libraries
+WORKSPACE_BYTES = 0.3e9  # of a GPU's libraries
 _TIED_HEAD_BYTES = 400_000_000  # that the allocator reserves beside a tied head, beyond its tensors
 
 
@@ -115,7 +115,7 @@ def _buffer_bytes(work: Workload, policy: Policy) -> float:
 
 def idle_device_bytes(work: Workload, policy: Policy) -> int:
     """What stays on the compute device between steps."""
-    workspaces = _WORKSPACE_BYTES if work.has_gpu else 0
+    workspaces = WORKSPACE_BYTES if work.has_gpu else 0
     return int(resident_bytes(work, policy.resident_units) + 1.04 * _buffer_bytes(work, policy) + workspaces)
 
 
@@ -171,5 +171,5 @@ def device_bytes(work: Workload, policy: Policy) -> int:
     # The allocator's rounding spares the resident state, which lies in a few large blocks.
     tensors = 1.04 * (_buffer_bytes(work, policy) + carried + held + working)
     tensors = max(tensors, 4 * size.streamed(0)[1])  # loading takes a unit in fp32, even a frozen one
-    workspaces = _WORKSPACE_BYTES if work.has_gpu else 0
+    workspaces = WORKSPACE_BYTES if work.has_gpu else 0
     return int(resident_bytes(work, policy.resident_units) + tensors + workspaces + work.settings.reserved_device_bytes)

@@ -15,6 +15,7 @@ from megatrain.planning.memory import device_bytes, disk_bytes, host_bytes, inpu
 from megatrain.planning.plan import Plan, Policy
 from megatrain.planning.timing import relative_seconds
 from megatrain.planning.workload import Workload
+from megatrain.settings import Settings
 
 KERNEL_BYTES = 1e9  # of GPU memory that libraries take outside the allocator, once they run
 
@@ -31,14 +32,12 @@ Needs = tuple[int, int]  # bytes on the compute device, and on the host
 
 class Search:
     def __init__(self, work: Workload, resources: Resources) -> None:
-        gpu_bytes = resources.gpu_bytes
         self.work = work
         self._settings = settings = work.settings
         self._is_one_memory = resources.is_unified or not work.has_gpu
         self._most_tokens = 32768 if work.has_gpu else 4096  # more at once is no faster
         self._most_targets = 8192 if work.has_gpu else 512
-        self._host_budget = _budget(resources.host_bytes, settings.host_gb) / resources.ranks
-        self._device_budget = _budget(None if gpu_bytes is None else int(gpu_bytes - KERNEL_BYTES), settings.gpu_gb)
+        self._host_budget, self._device_budget = memory_budgets(settings, resources)
         self._disk_budget = (
             _budget(resources.disk_bytes, settings.disk_gb) / resources.ranks if settings.disk_dir else 0
         )
@@ -272,6 +271,12 @@ def even_share(rows: int, limit: int) -> int:
     """A micro-batch size up to `limit`. One that divides the batch is preferred, since one shape compiles once."""
     divisors = (share for share in range(limit, limit // 2, -1) if rows % share == 0)
     return next(divisors, math.ceil(rows / math.ceil(rows / limit)))
+
+
+def memory_budgets(settings: Settings, free: Resources) -> tuple[float, float]:
+    """One rank's bytes on the host, and on the compute device."""
+    gpu_bytes = None if free.gpu_bytes is None else int(free.gpu_bytes - KERNEL_BYTES)
+    return _budget(free.host_bytes, settings.host_gb) / free.ranks, _budget(gpu_bytes, settings.gpu_gb)
 
 
 def _budget(free_bytes: int | None, stated_gb: float | None) -> float:

@@ -39,8 +39,16 @@ class Holding:
     def begin_pass(self) -> None:
         """The pass must then bind the embedding, each layer and the head, in that order."""
         if self._streamed:
-            self._runtime.streams.timeline.clear()  # or it would grow with every token
-            self._runtime.prefetcher.expect([(unit, Graph.NONE) for unit in self._streamed])
+            self._runtime.ranks.most(1)  # which `finish` waits for
+            self._book()
+
+    def finish(self) -> None:
+        """After this rank's last pass. Ranks gather a streamed unit together, so it helps until all have ended."""
+        while self._streamed and self._runtime.ranks.most(0):
+            self._book()
+            for unit in self._streamed:
+                with self.bound(unit):
+                    pass
 
     @contextmanager
     def bound(self, unit: Unit) -> Iterator[None]:
@@ -55,6 +63,10 @@ class Holding:
             yield
         finally:
             unit.unbind()
+
+    def _book(self) -> None:
+        self._runtime.streams.timeline.clear()  # or it would grow with every token
+        self._runtime.prefetcher.expect([(unit, Graph.NONE) for unit in self._streamed])
 
     def _fetch(self, unit: Unit) -> list[nn.Parameter]:
         runtime, state = self._runtime, self._model.states[unit]

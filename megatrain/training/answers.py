@@ -4,13 +4,8 @@ import re
 from decimal import Decimal
 
 import numpy as np
-import torch
 
 from megatrain.batch import IGNORED, Tokens
-from megatrain.data.rows import Rows
-from megatrain.errors import InputError, Unsupported
-from megatrain.hardware.devices import free_resources
-from megatrain.model.decoder import Decoder
 
 _STATED = re.compile(r"(?:^|\s)(?:####|The answer is:)[ \t]*(\S.*)")  # as GSM8K and MetaMathQA write it
 _BOXED = re.compile(r"\\boxed\{((?:[^{}]|\{[^{}]*\})*)\}")
@@ -31,20 +26,6 @@ def same_answer(reply: str, reference: str) -> bool:
         return _normal(reply) == _normal(reference)
     given = _marked(reply) or next(reversed(_NUMBER.findall(reply)), "")  # an untuned model marks no answer
     return _normal(given) == _normal(expected)
-
-
-def check_scoring(rows: Rows, decoder: Decoder, device: torch.device) -> None:
-    """Refuse now what could not be scored after training."""
-    first = rows.take([0])
-    if not rows.summary.findings.used_tokenizer or len(split_question(first.input_ids[0], first.labels[0])[0]) < 2:
-        raise InputError("Exact match needs rows of text with a prompt and a reply.")
-    free = free_resources(device)
-    needed_bytes, free_bytes = decoder.dtype.itemsize * decoder.parameters, free.gpu_bytes or free.host_bytes
-    if needed_bytes > free_bytes:
-        raise Unsupported(
-            f"Generating answers needs the whole model on the {'GPU' if free.gpu_bytes else 'host'}: "
-            f"{needed_bytes / 1e9:,.0f} GB, where {free_bytes / 1e9:,.0f} GB is free."
-        )
 
 
 def _marked(text: str) -> str | None:

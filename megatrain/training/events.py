@@ -32,6 +32,15 @@ class Evaluation:
 
 
 @dataclass(frozen=True)
+class Answers:
+    """Follows the evaluation of the same step."""
+
+    step: int
+    shown: list[str]  # some prompts with their replies. They hold the user's text, so no record gets them
+    exact_match: dict[str, int] | None
+
+
+@dataclass(frozen=True)
 class Saved:
     what: str
     path: Path
@@ -42,7 +51,7 @@ class Progress:
     line: str
 
 
-Event = Step | Evaluation | Saved | Progress
+Event = Step | Evaluation | Answers | Saved | Progress
 
 
 def plain_metrics(metrics: Mapping[str, Any]) -> dict[str, float]:

@@ -29,11 +29,11 @@ from megatrain.runtime import fp8_products
 from megatrain.saving.export import Origin
 from megatrain.saving.identity import DATE, Identity, identify
 from megatrain.settings import Settings
-from megatrain.training.answers import check_scoring
 from megatrain.training.batches import KEEPS_TOGETHER, keeps_together, read_batches
 from megatrain.training.objective import Objective
 from megatrain.training.objectives import find_objective
 from megatrain.training.opening import open_decoder, open_model, pinned, usual_length
+from megatrain.training.replies import Questions
 
 
 @dataclass(frozen=True)
@@ -51,6 +51,7 @@ class Job:
     example: str | None  # the first row, with its targets marked
     tokenizer: PreTrainedTokenizerBase | None  # the one that an export gets
     origin: Origin
+    questions: Questions | None = None  # that each evaluation generates replies to
 
     @property
     def steps(self) -> int:
@@ -111,8 +112,9 @@ def prepare(config: Config, tell: Tell) -> Job:
 
     batches = read_batches(asked, model, encoder, tell)
     source, rows, eval_rows, example = batches.source, batches.rows, batches.eval_rows, None
-    if eval_rows and config.measure.exact_match:
-        check_scoring(eval_rows, decoder, device)
+    questions = None
+    if eval_rows and (config.measure.exact_match or config.measure.replies):
+        questions = Questions.of_run(asked, model, encoder, eval_rows, decoder)
     if rows:
         first, is_text = rows.take([0]), rows.summary.findings.used_tokenizer
         example = encoder.show(first.input_ids[0].tolist(), first.labels[0].tolist(), is_text)
@@ -151,6 +153,7 @@ def prepare(config: Config, tell: Tell) -> Job:
         example,
         tokenizer,
         origin,
+        questions=questions,
     )
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from transformers import AutoConfig, PreTrainedConfig
 
-from megatrain.config.schema import Config, ModelConfig
+from megatrain.config.schema import Config, ModelConfig, with_values
 from megatrain.data.encoding import Encoder
 from megatrain.data.locations import CHATML
 from megatrain.data.new_tokens import extend
@@ -17,6 +17,7 @@ from megatrain.model.decoder import Decoder
 from megatrain.model.hub import commit_of, is_local
 from megatrain.model.skeleton import load_config, with_depth
 from megatrain.model.vocabulary import add_tokens
+from megatrain.programs.generating.untrained import Untrained
 from megatrain.saving.checkpoints import template_date
 from megatrain.settings import MOST_ROW_TOKENS, Settings
 from megatrain.training.context import override_rope
@@ -68,6 +69,14 @@ def open_decoder(model: PreTrainedConfig, settings: Settings) -> Decoder:
     decoder = Decoder(model, DTYPES[settings.dtype], *rows, settings.freeze, settings.ranks)
     decoder.check_length(settings.seq_len)
     return decoder
+
+
+def open_untrained(config: Config, model: PreTrainedConfig) -> tuple[Untrained, Config]:
+    """The model for a task that only generates, and the configuration as its record holds it."""
+    config = replace(config, train=replace(config.train, seq_len=usual_length(config, model)))
+    untrained = Untrained(model, config.settings())
+    filled_in = {"train.dtype": untrained.dtype_name, "model.layers": len(untrained.decoder.layers)}
+    return untrained, with_values(config, filled_in)
 
 
 def usual_length(config: Config, model: PreTrainedConfig) -> int:

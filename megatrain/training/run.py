@@ -1,8 +1,9 @@
 """The order of one whole run: resume, then steps with evaluations and saves between them, then the model."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import cast
 
@@ -11,9 +12,10 @@ from torch import Tensor
 
 from megatrain.engine import Engine
 from megatrain.hardware.ranks import ALONE, Ranks
+from megatrain.programs.generating.untrained import rows_in_a_call
 from megatrain.saving.checkpoints import complete
 from megatrain.system import System
-from megatrain.training.events import Evaluation, Event, Progress, Saved, plain_metrics
+from megatrain.training.events import Answers, Evaluation, Event, Progress, plain_metrics
 from megatrain.training.job import Job
 from megatrain.training.loop import train
 from megatrain.training.objective import Objective, RunContext
@@ -21,6 +23,10 @@ from megatrain.training.outputs import Outputs
 from megatrain.training.saver import Saver
 from megatrain.training.schedules import is_due
 from megatrain.training.stops import handling_stop_signals
+
+
+class _Signalled(Exception):
+    pass
 
 
 class Run:
@@ -90,7 +96,7 @@ class Run:
             if self.stopped:
                 return
 
-    def _evaluate(self, objective: Objective, saver: Saver, step: int) -> Iterator[Evaluation | Saved]:
+    def _evaluate(self, objective: Objective, saver: Saver, step: int) -> Iterator[Event]:
         if self._job.eval_rows is None:
             return
         sums: dict[str, float] = defaultdict(float)
@@ -103,9 +109,33 @@ class Run:
                 sums[name] += mean * weight
                 weights[name] += weight
         means = {name: sums[name] / weights[name] for name in sums}
+        answers = self._answer(objective.engine, step) if math.isfinite(means["loss"]) else None
+        if self.stopped:
+            return
+        if answers and (match := answers.exact_match):
+            means["exact_match"] = match["correct"] / match["rows"]
         evaluation = Evaluation(step, means.pop("loss"), means)
-        yield evaluation
+        yield from [evaluation, answers] if answers else [evaluation]
         yield from saver.keep_if_best(evaluation)
+
+    def _answer(self, system: System, step: int) -> Answers | None:
+        """A baseline cannot generate, so its export is scored afterwards."""
+        if not (questions := self._job.questions) or not isinstance(system, Engine):
+            return None
+
+        def end_if_signalled(*_: int) -> None:
+            if self._was_signalled and not self._ranks.is_joined:  # several ranks must agree first
+                raise _Signalled
+
+        with suppress(_Signalled):
+            for tally in questions.answer(system.generate, rows_in_a_call(system.device), end_if_signalled):
+                if tally.rows == questions.count:
+                    match = {"correct": tally.correct, "rows": tally.rows}
+                    return Answers(step, tally.shown, match if questions.is_scored else None)
+                if self._is_stopping():
+                    break
+        self.stopped = True
+        return None
 
     def _restored(self, key: str, shape: torch.Size, dtype: torch.dtype) -> Tensor | None:
         latest = self._checkpoints.latest if self._checkpoints else None

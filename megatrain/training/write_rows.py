@@ -6,6 +6,7 @@ from pathlib import Path
 
 from megatrain.config.schema import DEFAULT_ROWS_FILE, Config
 from megatrain.data.locations import identity
+from megatrain.data.splits import Splits
 from megatrain.errors import InputError
 from megatrain.saving.folders import writable
 from megatrain.training.batches import open_splits
@@ -19,10 +20,7 @@ def write_rows(config: Config) -> None:
         raise InputError(f"model={config.model.name} trains on random tokens. Give data.path to see its rows.")
     model, encoder = open_model(config)
     splits = open_splits(config, model, encoder, print_told)
-    path = Path(config.rows_path or Path(config.results_dir) / DEFAULT_ROWS_FILE).expanduser()
-    if identity(path) in map(identity, splits.parts):
-        raise InputError(f"The rows would overwrite {path}, which is the data. Choose another rows_path.")
-    writable(path.parent, f"rows_path={path}")
+    path = rows_file(config, DEFAULT_ROWS_FILE, splits)
     if config.data.eval_path or config.data.holdout:
         splits.evaluation()
     rows = splits.training()
@@ -40,6 +38,17 @@ def write_rows(config: Config) -> None:
     except OSError as error:
         raise InputError(f"Cannot write to rows_path={path}: {error.strerror}.") from error
     print(f"Wrote {len(rows) * rows.summary.sides:,} rows: {path}")
+
+
+def rows_file(config: Config, usual_name: str, splits: Splits) -> Path:
+    """`rows_path`, or else that name under `results_dir`."""
+    path = Path(config.rows_path or Path(config.results_dir) / usual_name).expanduser()
+    if identity(path) in map(identity, splits.parts):
+        raise InputError(f"The rows would overwrite {path}, which is the data. Choose another rows_path.")
+    if path.is_dir():
+        raise InputError(f"Cannot write to rows_path={path}: it is a folder.")
+    writable(path.parent, f"rows_path={path}")
+    return path
 
 
 def print_told(**lines: str) -> None:

@@ -10,7 +10,7 @@ from typing import Any
 import pandas as pd
 
 from megatrain.config.migration import migrated
-from megatrain.config.schema import DEFAULT_ROWS_FILE, SYSTEMS, Config, SystemConfig
+from megatrain.config.schema import DEFAULT_ROWS_FILE, REPLIES_FOLDER, SYSTEMS, Config, SystemConfig
 from megatrain.launch import crashes, trace
 from megatrain.launch.rates import rates, times_settling
 from megatrain.launch.record import SCHEMA_VERSION, STATUSES
@@ -48,7 +48,7 @@ def find_files(results_dir: Path) -> list[Path]:
         if path.is_file()
         and path.parent.name not in (trace.FOLDER, crashes.FOLDER)
         and path != results_dir / DEFAULT_ROWS_FILE
-        and not path.is_relative_to(results_dir / _SAVED_RUNS)
+        and not any(path.is_relative_to(results_dir / folder) for folder in (_SAVED_RUNS, REPLIES_FOLDER))
         and not any(part.startswith(".") or part == "report" for part in path.relative_to(results_dir).parts)
     ]
 
@@ -60,7 +60,7 @@ def read_runs(paths: Iterable[Path]) -> tuple[pd.DataFrame, dict[Path, str]]:
         try:
             record = _load(path)
             only_exported = not record["losses"] and record["status"] == "ok" and record.get("first_step")
-            if not only_exported:
+            if not only_exported and record["config"].get("task") != "generate":  # the tables are of training
                 rows.append({**_row(record), "file": path.name})
         except _NotUsable as reason:
             skipped[path] = str(reason)

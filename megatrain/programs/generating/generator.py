@@ -9,7 +9,6 @@ from functools import cached_property, partial
 
 import torch
 
-from megatrain.errors import Unsupported
 from megatrain.model.attention import own_attention, packed_attention
 from megatrain.model.routers import RouterLoss
 from megatrain.model.size import ModelSize
@@ -70,6 +69,7 @@ class Generator:
                 Paged(holding, replies, room, self._key_shapes, self._kernels, device).run(prompts)
             else:
                 OwnCache(holding, device).run(replies, prompts, room.rows)
+            holding.finish()
 
     def _room(self, request: Request, free_bytes: float) -> Room:
         runtime = self._runtime
@@ -79,14 +79,7 @@ class Generator:
         else:
             needs = partial(sizing.own_cache, state_bytes=self._state_bytes)
         weights = {unit: holding_bytes(runtime, self._model, unit) for unit in self._model.decoder.units}
-        room = sizing.divide(free_bytes, weights, needs)
-        if runtime.ranks.count > 1 and len(room.held) < len(weights):  # ranks would have to gather in step
-            raise Unsupported(
-                f"With several ranks, generating needs the whole model on each GPU beside its cache: "
-                f"{sum(weights.values()) / 1e9:,.3g} GB, where {free_bytes / 1e9:,.3g} GB is free between steps. "
-                "One rank can stream it."
-            )
-        return room
+        return sizing.divide(free_bytes, weights, needs)
 
     @cached_property
     def _key_shapes(self) -> list[tuple[int, int]]:

@@ -100,6 +100,10 @@ def _token_ids(values: Any, name: str, vocabulary: int) -> Numbers:
     return array.astype(np.int64)
 
 
+def generating_words(done: int, tokens: int) -> str:
+    return f"generating, {tokens:,} tokens so far, {done:,} replies finished"
+
+
 class Replies:
     """Sample `s` of prompt `p` is row `p * samples + s`."""
 

@@ -10,6 +10,7 @@ from transformers import AutoModelForCausalLM
 
 from megatrain import Batch, Engine, InputError, Settings
 from megatrain.hardware.ranks import Ranks, join
+from megatrain.programs.generating import generator
 from megatrain.runtime import fp8_products
 from megatrain.runtime.streams import Streams
 from tests.model.small import small
@@ -151,6 +152,17 @@ class Cases:
                 engine.export(self.model)
         tuned = AutoModelForCausalLM.from_pretrained(self.shared / "tuned")
         torch.testing.assert_close(tuned.state_dict(), plain.model.state_dict(), rtol=0, atol=1e-4)
+
+    def every_rank_gets_every_reply(self):
+        """Ranks end at different times, and with one prompt some have nothing to do."""
+        prompts, config = [[3, 4, 5], [6], [7, 8]], small_config(num_hidden_layers=2)
+        with self.engine(config, alone=True) as alone:
+            expected = alone.generate(prompts, [2, 5, 1], samples=2, seed=1)
+        with self.engine(config) as engine, pytest.MonkeyPatch.context() as patch:
+            assert engine.generate(prompts, [2, 5, 1], samples=2, seed=1) == expected
+            patch.setattr(generator, "holding_bytes", lambda _, __, unit: 1e15 * (unit.name != "layer 1"))
+            assert engine.generate(prompts, [2, 5, 1], samples=2, seed=1) == expected
+            assert engine.generate(prompts[:1], 2, samples=2, seed=1) == expected[:2]
 
     def what_cannot_be_divided_is_refused(self):
         with pytest.raises(InputError, match="cannot be used with Adafactor"):
