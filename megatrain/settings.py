@@ -136,6 +136,9 @@ class Settings(SystemOptions, ModelOptions, TrainOptions, OptimOptions, MemoryOp
     )
     reserved_host_bytes: int = option(0, "of the plan's host memory, set aside for a teacher", range=(0,))
     reserved_device_bytes: int = option(0, "the same on the compute device", range=(0,))
+    cache_tokens: int = option(
+        0, "of the prompts and replies in one call of generate; the plan leaves room for their keys", range=(0,)
+    )
     ranks: int | None = option(
         None, "the size of the default process group, whose ranks share the state and the batch", range=(1, 4096)
     )

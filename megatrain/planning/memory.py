@@ -17,6 +17,7 @@ from megatrain.state.buffers import (
 )
 
 WORKSPACE_BYTES = 0.3e9  # of a GPU's libraries
+_GENERATING_PASS_BYTES = 3e9  # about what its activations and logits take
 _TIED_HEAD_BYTES = 400_000_000  # that the allocator reserves beside a tied head, beyond its tensors
 
 
@@ -114,9 +115,21 @@ def _buffer_bytes(work: Workload, policy: Policy) -> float:
 
 
 def idle_device_bytes(work: Workload, policy: Policy) -> int:
-    """What stays on the compute device between steps."""
-    workspaces = WORKSPACE_BYTES if work.has_gpu else 0
-    return int(resident_bytes(work, policy.resident_units) + 1.04 * _buffer_bytes(work, policy) + workspaces)
+    """What stays on the compute device between steps. A teacher's slots do, so all its reserve counts."""
+    others = work.settings.reserved_device_bytes + (WORKSPACE_BYTES if work.has_gpu else 0)
+    return int(resident_bytes(work, policy.resident_units) + 1.04 * _buffer_bytes(work, policy) + others)
+
+
+def generating_rounds(work: Workload, policy: Policy, budget_bytes: float) -> float:
+    """In how many parts a call of `generate` runs beside the whole weights. Each part reads them once for each token."""
+    size, settings = work.size, work.settings
+    if not (settings.cache_tokens and work.has_gpu):
+        return 0
+    weights = work.element_bytes * size.streamed(work.without_slot(policy.resident_units))[0]
+    room = budget_bytes - idle_device_bytes(work, policy) - 1.04 * weights - _GENERATING_PASS_BYTES
+    token_bytes = 2 * (len(size.layers) - size.other_layers) * size.key_width * work.element_bytes
+    cache = 1.15 * token_bytes * settings.cache_tokens / work.ranks  # pages are not full
+    return math.ceil(cache / room) if room > 0 else math.inf
 
 
 def device_bytes(work: Workload, policy: Policy) -> int:

@@ -11,7 +11,15 @@ from functools import partial
 from megatrain.hardware.machine import Resources
 from megatrain.model.size import SMALLEST_SLICE
 from megatrain.planning import choices
-from megatrain.planning.memory import device_bytes, disk_bytes, host_bytes, input_bytes, offloaded_bytes, resident_bytes
+from megatrain.planning.memory import (
+    device_bytes,
+    disk_bytes,
+    generating_rounds,
+    host_bytes,
+    input_bytes,
+    offloaded_bytes,
+    resident_bytes,
+)
 from megatrain.planning.plan import Plan, Policy
 from megatrain.planning.timing import relative_seconds
 from megatrain.planning.workload import Workload
@@ -137,8 +145,10 @@ class Search:
         larger = replace(policy, loss_slice=min(2 * policy.loss_slice, self._most_targets))
         return larger if self.work.has_gpu and self.fits(larger) else policy
 
-    def _rank(self, policy: Policy) -> tuple[bool, bool, float]:
-        return *choices.last_resorts(policy), self._seconds(policy)
+    def _rank(self, policy: Policy) -> tuple[bool, bool, float, float]:
+        """One more round of generating takes longer than resident state saves."""
+        rounds = generating_rounds(self.work, policy, self._device_budget)
+        return *choices.last_resorts(policy), rounds, self._seconds(policy)
 
     def _seconds(self, policy: Policy) -> float:
         return relative_seconds(self.work, policy)

@@ -11,6 +11,7 @@ from megatrain import DoesNotFit, Settings
 from megatrain.hardware.machine import Resources
 from megatrain.model.decoder import Decoder
 from megatrain.optim.formats import layout_for
+from megatrain.planning.memory import idle_device_bytes
 from megatrain.planning.planner import Planner
 from tests.command import composed
 
@@ -45,6 +46,18 @@ def decoder(name):
 )
 def test_shapes_have_the_published_parameter_counts(name, parameters):
     assert decoder(name).parameters == parameters
+
+
+def test_a_plan_leaves_room_for_the_weights_and_the_cache_of_generating():
+    settings = Settings(batch_size=256, seq_len=537, weights="bf16", moments="int8")
+    found = planner(decoder("32b").size(), H200)
+
+    def left_bytes(settings):
+        policy, work = found.plan(settings).policy, found.workload(settings)
+        return H200.gpu_bytes - idle_device_bytes(work, policy) - 2 * work.size.streamed(policy.resident_units)[0]
+
+    cache_bytes = 256 * 537 * 64 * 2 * 1024 * 2
+    assert left_bytes(settings) < 1.1 * cache_bytes < left_bytes(replace(settings, cache_tokens=256 * 537))
 
 
 def test_14b_fits_an_h200_only_by_keeping_state_on_it():
