@@ -134,3 +134,20 @@ def test_every_file_comes_from_the_revision_that_the_record_names(tmp_path, base
     assert f"<{digit}>" in AutoTokenizer.from_pretrained("tuned").get_vocab()
     assert len(tensors_in(Path("tuned"))["model.embed_tokens.weight"]) == 300 + int(digit)
     assert "base_model: some/model\n" in Path("tuned/README.md").read_text()
+
+
+@pytest.mark.slow
+def test_a_real_base_model_learns_to_reply_with_a_new_token_and_to_stop(tmp_path, monkeypatch):
+    name = "distilbert/distilgpt2"
+    try:
+        huggingface_hub.hf_hub_download(name, "model.safetensors")
+    except Exception as error:  # of the hub or the network
+        pytest.skip(f"needs {name}: {error}")
+    monkeypatch.chdir(tmp_path)
+    questions = ["Is it raining?", "Bus times?", "Can you help me?", "Who wrote this?"]
+    write_rows(tmp_path / "rows.jsonl", [{"messages": [user(question), reply("<ok>")]} for question in questions])
+    keys = ("data.path=rows.jsonl", "data.template=chatml", "export_dir=tuned", "train.steps=12", "optim.lr=3e-4")
+    run = run_in_process(f"model.path={name}", TOKEN, *keys)
+    assert run.error is None
+    assert len(run.config["model"]["revision"]) == 40
+    assert answer("tuned", "Where is the station?") == "<ok><|im_end|>"
