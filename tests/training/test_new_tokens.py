@@ -7,15 +7,19 @@ from pathlib import Path
 import huggingface_hub
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from tokenizers import Tokenizer, models
+from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast
 
 from megatrain.config.schema import DataConfig
 from megatrain.data.encoding import Encoder
 from megatrain.data.new_tokens import extend
 from megatrain.data.tokenizer import load_tokenizer, read_template
+from megatrain.model.skeleton import load_config
 from tests.command import command_in_process, run_in_process, write_rows
 from tests.data.loading import END, shown
 from tests.data.test_chat import reply, user
+from tests.model import survey
+from tests.model.small import small
 from tests.model.survey import tensors_in
 from tests.reference import saved_model
 
@@ -58,6 +62,25 @@ def test_new_rows_start_from_their_pieces_and_the_others_stay(base, tied, rows, 
         torch.testing.assert_close(new[258], old[[END, ord("\n")]].mean(dim=0))
         torch.testing.assert_close(new[259], old[list(b"<ok>")].mean(dim=0))
     assert "megatrain" not in Path("tuned/config.json").read_text()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("model_type", ["gemma3", "qwen3_5", "gemma4", "phi", "gpt_oss", "gpt2", "bloom"])
+def test_other_families_grow_and_load(tmp_path, base, model_type):
+    """These have towers, a table for each layer, a bias in the head, or other names."""
+    survey.save(small(model_type), tmp_path / "model")
+    rows = load_config("model").get_text_config().vocab_size
+    words = Tokenizer(models.WordLevel({str(row or "<|endoftext|>"): row for row in range(rows)}, "5"))
+    PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained("model")
+    write_rows(tmp_path / "ids.jsonl", [{"input_ids": [5, 6, rows, 7, rows]}])
+    run = run_in_process("model.path=model", "data.path=ids.jsonl", TOKEN, "export_dir=tuned", "optim.lr=0")
+    assert run.error is None
+    assert AutoTokenizer.from_pretrained("tuned").convert_tokens_to_ids("<ok>") == rows
+    ids = torch.tensor([[5, 6, rows, 7, rows]])
+    logits = AutoModelForCausalLM.from_pretrained("tuned")(ids).logits
+    assert torch.nn.functional.cross_entropy(logits[0, :-1], ids[0, 1:]).item() == pytest.approx(
+        run.losses[0], abs=0.02
+    )
 
 
 def test_a_base_model_learns_a_token_and_stops_after_a_resume_and_from_a_checkpoint(tmp_path, base):
