@@ -14,13 +14,16 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from megatrain.model.tensor_files import Stored
 
 _FIELD = "megatrain_new_tokens"  # of the text configuration
+# The distance to the nearest row, over its own length. SmolLM2-135M's marks have 0.02, and after chat tuning 0.12.
+_TWIN_DISTANCE = 0.03
 _SIZES = ("vocab_size", "vocab_size_per_layer_input")
 
 
 class NewToken(NamedTuple):
     text: str
     row: int
-    like: list[int]  # It starts as the mean of these tokens' rows. Without any, it keeps the row that it has.
+    like: list[int]  # it starts as the mean of these tokens' rows
+    is_known: bool = False  # the tokenizer had it, so it keeps its row unless that was never trained
 
 
 def add_tokens(config: PreTrainedConfig, tokens: list[NewToken]) -> None:
@@ -71,7 +74,16 @@ def _grown(stored: Stored, rows: int, tokens: list[NewToken]) -> Tensor:
     table = old.new_empty(rows, *old.shape[1:])
     table[: len(old)], table[len(old) :] = old, mean
     for token in tokens:
-        if token.like:
+        if not token.is_known or token.row >= len(old) or _is_untrained(old, token.row):
             like = [row for row in token.like if row < len(old)]
             table[token.row] = old[like].float().mean(dim=0) if like else mean
     return table
+
+
+def _is_untrained(table: Tensor, row: int) -> bool:
+    """Tokens that pretraining never saw all got the same gradient, so their rows are twins that no head tells apart."""
+    if table.dim() == 1:
+        return False
+    own = table[row].float()
+    distances = torch.cat([(some.float() - own).norm(dim=1) for some in table.split(4096)])
+    return int((distances <= _TWIN_DISTANCE * own.norm()).sum()) > 1

@@ -19,10 +19,10 @@ def write_added_tokens(folder: Path, tokens: list[NewToken]) -> None:
     if (path := folder / "tokenizer.json").exists():
         _update(path, {"added_tokens": [{"id": row, **fields} for row, fields in added.items()]})
     if (path := folder / "added_tokens.json").exists():
-        _update(path, {token.text: token.row for token in tokens if token.like})
+        _update(path, {token.text: token.row for token in tokens if not token.is_known})
 
     written = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-    for text, row, _ in tokens:
+    for text, row, *_ in tokens:
         if row not in written.encode(text, add_special_tokens=False):
             raise InputError(f"The export's tokenizer would not give {text!r} the id {row:,}, with which it trains.")
 

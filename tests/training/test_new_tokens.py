@@ -7,6 +7,7 @@ from pathlib import Path
 import huggingface_hub
 import pytest
 import torch
+from safetensors.torch import save_file
 from tokenizers import Tokenizer, models
 from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast
 
@@ -62,6 +63,20 @@ def test_new_rows_start_from_their_pieces_and_the_others_stay(base, tied, rows, 
         torch.testing.assert_close(new[258], old[[END, ord("\n")]].mean(dim=0))
         torch.testing.assert_close(new[259], old[list(b"<ok>")].mean(dim=0))
     assert "megatrain" not in Path("tuned/config.json").read_text()
+
+
+def test_a_mark_that_the_tokenizer_has_starts_anew_only_if_it_was_never_trained(base):
+    tune = base(vocab_size=264, tie_word_embeddings=True)
+    tokenizer, before = load_tokenizer(None), tensors_in(Path("model"))
+    tokenizer.add_tokens(["<|im_start|>", "<|im_end|>"], special_tokens=True)
+    tokenizer.save_pretrained("model")
+    old = before["model.embed_tokens.weight"]
+    old[258] = 1.01 * old[263]
+    save_file(before, "model/model.safetensors")
+    assert tune("optim.lr=0", "train.dtype=fp32").error is None
+    new = tensors_in(Path("tuned"))["model.embed_tokens.weight"]
+    assert (new != old).any(dim=1).nonzero().tolist() == [[258]]
+    torch.testing.assert_close(new[258], old[[END, ord("\n")]].mean(dim=0))
 
 
 @pytest.mark.slow
