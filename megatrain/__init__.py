@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from megatrain.data.rows import Taken
     from megatrain.engine import Engine
     from megatrain.training.objective import Objective, RunContext
+    from megatrain.training.samples import Samples
 
 __all__ = [
     "KL",
@@ -28,6 +29,7 @@ __all__ = [
     "Reply",
     "RowEncoder",
     "RunContext",
+    "Samples",
     "SettingWarning",
     "Settings",
     "SpeedWarning",
@@ -42,6 +44,7 @@ _MODULE_OF = {
     "Objective": "training.objective",
     "RowEncoder": "data.row_encoder",
     "RunContext": "training.objective",
+    "Samples": "training.samples",
     "Taken": "data.rows",
 }
 

@@ -1,7 +1,6 @@
 """The rows of one step, and their division into padded or packed micro-batches."""
 
 import math
-import numbers
 import operator
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -37,7 +36,7 @@ class Batch:
         groups: Iterable[int] | None = None,
         temperature: float = 1,
     ) -> None:
-        if not (isinstance(temperature, numbers.Real) and 0 < float(temperature) < math.inf):
+        if not (isinstance(temperature, int | float | np.floating) and 0 < temperature < math.inf):
             raise InputError(f"A batch's temperature must be a number above 0, not {temperature!r}.")
         self.temperature = float(temperature)
         self.input_ids = [_tokens(row) for row in input_ids]

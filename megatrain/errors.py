@@ -31,6 +31,10 @@ class Unsupported(MegaTrainError):
     """The request is well formed, but cannot run with this model or on this machine."""
 
 
+class RewardError(MegaTrainError):
+    """A reward failed during a run. The weights are whole, so the run saves them before it ends."""
+
+
 class Alternative(NamedTuple):
     """Settings that store fewer bytes in memory, and what they cost."""
 

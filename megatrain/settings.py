@@ -118,7 +118,9 @@ class Settings(SystemOptions, ModelOptions, TrainOptions, OptimOptions, MemoryOp
     """The engine's settings. Whatever is left at None is chosen from the model and the machine."""
 
     # The keys for these differ in name, type or default, so their groups take them with `same_option`.
-    batch_size: int = field(metadata={"option": Option("rows in a step, or pairs with DPO", range=(1, 2**20))})
+    batch_size: int = field(
+        metadata={"option": Option("rows in a step, pairs with DPO, or prompts with GRPO", range=(1, 2**20))}
+    )
     seq_len: int = field(
         metadata={"option": Option("the longest row; longer text goes on in further rows", range=(2, MOST_ROW_TOKENS))}
     )

@@ -19,6 +19,14 @@ class Shared(NamedTuple):
     targets: int
 
 
+class Sampled(NamedTuple):
+    """What a step that generates has computed."""
+
+    rows: Batch  # every reply after its prompt. The targets are the new tokens
+    shared: Shared  # each prompt is computed once for all its replies
+    trained: Batch
+
+
 @dataclass(frozen=True)
 class KL:
     """As a step's `loss`: the mean over the targets of KL(teacher || student), or of the `reverse`."""
@@ -35,6 +43,7 @@ class StepResult:
     log_probabilities: "list[Tensor] | None" = field(default=None, compare=False, repr=False)
     metrics: dict[str, float] = field(default_factory=dict, compare=False, repr=False)  # an objective's, by name
     shared: Shared | None = field(default=None, compare=False, repr=False)  # if the rows were computed as a tree
+    sampled: Sampled | None = field(default=None, compare=False, repr=False)  # if an objective drew the rows
 
 
 @dataclass(frozen=True)

@@ -43,7 +43,8 @@ def folder(tmp_path, monkeypatch):
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     tokenizer = tokenizer_for(TEMPLATE)
     for name in {MODEL, *re.findall(r"\bQwen/[\w.-]+", "".join(PAGES.values())), "Qwen/Qwen3-8B"}:
-        saved_model(tmp_path / name, vocab_size=len(tokenizer), max_position_embeddings=4096)
+        depth = 6 if name.endswith("32B") else 5  # a teacher must differ from its student
+        saved_model(tmp_path / name, vocab_size=len(tokenizer), max_position_embeddings=4096, num_hidden_layers=depth)
         tokenizer.save_pretrained(tmp_path / name)
     (tmp_path / "gsm8k").mkdir()
     for name in ("train", "test", "gsm8k/train", "gsm8k/test"):
@@ -57,13 +58,16 @@ def folder(tmp_path, monkeypatch):
 def shrunk(config, tiny):
     model, data, train = config.model, config.data, config.train
     rows = "pairs.jsonl" if train.loss == "dpo" else "train.jsonl"
+    teacher = train.teacher and (MODEL if model.path else "tiny")
     is_engine = config.system.name == "megatrain"
     return replace(
         config,
         system=replace(config.system, fp8=False) if is_engine else SystemConfig("native"),
         model=replace(model, path=MODEL, layers=None) if model.path else replace(tiny, fold=model.fold),
         data=replace(data, path=data.path and rows, eval_path=data.eval_path and rows, subset=None, tokenizer=None),
-        train=replace(train, steps=2, epochs=None, batch_size=2, seq_len=64, micro_batch_size=None, seed=0),
+        train=replace(
+            train, steps=2, epochs=None, batch_size=2, seq_len=64, micro_batch_size=None, seed=0, teacher=teacher
+        ),
         memory=type(config.memory)(),
         parallel=type(config.parallel)(),
         measure=replace(config.measure, answer_tokens=2, warmup_tokens=None),
@@ -78,7 +82,7 @@ def test_every_command_runs(folder, monkeypatch, page):
     supervise, tiny = cli.supervise, composed().model
     monkeypatch.setattr(cli, "supervise", lambda config, in_sweep: supervise(shrunk(config, tiny), in_sweep))
     monkeypatch.setattr("megatrain.cli.sweep_preview._is_small", lambda _: True)
-    for text in blocks(page, "yaml"):
+    for text in blocks(page, "yaml") + [block for block in blocks(page, "python") if block not in scripts(page)]:
         (folder / text.splitlines()[0].removeprefix("# ")).write_text(text)
     for words in commands(page):
         arguments = words[words.index("run.py") + 1 :]

@@ -8,6 +8,8 @@ from megatrain.errors import InputError
 
 Values = dict[str, Any]  # by dotted key
 
+_LOSSES = ("sft", "dpo", "grpo", "distil")
+_IN_A_FILE = r".+\.py:\w+"
 _COLUMNS = ("data.text_column", "data.messages_column", "data.prompt_column")
 _EVALUATION = ("data.eval_path", "data.holdout")
 _OF_CHECKPOINTS = ("checkpoint.every", "checkpoint.keep", "checkpoint.keep_best")
@@ -21,12 +23,21 @@ _NEEDS = (
     ("task=export", "export_dir"),
     ("data.holdout", "data.path", "task=plan"),
     ("train.loss=dpo", "data.path", "task=plan"),
+    ("train.loss=grpo", "train.reward", "task=rows", "task=export", "task=plan"),
+    ("train.loss=distil", "train.teacher", "task=rows", "task=export"),
     ("export_mxfp4", "export_dir", "save"),
     ("model.revision", "model.path"),
     ("data.weights", "data.path"),
     ("trackers", "metrics_dir"),
     ("rows_path", "task=rows", "task=generate"),
-    ("data.prompt_column", "data.response_column", "task=generate"),
+    (
+        "data.prompt_column",
+        "data.response_column",
+        "task=generate",
+        "train.loss=grpo",
+        "train.on_policy",
+        "train.samples",
+    ),
     ("data.response_column", "data.prompt_column"),
     *((key, *_EVALUATION) for key in ("train.eval_every", "data.eval_rows", "measure.exact_match", "task=score")),
     ("measure.replies", *_EVALUATION),
@@ -52,8 +63,8 @@ def check_values(values: Values) -> None:
     for key, value in values.items():
         if value == "" or (isinstance(value, list) and "" in value):
             raise InputError(f"{key} is empty. Give it a value, or leave it out.")
-    if (loss := values["train.loss"]) not in ("sft", "dpo") and not re.fullmatch(r".+\.py:\w+", loss):
-        raise InputError(f"train.loss must be sft, dpo, or FILE.py:NAME, not {loss!r}.")
+    if (loss := values["train.loss"]) not in _LOSSES and not re.fullmatch(_IN_A_FILE, loss):
+        raise InputError(f"train.loss must be {', '.join(_LOSSES)}, or FILE.py:NAME, not {loss!r}.")
     if (step := values["checkpoint.step"]) not in (None, "best") and (type(step) is not int or step < 1):
         raise InputError(f"checkpoint.step must be the number of a step, or best, not {step!r}.")
     for condition, *needed in _NEEDS:
@@ -64,6 +75,7 @@ def check_values(values: Values) -> None:
             raise InputError(f"Set only one of {', '.join(others)} and {last}.")
     if values["data.weights"] is not None:
         _check_weights(values["data.weights"], values["data.path"])
+    _check_sampling(values)
     _check_other_combinations(values)
 
 
@@ -80,6 +92,29 @@ def _check_weights(weights: Any, paths: str | list[str] | None) -> None:
 def _holds(values: Values, condition: str) -> bool:
     key, _, wanted = condition.partition("=")
     return str(values[key]).lower() == wanted if wanted else bool(values[key])
+
+
+def _check_sampling(values: Values) -> None:
+    """An objective of the user's may read any of these keys."""
+    loss, samples = values["train.loss"], values["train.samples"]
+    for reward in values["train.reward"] or ():
+        if reward not in ("exact_match", "random") and not re.fullmatch(_IN_A_FILE, reward):
+            raise InputError(f"train.reward must be exact_match or FILE.py:FUNCTION, not {reward!r}.")
+    for key, needed in (("train.reward", "grpo"), ("train.teacher", "distil"), ("train.on_policy", "distil")):
+        if values[key] and loss in _LOSSES and loss != needed:
+            raise InputError(f"{key} needs train.loss={needed}.")
+    if values["task"] == "generate":
+        return
+    generates = loss == "grpo" or values["train.on_policy"]
+    if samples and loss in _LOSSES and not generates:
+        raise InputError("train.samples needs train.loss=grpo, train.on_policy or task=generate.")
+    if loss == "grpo" and samples == 1:
+        raise InputError("GRPO compares a prompt's replies, so train.samples must be 2 or more.")
+    if loss == "grpo" and values["generation.temperature"] == 0:
+        raise InputError("GRPO needs replies that differ, so generation.temperature must be above 0.")
+    is_built_in_text = values["model.path"] and not values["data.path"] and values["data.lengths"] == "full"
+    if (generates or samples) and is_built_in_text and values["task"] in ("train", "rows"):
+        raise InputError(f"train.loss={loss} needs data.path, with prompts.")
 
 
 def _check_other_combinations(values: Values) -> None:

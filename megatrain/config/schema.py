@@ -31,6 +31,7 @@ SYSTEMS = {
 TUNED_BASELINES = ("zero3_tuned", "reflow", "fsdp_tuned", "native_tuned")
 DEFAULT_ROWS_FILE = "rows.jsonl"  # under `results_dir`
 REPLIES_FOLDER = "replies"  # under `results_dir`
+GRPO_SAMPLES = 8
 AGENT_OPENING_TOKENS = 3000  # that every row of data.lengths=agent begins with
 
 RECORDED_TASKS = ("train", "score", "generate")  # each runs in a child process, and leaves a record
@@ -108,9 +109,12 @@ class TrainConfig(TrainOptions):
     epochs: float | None = option(None, "passes over the data, in place of train.steps", range=(0.000001, 10**6))
     batch_size: int | None = same_option(Settings, "batch_size", None)
     seq_len: int | None = same_option(Settings, "seq_len", None)
-    loss: str = option("sft", "sft, dpo, or FILE.py:NAME for an objective of your own")
+    loss: str = option("sft", "sft, dpo, grpo, distil, or FILE.py:NAME for an objective of your own")
     dpo_beta: float = option(0.1, "how strongly DPO holds the model to the starting one", range=(0.000001,))
-    samples: int | None = option(None, "replies to each prompt", range=(1, 4096))
+    reward: Any = option(None, "for GRPO: exact_match, FILE.py:FUNCTION, or a list of them, which is summed")
+    samples: int | None = option(None, "replies to each prompt: 8 with GRPO, and else 1", range=(1, 4096))
+    teacher: str | None = option(None, "for distillation: a folder or hub name, or for measuring a shape such as 32b")
+    on_policy: bool = option(False, "distil on the student's own samples, with the reverse KL")
     eval_every: int | None = option(None, "steps between evaluations", range=(1,))
 
 
@@ -237,7 +241,8 @@ class Config:
 
     @property
     def has_random_tokens(self) -> bool:
-        return not self.data.path and (self.data.lengths != "full" or not (self.model.path or self.is_tiny))
+        has_built_in_text = self.model.path or (self.is_tiny and not self.train.samples)  # which holds no prompts
+        return not self.data.path and (self.data.lengths != "full" or not has_built_in_text)
 
     def settings(self) -> Settings:
         values = dotted(self)
@@ -322,7 +327,7 @@ def parse_config(values: Any) -> Config:
     assert isinstance(config, Config)
     values = dotted(config)
     values |= {key: _names(values[key], key) for key in ("data.path", "data.eval_path")}
-    values |= {key: _list(values[key], key) for key in ("model.freeze", "model.new_tokens", "trackers")}
+    values |= {key: _list(values[key], key) for key in ("model.freeze", "model.new_tokens", "train.reward", "trackers")}
     if config.save is None:
         keeps_model = config.task in ("train", "plan") and not (config.experiment or config.model.fold)
         values["save"] = keeps_model and bool(values["data.path"] or config.export_dir)
@@ -360,6 +365,10 @@ def _with_defaults(config: Config) -> Config:
         steps, batch_size, seq_len, lr = 5, 96, 1024, 1e-5
     if config.data.lengths == "agent":  # what follows the opening may be as long as a row otherwise is
         seq_len = AGENT_OPENING_TOKENS + (seq_len or 1024)
+    samples = train.samples or (GRPO_SAMPLES if train.loss == "grpo" else 1 if train.on_policy else None)
+    if samples and seq_len and config.task != "generate":  # a prompt may be as long as a row otherwise is
+        seq_len += config.generation.max_tokens
+        batch_size = max(1, batch_size // samples) if not config.is_tiny else batch_size
     # Adafactor's rate depends on the model's width, which is known only once the run has read its config.
     default_lr = None if config.optim.name == "adafactor" else lr
     # A sweep gives all its systems the same overrides, so reset the keys that this system does not read.
@@ -373,6 +382,7 @@ def _with_defaults(config: Config) -> Config:
             steps=train.steps or (None if train.epochs else steps),
             batch_size=train.batch_size or batch_size,
             seq_len=train.seq_len or seq_len,
+            samples=samples,
         ),
         optim=replace(config.optim, lr=default_lr if config.optim.lr is None else config.optim.lr),
     )

@@ -22,12 +22,13 @@ from megatrain.config.schema import Config, parse_config
 from megatrain.engine import Engine
 from megatrain.errors import DoesNotFit, MegaTrainError, Unsupported, first_line, telling_notices
 from megatrain.hardware.ranks import Ranks, join
+from megatrain.launch.counts import WorkCounter
 from megatrain.launch.crashes import FAULTS
 from megatrain.launch.generating import generate
 from megatrain.launch.profile import TIMELINE_STEPS, step_split, timeline_rows
 from megatrain.launch.scoring import score
 from megatrain.launch.systems import check_fits, start_system
-from megatrain.model.flops import FlopCounter, paper_flops_per_token
+from megatrain.model.flops import paper_flops_per_token
 from megatrain.system import Limits, Profiled, System
 from megatrain.training.context import context_warning
 from megatrain.training.events import Answers, Evaluation, Progress, Step
@@ -89,7 +90,8 @@ def _train(
     report(config=asdict(job.config), parameters=job.decoder.parameters)
     if job.rows is not None:
         report(rows=job.rows.summary.counts())
-        report(said=f"First row, with its [[targets]]: {job.example}")
+        first = "prompt" if config.train.samples else "row, with its [[targets]]"
+        report(said=f"First {first}: {job.example}")
     if config.model.path and job.rows and (warning := context_warning(job.model, job.rows.longest)):
         report(warning=warning)
     if job.model.get_text_config() is not job.model:
@@ -116,7 +118,7 @@ def _follow(
 ) -> dict[str, Any]:
     """Start the system, and report each event of the run. Returns the last report."""
     config = job.config
-    flops = FlopCounter(job.decoder)
+    counter = WorkCounter(job)
     system = start_system(job, scratch, limits, ranks)
     if isinstance(system, Engine):
         system.watch = _once_a_second(lambda place: report(place=place))
@@ -132,9 +134,7 @@ def _follow(
                 report(plan=(plan := system.describe()))
             if isinstance(event, Step):
                 result = {name: getattr(event.result, name) for name in ("loss", "grad_norm", "skipped", "metrics")}
-                shared, tokens = event.result.shared, event.batch.tokens
-                counts = {"tokens": tokens, "flops": flops.count(event.batch, shared)}
-                counts["computed_tokens"] = tokens - sum(shared.prefixes if shared else ())
+                counts = counter.of(event)
                 timing = {"number": event.number, "lr": event.lr, "seconds": event.seconds, "timed": event.timed}
                 report(
                     step={**result, **counts, **timing},

@@ -78,8 +78,9 @@ def _local_inputs(config: Config) -> Iterator[object]:
         yield from (content_digest(part) for part in locate(paths or [], splits).parts if isinstance(part, Path))
     if data.template:
         yield content_digest(template_file(data.template))
-    if ":" in config.train.loss:
-        yield content_digest(Path(config.train.loss.rpartition(":")[0]).expanduser())
-    for folder in map(Path, filter(None, (config.model.path, data.tokenizer))):
+    for named in (config.train.loss, *(config.train.reward or ())):
+        if ":" in named:
+            yield content_digest(Path(named.rpartition(":")[0]).expanduser())
+    for folder in map(Path, filter(None, (config.model.path, data.tokenizer, config.train.teacher))):
         for file in filter(Path.is_file, sorted(folder.glob("[!.]*"))):
             yield file.name, file.stat().st_size, file.stat().st_mtime_ns

@@ -17,13 +17,14 @@ from megatrain.planning.planner import Planner
 from megatrain.programs.fitting import planner_for
 from megatrain.system import Limits, System
 from megatrain.training.job import Job
+from megatrain.training.teachers import teacher_model
 
 
 def start_system(job: Job, scratch: Path, limits: Limits | None, ranks: Ranks = ALONE) -> System:
     settings, system = job.settings, job.config.system
     if system.name == "megatrain":
         with _naming_keys(job):
-            return Engine(job.model, settings, weights=job.config.model.source)
+            return Engine(job.model, settings, weights=job.config.model.source, teacher=teacher_model(job.config))
 
     # Each library is imported only by the run that uses it.
     setup = Setup(job.model, job.config.model.source, settings, job.device, job.decoder.dtype, scratch, None)

@@ -4,7 +4,7 @@ from collections import Counter
 
 from megatrain.batch import Batch
 from megatrain.config.schema import Config
-from megatrain.model.counting import active_weights
+from megatrain.model.counting import active_weights, count
 from megatrain.model.decoder import Decoder
 from megatrain.system import Shared
 
@@ -32,23 +32,34 @@ class FlopCounter:
         window = getattr(config, "sliding_window", None)
         kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * len(layers)
         reach = {"full_attention": None, "sliding_attention": window}
-        width = decoder.size().attention_width
+        width = count(decoder).attention_width
         self._pair_flops: Counter[int | None] = Counter()  # by window
+        self._forward_pair_flops: Counter[int | None] = Counter()
         for kind, is_reached in zip(kinds, reached, strict=False):
             if kind in reach:
                 self._pair_flops[reach[kind]] += (12 if is_reached else 4) * width
+                self._forward_pair_flops[reach[kind]] += 4 * width
+        self._forward_flops = 2 * sum(active_weights(decoder, unit.entries) for unit in layers), 2 * head.numel()
 
     def count(self, batch: Batch, shared: Shared | None = None) -> int:
         """What was `shared` counts once."""
-        prefixes, repeated_targets = shared or ((), 0)
-        attention = sum(
-            sign * flops * _pairs(length, min(length, window or length))
-            for window, flops in self._pair_flops.items()
-            for sign, lengths in ((1, batch.lengths), (-1, prefixes))
-            for length in lengths
-        )
-        tokens, targets = batch.tokens - sum(prefixes), batch.targets - repeated_targets
-        return self._token_flops * tokens + self._target_flops * targets + attention
+        return _flops(batch, shared, self._token_flops, self._target_flops, self._pair_flops)
+
+    def forward(self, batch: Batch, shared: Shared | None = None) -> int:
+        """Of a forward pass alone, such as a teacher's, or the drawing of the batch's targets."""
+        return _flops(batch, shared, *self._forward_flops, self._forward_pair_flops)
+
+
+def _flops(batch: Batch, shared: Shared | None, of_token: int, of_target: int, of_pair: Counter[int | None]) -> int:
+    prefixes, repeated_targets = shared or ((), 0)
+    attention = sum(
+        sign * flops * _pairs(length, min(length, window or length))
+        for window, flops in of_pair.items()
+        for sign, lengths in ((1, batch.lengths), (-1, prefixes))
+        for length in lengths
+    )
+    tokens, targets = batch.tokens - sum(prefixes), batch.targets - repeated_targets
+    return of_token * tokens + of_target * targets + attention
 
 
 def paper_flops_per_token(decoder: Decoder, config: Config) -> int:

@@ -14,8 +14,10 @@ from megatrain.data.mixing import Mixture
 from megatrain.data.parallel_encoding import Encoding
 from megatrain.data.prompts import PromptEncoder, PromptEncoding
 from megatrain.data.rows import Rows
+from megatrain.data.sampled import LongestReplies
 from megatrain.data.sources import Epochs, RandomTokens, Source
 from megatrain.data.splits import Splits, Tell
+from megatrain.errors import InputError
 from megatrain.model import sharing
 from megatrain.model.decoder import Decoder
 from megatrain.programs.prefixes import Tree
@@ -39,6 +41,12 @@ class Batches:
     eval_rows: Rows | None
     steps: int
     longest: int  # tokens in the longest row, whether it is trained on or evaluated
+    replies: LongestReplies | None = None  # if the source's rows are prompts
+
+    @property
+    def planned(self) -> Source:
+        """The rows that the engine is to expect."""
+        return self.replies or self.source
 
     def fitted(self, settings: Settings) -> Settings:
         """Memory is planned for the rows that there are, and not for a limit that none of them reaches."""
@@ -46,15 +54,19 @@ class Batches:
             batch_size = min(settings.batch_size, len(self.rows)) * self.rows.summary.sides
             seq_len = min(settings.seq_len, -(-self.longest // ROW_ALIGNMENT) * ROW_ALIGNMENT)
             settings = replace(settings, seq_len=seq_len, batch_size=batch_size)
-        if self.source.is_uneven or settings.pack:
-            settings = replace(settings, batch_tokens=self.source.most_tokens(self.steps))
+        if self.replies:
+            prompts, samples, reply_tokens = settings.batch_size, self.replies.samples, self.replies.reply_tokens
+            cache_tokens = prompts * (self.longest + (samples - 1) * reply_tokens)
+            settings = replace(settings, batch_size=prompts * samples, cache_tokens=cache_tokens)
+        if self.planned.is_uneven or settings.pack:
+            settings = replace(settings, batch_tokens=self.planned.most_tokens(self.steps))
         return settings
 
     def sampled(self, settings: Settings) -> list[Batch]:
         """Some steps, spread evenly over the run or its first epoch."""
         steps = min(self.steps, self.source.steps_per_epoch) if self.rows else self.steps
         count = min(steps, 1 + _SAMPLED_TOKENS // (settings.batch_tokens or settings.batch_size * settings.seq_len), 64)
-        return [self.source.batch(number * steps // count) for number in range(count)]
+        return [self.planned.batch(number * steps // count) for number in range(count)]
 
     def with_sharing(self, settings: Settings, decoder: Decoder, device: torch.device) -> Settings:
         """Decides from some of the steps whether to share prefixes, and plans for the tokens that are then computed."""
@@ -63,7 +75,8 @@ class Batches:
         trees = [*map(Tree.of, self.sampled(settings))]
         computed = sum(tree.tokens for tree in trees) / sum(tree.row_tokens for tree in trees)
         if computed > 1 - sharing.least_saving(decoder, device, settings.pack) and not settings.share_prefixes:
-            return replace(settings, share_prefixes=False)
+            # Replies that end early share more than the longest ones, so the engine then decides for each step.
+            return settings if self.replies else replace(settings, share_prefixes=False)
         # A step that was not looked at may be larger, and is then divided by gradient accumulation.
         tokens = max(tree.tokens for tree in trees) * (1 if len(trees) == self.steps else 1.1)
         # A line ends where its rows share least, so the next repeats about that much.
@@ -78,8 +91,11 @@ def read_batches(config: Config, model: PreTrainedConfig, encoder: Encoder, tell
     eval_rows = splits.evaluation() if data.eval_path or (data.holdout and data.path) else None
     rows = None if config.has_random_tokens else splits.training()
     source: Source
+    reply_tokens = config.generation.max_tokens if train.samples else 0
     if rows is None:
-        vocabulary, longest = model.get_text_config().vocab_size, usual_length(config, model)
+        vocabulary, longest = model.get_text_config().vocab_size, usual_length(config, model) - reply_tokens
+        if longest < 1:
+            raise InputError(f"generation.max_tokens={reply_tokens} leaves no room for a prompt in train.seq_len.")
         source = RandomTokens(vocabulary, train.batch_size, longest, train.seed, data.lengths)
     elif data.weights:
         source = Mixture(rows, data.weights, train.batch_size, data.shuffle, train.seed, train.steps, train.epochs or 1)
@@ -89,7 +105,11 @@ def read_batches(config: Config, model: PreTrainedConfig, encoder: Encoder, tell
         source = Epochs(rows, train.batch_size, data.shuffle, train.seed, keeps_together(config))
         longest = rows.longest
     steps = train.steps or share_of(source.steps_per_epoch, train.epochs or 1)
-    return Batches(source, rows, eval_rows, steps, max(longest, eval_rows.longest if eval_rows else 0))
+    longest, replies = max(longest, eval_rows.longest if eval_rows else 0) + reply_tokens, None
+    if train.samples:
+        prompts = min(train.batch_size, len(rows)) if rows else train.batch_size
+        replies = LongestReplies(source, train.samples, reply_tokens, prompts, source.is_uneven or rows is not None)
+    return Batches(source, rows, eval_rows, steps, longest, replies)
 
 
 def _describe(mixture: Mixture, names: list[str], noun: str, tell: Tell) -> None:
@@ -110,6 +130,8 @@ def keeps_together(config: Config) -> bool:
 
 def open_splits(config: Config, model: PreTrainedConfig, encoder: Encoder, tell: Tell) -> Splits:
     """Without `train.seq_len`, only the model's own limit cuts a row."""
+    if config.train.samples:
+        return open_prompts(config, model, encoder, tell, config.generation.max_tokens)
     vocabulary = model.get_text_config().vocab_size
     encoding = Encoding(encoder, config.train.seq_len or own_limit(model), vocabulary, usual_length(config, model))
     return Splits(encoding, Path(config.results_dir).expanduser() / CACHE, tell)

@@ -20,12 +20,8 @@ def divergence(objective: Objective, source: Source, start: Start, step: int) ->
     It compares the same training rows before and after, so neither a hard batch nor overfitting counts. A model that
     has forgotten its first batch but does well on its latest has not diverged either.
     """
-
-    def loss_of(number: int) -> float:
-        return float(objective.evaluate(source.batch(number - 1))["loss"])
-
-    loss = loss_of(start.step)
-    most = start.loss + abs(start.loss) / 2 + 1  # an objective's loss may be negative
-    if loss <= most or (math.isfinite(loss) and loss_of(step) < start.loss):
+    evaluated = objective.evaluate(source.batch(start.step - 1))
+    loss, most = float(evaluated["loss"]), start.loss + objective.tolerance(start.loss, evaluated)
+    if loss <= most or (math.isfinite(loss) and float(objective.evaluate(source.batch(step - 1))["loss"]) < start.loss):
         return None
     return f"The run diverged: by step {step}, the loss of its first batch went from {start.loss:.4g} to {loss:.4g}."

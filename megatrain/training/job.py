@@ -1,8 +1,9 @@
 """Reads everything that a run names, so that bad input is found before any weight is loaded."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 
 import torch
@@ -14,6 +15,7 @@ from megatrain.data.findings import Findings
 from megatrain.data.locations import CHATML
 from megatrain.data.mixing import Mixture, shares_of
 from megatrain.data.new_tokens import TURN_END
+from megatrain.data.prompt_rows import PromptRows
 from megatrain.data.rows import ENCODING, Rows, Taken
 from megatrain.data.sources import Epochs, Source
 from megatrain.data.splits import Tell
@@ -25,6 +27,7 @@ from megatrain.model.attention import packs_faster
 from megatrain.model.decoder import Decoder
 from megatrain.planning.choices import check_settings
 from megatrain.planning.workload import compute_dtype
+from megatrain.programs.teacher import Teacher
 from megatrain.runtime import fp8_products
 from megatrain.saving.export import Origin
 from megatrain.saving.identity import DATE, Identity, identify
@@ -33,7 +36,9 @@ from megatrain.training.batches import KEEPS_TOGETHER, keeps_together, read_batc
 from megatrain.training.objective import Objective
 from megatrain.training.objectives import find_objective
 from megatrain.training.opening import open_decoder, open_model, pinned, usual_length
-from megatrain.training.replies import Questions
+from megatrain.training.replies import Questions, stop_tokens, text_of
+from megatrain.training.rewards import Rewards
+from megatrain.training.teachers import open_teacher
 
 
 @dataclass(frozen=True)
@@ -51,12 +56,32 @@ class Job:
     example: str | None  # the first row, with its targets marked
     tokenizer: PreTrainedTokenizerBase | None  # the one that an export gets
     origin: Origin
+    rewards: Rewards | None
+    teacher: Teacher | None  # without its weights
     questions: Questions | None = None  # that each evaluation generates replies to
 
     @property
     def steps(self) -> int:
         assert self.config.train.steps is not None
         return self.config.train.steps
+
+    @property
+    def stop_tokens(self) -> list[int]:
+        """Those that end a sample. A reply to random tokens never ends early."""
+        if not (self.rows and self.config.train.samples):
+            return []
+        stops = stop_tokens(self.config, self.encoder, self.rows.summary.findings)
+        return [token for token in stops if token < self.decoder.vocabulary]
+
+    def text_of(self, tokens: Sequence[int]) -> str:
+        """A model that trains on ready ids need not have a tokenizer. Its text is then the ids."""
+        return text_of(self._any_tokenizer, tokens) if self._any_tokenizer else " ".join(map(str, tokens))
+
+    @cached_property
+    def _any_tokenizer(self) -> PreTrainedTokenizerBase | None:
+        with suppress(InputError):
+            return self.encoder.tokenizer
+        return None
 
     def each_batch_once(self) -> Iterator[Taken]:
         """The evaluated batches, then as much of the first epoch as the run reaches. Random tokens have none."""
@@ -66,7 +91,7 @@ class Job:
 
     def evaluation_batches(self) -> Iterator[Taken]:
         if rows := self.eval_rows:
-            size = self.settings.batch_size // rows.summary.sides
+            size = self.settings.batch_size // rows.summary.sides // (self.config.train.samples or 1)
             yield from (rows.take(range(first, min(first + size, len(rows)))) for first in range(0, len(rows), size))
 
     def identity(self) -> Identity:
@@ -119,7 +144,11 @@ def prepare(config: Config, tell: Tell) -> Job:
         first, is_text = rows.take([0]), rows.summary.findings.used_tokenizer
         example = encoder.show(first.input_ids[0].tolist(), first.labels[0].tolist(), is_text)
 
-    pack = source.is_uneven and packs_faster(decoder.config, device, DTYPES[dtype]) if data.pack is None else data.pack
+    pack = (
+        batches.planned.is_uneven and packs_faster(decoder.config, device, DTYPES[dtype])
+        if data.pack is None
+        else data.pack
+    )
     lr = config.settings().rate(decoder.structure.hidden_size)
     if config.optim.lr is None and config.optim.name == "adamw" and objective.default_lr is not None:
         lr = objective.default_lr
@@ -135,6 +164,10 @@ def prepare(config: Config, tell: Tell) -> Job:
         decoder = open_decoder(model, settings)
     if config.system.name == "megatrain":
         settings = batches.with_sharing(settings, decoder, device)
+    if teacher := open_teacher(config, decoder, encoder, settings, device):
+        settings = teacher.budgeted(settings)
+    prompts = [each if isinstance(each, PromptRows) else None for each in [rows, *filter(None, [eval_rows])]]
+    rewards = Rewards(train.reward, prompts, batches.steps) if train.reward else None
     origin, tokenizer = _origin(config, dtype, rows, encoder), None
     if config.exports and origin.has_tokenizer:
         with suppress(InputError):  # a model that trains on ready ids need not have one
@@ -153,6 +186,8 @@ def prepare(config: Config, tell: Tell) -> Job:
         example,
         tokenizer,
         origin,
+        rewards,
+        teacher,
         questions=questions,
     )
 
@@ -161,6 +196,8 @@ def _check_system(config: Config, objective: type[Objective]) -> None:
     if config.model.fold and (config.system.name, config.system.placement) != ("megatrain", "host"):
         raise Unsupported("model.fold works only with system=megatrain and system.placement=host.")
     if config.system.name == "megatrain":
+        if config.train.samples and config.parallel.world_size:
+            raise Unsupported("A run that samples its rows is one process, so it cannot be used with parallel.ranks.")
         return
     if config.system.name.startswith("native") and config.parallel.ranks:
         raise Unsupported("system=native is one process. system=fsdp is PyTorch on several ranks.")

@@ -38,6 +38,7 @@ def train(
             rows = slice(max(1, tokens // max(batch.lengths)))
             input_ids, labels = ([row[:tokens] for row in part[rows]] for part in (batch.input_ids, batch.labels))
             batch = Batch(input_ids, labels)
+        objective.step_number = number
         result = objective.step(batch, lr)
         result = replace(result, metrics=plain_metrics(result.metrics))
         pause = number in (warm, steps) or wants_pause(number)

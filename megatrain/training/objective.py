@@ -1,19 +1,24 @@
 """What a run minimises. The objectives themselves are in objectives/, or in a file of the user's."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import ClassVar
+from typing import Any, ClassVar
 
+import numpy as np
 import torch
 from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
 from megatrain.batch import Batch
 from megatrain.config.schema import Config
+from megatrain.data.prompt_rows import prompts_of
 from megatrain.data.rows import Taken
 from megatrain.engine import Engine
+from megatrain.errors import InputError
 from megatrain.system import StepResult
+from megatrain.training.rewards import Rewards
+from megatrain.training.samples import Samples
 
 
 @dataclass(frozen=True)
@@ -25,6 +30,11 @@ class RunContext:
     batches: Callable[[], Iterator[Taken]]  # every row of the data that the run will evaluate or train on, once
     # Takes a key of `Objective.saved`, a shape and a type. Returns that tensor from the checkpoint, if it has one.
     restored: Callable[[str, torch.Size, torch.dtype], Tensor | None]
+    # These serve a run with `train.samples`.
+    stop_tokens: Sequence[int] = ()
+    text_of: Callable[[Sequence[int]], str] = str  # tokens as text, without the special ones
+    rewards: Rewards | None = None  # those of `train.reward`
+    keep_samples: Callable[[dict[str, Any]], None] = lambda _: None  # adds a line to the run's samples.jsonl
 
 
 class Objective:
@@ -35,6 +45,7 @@ class Objective:
     dropout: ClassVar[bool] = True  # whether the model's dropout is on in a step
     allows_router_loss: ClassVar[bool] = True  # whether a mixture of experts may add its balancing loss
     needs_engine: ClassVar[bool] = True  # if not, `engine` may be a baseline, with only the methods of `System`
+    step_number = 0  # of the running step or else the last one, counted from 1. The run sets it
 
     def __init__(self, engine: Engine, run: RunContext) -> None:
         self.engine, self.run = engine, run
@@ -71,8 +82,36 @@ class Objective:
         return {**self.metrics(batch, scored), "loss": float(loss)}
 
     def weight(self, batch: Batch) -> int:
-        """How much the batch counts in an evaluation's means: by default its pairs, or else its targets."""
+        """How much the batch counts in an evaluation's means: by default its prompts, its pairs or its targets."""
+        if self.run.config.train.samples:
+            return len(batch.lengths)
         return len(batch.lengths) // 2 if self.pairs else batch.targets
+
+    def sample(self, batch: Batch, evaluating: bool = False) -> Samples:
+        """`train.samples` replies to each of the batch's prompts. Every evaluation draws the same random numbers."""
+        run, prompts = self.run, prompts_of(batch)
+        generation, each = run.config.generation, run.config.train.samples
+        if not each:
+            raise InputError("An objective that samples needs train.samples, which makes the data's rows prompts.")
+        place = (0, batch.indices[0] if isinstance(batch, Taken) else 0) if evaluating else (self.step_number, 0)
+        replies = self.engine.generate(
+            [prompt.tokens for prompt in prompts],
+            generation.max_tokens,
+            generation.sampling_temperature,
+            generation.top_p,
+            each,
+            run.stop_tokens,
+            seed=int(np.random.default_rng([run.config.train.seed, *place]).integers(2**63)),
+        )
+        return Samples([prompt for prompt in prompts for _ in range(each)], replies, each, run.text_of)
+
+    def evaluated_loss(self, result: StepResult) -> float:
+        """The loss that `evaluate` would have given for a step's batch, before its update."""
+        return result.loss
+
+    def tolerance(self, first_loss: float, evaluated: dict[str, float]) -> float:
+        """By how much the first batch's loss may have risen, now that it `evaluated` so, in a run that is sound."""
+        return abs(first_loss) / 2 + 1  # a loss may be negative
 
     def saved(self) -> dict[str, Tensor]:
         """What a checkpoint must hold besides the engine's state."""

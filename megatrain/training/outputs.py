@@ -1,11 +1,13 @@
 """Where a run saves, and whether the disks have room for it."""
 
+import json
 import re
 import secrets
 from collections import Counter
 from contextlib import suppress
 from datetime import UTC, datetime
 from pathlib import Path
+from typing import Any
 
 from megatrain.errors import InputError, notify
 from megatrain.hardware.ranks import Ranks
@@ -21,7 +23,7 @@ from megatrain.training.resuming import check_resumed
 
 RUNS = "runs"  # under `results_dir`
 
-_MODEL, _CHECKPOINTS = "model", "checkpoints"  # in a run's own folder
+_MODEL, _CHECKPOINTS, _SAMPLES = "model", "checkpoints", "samples.jsonl"  # in a run's own folder
 _UNFINISHED = ".unfinished"  # marks a run's own folder, so that a resumed run saves its model there too
 
 
@@ -42,6 +44,7 @@ class Outputs:
         self._own_folder: Path | None = None
         self._model_bytes = 0
         self.model_dir: Path | None = None
+        self.samples_path: Path | None = None  # once it holds any
         self.checkpoints: Checkpoints | None = None
         self.is_automatic = False  # whether the checkpoints are in the run's own folder, to be removed at the end
 
@@ -76,10 +79,24 @@ class Outputs:
 
     def unfinished_model_dir(self, step: int) -> Path:
         """The folder for a stopped run's weights. They never replace an export."""
-        assert self.model_dir and self._own_folder
+        assert self.model_dir
+        self._own_folder = self._own_folder or self._new_folder()
         is_taken = self._ranks.gather((self.model_dir / LISTING).exists())[0]
         folder = self._own_folder / f"{_MODEL}-at-step-{step}" if is_taken else self.model_dir
         return self._claims.claim(folder, str(folder))
+
+    def keep_samples(self, line: dict[str, Any]) -> None:
+        """They are the user's text, so they go into the run's own folder and never near a record."""
+        if self._job.rows is None:
+            return
+        self._own_folder = self._own_folder or self._new_folder()
+        path = self._own_folder / _SAMPLES
+        try:
+            with path.open("a", encoding="utf-8", errors="backslashreplace") as file:
+                print(json.dumps(line, ensure_ascii=False), file=file)
+            self.samples_path = path
+        except OSError as error:
+            notify(f"Cannot keep samples in {path}: {error.strerror}.")
 
     def finish(self) -> None:
         """The model is saved, so the checkpoints that were only there to resume from can go."""

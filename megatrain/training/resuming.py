@@ -8,9 +8,10 @@ from megatrain.saving.checkpoint import Checkpoint
 
 _OF_TRAINING = (
     *("optim.", "train.dtype", "train.dpo_beta", "model.router_loss"),
+    *("train.reward", "train.samples", "train.teacher", "train.on_policy"),
     *("system.weights", "system.fp8"),
 )
-_OTHERS = ("train.", "checkpoint.every", "checkpoint.keep", "system.update_in_backward")
+_OTHERS = ("train.", "checkpoint.every", "checkpoint.keep", "generation.", "system.update_in_backward")
 
 
 def noted_settings(config: Config) -> dict[str, Any]:

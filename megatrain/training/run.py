@@ -11,11 +11,12 @@ import torch
 from torch import Tensor
 
 from megatrain.engine import Engine
+from megatrain.errors import RewardError
 from megatrain.hardware.ranks import ALONE, Ranks
 from megatrain.programs.generating.untrained import rows_in_a_call
 from megatrain.saving.checkpoints import complete
 from megatrain.system import System
-from megatrain.training.events import Answers, Evaluation, Event, Progress, plain_metrics
+from megatrain.training.events import Answers, Evaluation, Event, Progress, Saved, plain_metrics
 from megatrain.training.job import Job
 from megatrain.training.loop import train
 from megatrain.training.objective import Objective, RunContext
@@ -58,8 +59,18 @@ class Run:
     def events(self, system: System) -> Iterator[Event]:
         job = self._job
         self.outputs.require_room()  # again, since the system may have put state on the same disk
-        context = RunContext(job.config, lambda: job.encoder.tokenizer, job.each_batch_once, self._restored)
+        context = RunContext(
+            job.config,
+            lambda: job.encoder.tokenizer,
+            job.each_batch_once,
+            self._restored,
+            job.stop_tokens,
+            job.text_of,
+            job.rewards,
+            self.outputs.keep_samples,
+        )
         objective = job.objective(cast(Engine, system), context)  # a baseline gets only an objective that allows one
+        objective.step_number = self.first_step
         yield from map(Progress, objective.prepare() or ())
         saver = Saver(job, self.outputs, system, objective, self._ranks)
         with ExitStack() as stack:
@@ -68,12 +79,17 @@ class Run:
                 self._checkpoints.restore(system)
             if self._checkpoints or self._config.save:
                 stack.enter_context(handling_stop_signals(self._stop))
-            yield from self._train(objective, saver)
-            if self.stopped:
-                yield from saver.at_stop()
-            else:
-                stack.enter_context(handling_stop_signals(self._stop))  # an export that has begun is finished
-                yield from saver.at_end()
+            try:
+                yield from self._train(objective, saver)
+                if self.stopped:
+                    yield from saver.at_stop()
+                else:
+                    stack.enter_context(handling_stop_signals(self._stop))  # an export that has begun is finished
+                    yield from saver.at_end()
+            except RewardError:
+                if self._checkpoints or self._config.exports:
+                    yield from saver.at_failure()
+                raise
 
     def _train(self, objective: Objective, saver: Saver) -> Iterator[Event]:
         job, eval_every = self._job, self._config.train.eval_every
@@ -86,6 +102,8 @@ class Run:
         for step in train(objective, job.source, job.config, self.first_step, wants_pause):
             saver.note(step)
             yield step
+            if step.number == self.first_step + 1 and self.outputs.samples_path:
+                yield Saved("first samples, to which every step adds", self.outputs.samples_path)
             if not step.pause:
                 continue
             if self._is_stopping():

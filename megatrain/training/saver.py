@@ -43,7 +43,7 @@ class Saver:
     def note(self, step: Step) -> None:
         self._step = step.number
         if self._start is None and math.isfinite(step.result.loss):
-            self._start = Start(step.number, step.result.loss)
+            self._start = Start(step.number, self._objective.evaluated_loss(step.result))
 
     def wants_pause(self, step: int) -> bool:
         return is_due(step, self._config.checkpoint.every, self._job.steps) or self._is_hour_over()
@@ -72,6 +72,11 @@ class Saver:
         if (checkpoints.step if checkpoints else 0) < self._step:
             folder = self._export(self._outputs.unfinished_model_dir(self._step))
             yield Saved(f"weights of step {self._step}, without the optimizer's state", folder)
+
+    def at_failure(self) -> Iterator[Saved]:
+        """As at a stop, but without judging the run, which would call the failed reward again."""
+        self._verdicts.setdefault(self._step, None)
+        yield from self.at_stop()
 
     def at_end(self) -> Iterator[Saved]:
         """The model: the best one with `checkpoint.keep_best`, and never one that diverged."""

@@ -18,6 +18,7 @@ from megatrain.model.decoder import Decoder
 from megatrain.planning.timing import Rates
 from megatrain.training.batches import read_batches
 from megatrain.training.opening import open_decoder, open_model, usual_length
+from megatrain.training.teachers import open_teacher
 
 _START_SECONDS = 50  # to load, allocate and compile
 
@@ -30,11 +31,13 @@ def forecast(config: Config, free: Resources, decoders: dict[str, Decoder]) -> d
     if (key := repr((config.model, seq_len, dtype, settings.pack, settings.ranks))) not in decoders:
         decoders[key] = open_decoder(model, settings)
     decoder = decoders[key]
-    if config.data.lengths != "full":
+    if config.data.lengths != "full" or (config.train.samples and config.has_random_tokens):
         batches = read_batches(config, model, encoder, lambda **_: None)
         settings = batches.fitted(replace(settings, pack=True))
         if config.system.name == "megatrain":
             settings = batches.with_sharing(settings, decoder, torch.device("cpu"))
+    if teacher := open_teacher(config, decoder, encoder, replace(settings, pack=False), torch.device("cuda")):
+        settings = teacher.budgeted(settings)
     # Without a GPU, host memory also holds what the GPU would.
     gpu_bytes = free.gpu_bytes or free.host_bytes
     disk_bytes = free_disk_bytes(settings.disk_dir or config.results_dir)
@@ -51,8 +54,9 @@ def forecast(config: Config, free: Resources, decoders: dict[str, Decoder]) -> d
         "disk": (estimate.disk_bytes, "disk"),
     }
     lacking = " and ".join(f"{needs[kind][0] / 1e9:,.0f} GB of {needs[kind][1]}" for kind in estimate.lacking)
+    is_only_training = not (teacher or config.train.samples)  # the cost model knows nothing else
     steps, step_seconds = config.train.steps, free.gpu_bytes and config.has_random_tokens and estimate.step_seconds
-    seconds = _START_SECONDS + steps * step_seconds if steps and step_seconds else None
+    seconds = _START_SECONDS + steps * step_seconds if steps and step_seconds and is_only_training else None
     return {"obstacle": f"it needs about {lacking}" if lacking else None, "seconds": seconds}
 
 

@@ -22,6 +22,7 @@ from megatrain.settings import Settings
 from megatrain.training.batches import read_batches
 from megatrain.training.objectives import find_objective
 from megatrain.training.opening import open_decoder, open_model, usual_length
+from megatrain.training.teachers import open_teacher
 from megatrain.training.write_rows import print_told
 
 _ASSUMED_GPU_GB = 80
@@ -36,12 +37,12 @@ def print_plan(config: Config) -> None:
     settings = replace(config, system=system, train=replace(config.train, seq_len=seq_len, dtype=dtype)).settings()
     settings = replace(settings, gpu_gb=None, host_gb=None, disk_gb=None, dropout=objective.dropout)
     tokens, run, batches = settings.batch_size * seq_len, "", None
-    if config.data.path or config.data.lengths != "full":
+    if config.data.path or config.data.lengths != "full" or config.train.samples:
         batches = read_batches(config, model, encoder, print_told)
-        can_pack = abilities_of(model).packs_on_kernels and batches.source.is_uneven
+        can_pack = abilities_of(model).packs_on_kernels and batches.planned.is_uneven
         pack = can_pack if config.data.pack is None else config.data.pack
         settings = batches.fitted(replace(settings, seq_len=max(seq_len, batches.longest), pack=pack))
-        tokens = batches.source.most_tokens(batches.steps if batches.rows else 1)
+        tokens = batches.planned.most_tokens(batches.steps if batches.rows else 1)
     elif config.train.epochs:
         raise InputError("train.epochs needs data.path, whose rows decide how many steps an epoch has.")
     elif objective.pairs:
@@ -51,6 +52,8 @@ def print_plan(config: Config) -> None:
     rates = _rates(config.rates, config.parallel.machines)
 
     sharing = batches.with_sharing(settings, decoder, torch.device("cpu")) if batches else settings
+    if teacher := open_teacher(config, decoder, encoder, replace(sharing, pack=False), torch.device("cuda")):
+        sharing = teacher.budgeted(sharing)
     estimates = list(engine_estimates(decoder.size(), sharing, resources, rates))
     engine_alone = settings.fold or settings.freeze or settings.ranks or objective.needs_engine
     if settings.optimizer == "adamw" and not engine_alone:
@@ -74,6 +77,8 @@ def print_plan(config: Config) -> None:
         f"rates.tflops={rates.flops / 1e12:g}, rates.link_gb={rates.link_bytes / 1e9:g} and "
         f"rates.update_billions={rates.updates / 1e9:g}, and the defaults were measured on Hopper GPUs with 16 cores."
     )
+    if teacher or config.train.samples:
+        note += " Times are for training alone, without sampling or a teacher's pass. Memory includes a teacher."
     if settings.ranks:
         note += (
             f" Memory is for each of the {settings.ranks} ranks, and a machine's ranks divide its host budget. "
