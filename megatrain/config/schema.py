@@ -329,7 +329,8 @@ def parse_config(values: Any) -> Config:
     values |= {key: _names(values[key], key) for key in ("data.path", "data.eval_path")}
     values |= {key: _list(values[key], key) for key in ("model.freeze", "model.new_tokens", "train.reward", "trackers")}
     if config.save is None:
-        keeps_model = config.task in ("train", "plan") and not (config.experiment or config.model.fold)
+        is_run = config.task == "train" or (config.task == "plan" and bool(values["data.path"]))
+        keeps_model = is_run and not (config.experiment or config.model.fold)
         values["save"] = keeps_model and bool(values["data.path"] or config.export_dir)
     for key, declared in OPTIONS.items():
         declared.check(values[key], key)

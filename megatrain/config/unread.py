@@ -26,7 +26,6 @@ _OF_RANDOM_PROMPTS = ("train.steps", "train.batch_size", "measure.warmup_steps")
 # The output keys that each task uses.
 _WRITTEN = {
     "train": _OUTPUTS,
-    "plan": ("save", "export_dir", "checkpoint."),  # it gives their time and their disk
     "score": ("metrics_dir", "trackers"),
     "export": ("export_dir", "export_mxfp4", "checkpoint.dir", "checkpoint.step"),
     "rows": ("checkpoint.dir",),  # a checkpoint holds the date that its run gave the chat template
@@ -76,6 +75,8 @@ def unread_keys(config: Config, overrides: Iterable[str] = ()) -> list[str]:
         unread = (*_OF_FILES, *_OF_ROWS) if config.has_random_tokens and not config.exports else _OF_FILES
         needs |= {f"data.{name}": "data.path" for name in unread}
     written = _WRITTEN.get(config.task, ())
+    if config.task == "plan" and config.data.path:  # it gives their time and their disk
+        written = ("save", "export_dir", "checkpoint.")
     needs |= {key: "task=train" for key in values if key.startswith(_OUTPUTS) and not key.startswith(written)}
     return [
         f"{key} does not take effect: it needs {need}."

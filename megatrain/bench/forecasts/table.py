@@ -87,7 +87,7 @@ def print_plan(config: Config) -> None:
         )
     if not decoder.abilities.known_memory:
         note += " GPU memory is only a guess for this family. A run first measures its layers, and plans from that."
-    ladder = "" if settings.fold else _ladder(decoder.size(), settings, config.system.placement, resources, rates)
+    ladder = "" if settings.fold else _ladder(decoder.size(), sharing, config.system.placement, resources, rates)
     print(
         f"{config.model.name}: {decoder.parameters:,} parameters in {len(decoder.layers):,} layers, "
         f"{settings.batch_size:,} rows of {seq_len:,} tokens a step, {dtype}\n{run}{budgets}\n\n"

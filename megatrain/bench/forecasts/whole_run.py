@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -147,18 +147,18 @@ def _resized(work: Workload, policy: Policy, load: Load) -> tuple[Workload, Poli
     """The plan is for the largest step in full rows. This is the same plan for a step of equal rows with that load."""
     rows = max(1, round(load.tokens / work.ranks / load.span))
     seq_len = max(2, round(load.tokens / work.ranks / rows))
-    changes = {"batch_size": rows * work.ranks, "seq_len": seq_len, "batch_tokens": None, "prefix_tokens": 0}
     if prefix := work.settings.prefix_tokens:  # each further micro-batch computes it again
         lines = math.ceil(rows * seq_len / max(1, policy.micro_batch_size * work.seq_len - prefix))
-        changes["seq_len"] = seq_len = seq_len + (lines - 1) * prefix // rows
-    sizes = {
+        seq_len += (lines - 1) * prefix // rows
+    sizes: dict[str, Any] = {
         name: min(rows, math.ceil(getattr(policy, name) * work.seq_len / seq_len))
         for name in ("micro_batch_size", "accumulation_size", "depth_first_size")
     }
     if policy.accumulation_size >= work.batch_size:
         sizes["accumulation_size"] = rows
-    by_hand = dict.fromkeys(sizes)
-    return replace(work, settings=replace(work.settings, **changes, **by_hand)), replace(policy, **sizes)
+    unset: dict[str, Any] = dict.fromkeys([*sizes, "batch_tokens"])
+    settings = replace(work.settings, batch_size=rows * work.ranks, seq_len=seq_len, prefix_tokens=0, **unset)
+    return replace(work, settings=settings), replace(policy, **sizes)
 
 
 def _duration(seconds: float) -> str:
