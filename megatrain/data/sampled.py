@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from megatrain.batch import IGNORED, Batch
+from megatrain.batch import IGNORED, Batch, Tokens
 from megatrain.data.sources import Source
 
 
@@ -27,5 +27,8 @@ class LongestReplies:
         labels = [np.concatenate([np.full_like(prompt, IGNORED), reply]) for prompt, reply in pairs]
         return Batch(map(np.concatenate, pairs), labels)
 
+    def step_tokens(self, steps: int) -> Tokens:
+        return self.samples * (self.prompts.step_tokens(steps) + self.batch_size * self.reply_tokens)
+
     def most_tokens(self, steps: int) -> int:
-        return self.samples * (self.prompts.most_tokens(steps) + self.batch_size * self.reply_tokens)
+        return int(self.step_tokens(steps).max())

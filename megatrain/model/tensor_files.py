@@ -49,7 +49,7 @@ def list_tensors(path: str, config: PreTrainedConfig) -> dict[str, Stored]:
         files = [single]
     elif index := fetch(path, SAFE_WEIGHTS_INDEX_NAME, _raise_exceptions_for_missing_entries=False):
         shards = set(json.loads(Path(index).read_bytes())["weight_map"].values())
-        files = [fetch(path, shard) for shard in sorted(shards)]
+        files = [str(fetch(path, shard)) for shard in sorted(shards)]
     else:
         raise InputError(f"{path} has no safetensors weights. Pickled weights (.bin) are never loaded.")
     listed = {}

@@ -91,6 +91,7 @@ def read_batches(config: Config, model: PreTrainedConfig, encoder: Encoder, tell
     eval_rows = splits.evaluation() if data.eval_path or (data.holdout and data.path) else None
     rows = None if config.has_random_tokens else splits.training()
     source: Source
+    steps = train.steps
     reply_tokens = config.generation.max_tokens if train.samples else 0
     if rows is None:
         vocabulary, longest = model.get_text_config().vocab_size, usual_length(config, model) - reply_tokens
@@ -100,11 +101,11 @@ def read_batches(config: Config, model: PreTrainedConfig, encoder: Encoder, tell
     elif data.weights:
         source = Mixture(rows, data.weights, train.batch_size, data.shuffle, train.seed, train.steps, train.epochs or 1)
         _describe(source, data.paths, "pairs" if rows.summary.sides > 1 else "rows", tell)
-        longest, train = rows.longest, replace(train, steps=source.steps_per_epoch)
+        longest, steps = rows.longest, source.steps_per_epoch
     else:
         source = Epochs(rows, train.batch_size, data.shuffle, train.seed, keeps_together(config))
         longest = rows.longest
-    steps = train.steps or share_of(source.steps_per_epoch, train.epochs or 1)
+    steps = steps or share_of(source.steps_per_epoch, train.epochs or 1)
     longest, replies = max(longest, eval_rows.longest if eval_rows else 0) + reply_tokens, None
     if train.samples:
         prompts = min(train.batch_size, len(rows)) if rows else train.batch_size

@@ -22,6 +22,7 @@ from megatrain.settings import Settings
 from megatrain.training.batches import read_batches
 from megatrain.training.objectives import find_objective
 from megatrain.training.opening import open_decoder, open_model, usual_length
+from megatrain.training.outputs import checkpoint_bytes
 from megatrain.training.teachers import open_teacher
 from megatrain.training.write_rows import print_told
 
@@ -59,7 +60,10 @@ def print_plan(config: Config) -> None:
     if settings.optimizer == "adamw" and not engine_alone:
         estimates += baseline_estimates(decoder, settings, resources, rates, config.system.offload_ratio)
     rows = [_cells(estimate, tokens) for estimate in estimates]
-    if batches:
+    if batches and (teacher or config.train.samples):
+        size_gb = checkpoint_bytes(decoder, settings) / 1e9
+        run = f"The run has {batches.steps:,} steps, and a checkpoint takes {size_gb:,.3f} GB. Its hours are unknown.\n"
+    elif batches:
         whole = WholeRun.of(config, decoder, sharing, batches, rates)
         for row, estimate in zip(rows, estimates, strict=True):
             row["Hours"] = f"{sum(seconds) / 3600:,.3g}" if (seconds := whole.seconds(estimate)) else "-"

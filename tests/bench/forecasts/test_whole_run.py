@@ -42,6 +42,15 @@ def test_the_steps_tokens_share_and_disk_are_those_of_the_run(tmp_path, monkeypa
         assert 1e9 * size_gb == pytest.approx(sum(path.stat().st_size for path in tmp_path.glob(files)), rel=0.03)
 
 
+def test_a_run_that_samples_gets_its_steps_and_no_hours(tmp_path, capsys):
+    path = write_rows(tmp_path / "rows.jsonl", [{"question": f"{number}?", "answer": "1"} for number in range(8)])
+    keys = ("train.loss=grpo", "train.reward=exact_match", "generation.max_tokens=8", "train.epochs=3")
+    table.print_plan(composed("task=plan", f"data.path={path}", f"results_dir={tmp_path}", *keys))
+    printed = capsys.readouterr().out
+    assert "has 3 steps" in printed
+    assert "Hours" not in printed
+
+
 @pytest.mark.slow
 def test_one_long_row_does_not_slow_every_step_and_evaluations_count(tmp_path, seconds):
     rows = [{"input_ids": [number, *range(499)]} for number in range(1000)]
