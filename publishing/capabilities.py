@@ -12,6 +12,7 @@ from publishing.tables import Rows
 
 _OVERRIDES = (
     *("model.fold", "data.lengths", "train.seq_len", "train.micro_batch_size", "train.loss", "parallel.ranks"),
+    "data.share_prefixes",
     *(key for key in dotted(Config()) if key.startswith("system.")),
     *("optim.name", "optim.clip", "memory.gpu_gb", "memory.host_gb"),
 )
@@ -40,9 +41,7 @@ def full_depth() -> Rows:
 
 
 def fewer_bytes() -> Rows:
-    for record in _by_size("fewer-bytes"):
-        disk_gb = record["plan"]["planned_disk_gb"]
-        yield {**_run(record), **_rate(record), **_memory(record), "Disk GB": f"{disk_gb:.1f}" if disk_gb else ""}
+    return _with_disks(_by_size("fewer-bytes"))
 
 
 def learning_at_scale() -> Rows:
@@ -103,6 +102,16 @@ def one_rank() -> Rows:
 
 def fine_tuning_at_7b() -> Rows:
     return _with_rates(_by_size("fine-tuning-7b"))
+
+
+def workloads() -> Rows:
+    return _with_disks(_by_size("workloads"))
+
+
+def _with_disks(records: Iterable[Record]) -> Rows:
+    for record in records:
+        disk_gb = record["plan"]["planned_disk_gb"]
+        yield {**_run(record), **_rate(record), **_memory(record), "Disk GB": f"{disk_gb:.1f}" if disk_gb else ""}
 
 
 def _by_size(*folders: str) -> list[Record]:

@@ -33,15 +33,15 @@ class Projected(NamedTuple):
 
 
 def engine_runs() -> dict[str, Record]:
-    """The engine's one-process runs on full random rows, with nothing frozen, apart from newer families and reruns."""
-    others = records_in("families*") | records_in("reruns")
+    """The engine's one-process runs of dense models on full random rows, with nothing frozen, apart from reruns."""
+    others = records_in("families*") | records_in("reruns") | records_in("same-machine")
     return {name: record for name, record in records_in("*").items() if name not in others and _is_plain(record)}
 
 
 def _is_plain(record: Record) -> bool:
     config = parse_config(record["config"])
-    is_special = config.data.path or config.data.lengths == "chat" or config.model.freeze or config.parallel.ranks
-    return record["status"] == "ok" and not is_special and "weights" in record["plan"]
+    is_special = config.data.path or config.data.lengths != "full" or config.model.freeze or config.parallel.ranks
+    return record["status"] == "ok" and not is_special and config.model.name != "120b" and "weights" in record["plan"]
 
 
 def project_engine(record: Record) -> Projected:

@@ -6,6 +6,7 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from megatrain import Batch, Engine, Settings
+from megatrain.model import hybrid
 
 VOCABULARY = 97
 ROWS, WIDTH = 6, 14
@@ -55,7 +56,9 @@ def saved_model(folder, family="llama", **changes):
 
 
 def cpu_engine(model, **settings):
-    return Engine(model, Settings(**{"batch_size": ROWS, "seq_len": WIDTH, "device": "cpu", **settings}))
+    """Rows are computed one by one unless a test asks otherwise, since many tests fill a batch with equal rows."""
+    usual = {"batch_size": ROWS, "seq_len": WIDTH, "device": "cpu", "share_prefixes": False}
+    return Engine(model, Settings(**usual | settings))
 
 
 def uneven_batch(seed, rows=ROWS, width=WIDTH, vocabulary=VOCABULARY):
@@ -73,7 +76,9 @@ def plain_loss(model, batch):
     mask = padded([[1] * length for length in batch.lengths], 0)
     config = model.config.get_text_config()
     asked = {"output_router_logits": True} if getattr(config, "output_router_logits", False) else {}
-    output = model(input_ids=padded(batch.input_ids, 0), attention_mask=mask, use_cache=False, **asked)
+    # transformers 5.17 would call an installed GPU kernel with a CPU's tensors.
+    with hybrid._in_plain_pytorch(lambda: model.device.type == "cpu"):
+        output = model(input_ids=padded(batch.input_ids, 0), attention_mask=mask, use_cache=False, **asked)
     loss = torch.nn.functional.cross_entropy(
         output.logits[:, :-1].flatten(0, 1).float(), padded(batch.labels, -100)[:, 1:].flatten()
     )

@@ -22,7 +22,7 @@ def multiply(
 
 def multiply_transposed(left: Tensor, right: Tensor, ends: Tensor, out: Tensor, adds: bool) -> None:
     for own, span in zip(out, _spans(ends), strict=True):
-        own.addmm_(left[span].T.to(out.dtype), right[span].to(out.dtype), beta=int(adds))
+        own.copy_(own.float().addmm_(left[span].T.float(), right[span].float(), beta=int(adds)))
 
 
 def sum_groups(rows: Tensor, ends: Tensor) -> Tensor:

@@ -29,6 +29,7 @@ EXPERIMENTS = {
     "capacity": (["system=megatrain_disk,megatrain_adafactor_bf16"], 2),
     "throughput": (["system=megatrain,megatrain_auto"], 2),
     "chat": (["system=megatrain,native", "train.seq_len=700"], 2),
+    "agent": (["system=megatrain,native", "train.seq_len=3100", "model.layers=1"], 2),
     "headline": (["system=megatrain,native"], 2),
 }
 
@@ -43,7 +44,7 @@ def slow_except(cases, *fast):
 
 @pytest.mark.parametrize("option", slow_except(GROUP_OPTIONS, *ONE_OF_EACH_GROUP))
 def test_every_configuration_file_composes(option):
-    data = () if option == "experiment=chat" else ("data.path=rows.jsonl", "data.holdout=0.5")
+    data = () if option in ("experiment=chat", "experiment=agent") else ("data.path=rows.jsonl", "data.holdout=0.5")
     changed = composed(option, *data) != composed_once(*data)
     assert changed != (option in ("system=megatrain", "system=megatrain_auto", "model=tiny", "ablation=none"))
 
@@ -67,10 +68,8 @@ def test_an_experiment_runs_at_toy_size_and_is_reported(tmp_path, name):
     assert [(record["status"], record["config"]["experiment"]) for record in records] == [("ok", name)] * runs
     assert len({record["request_id"] for record in records}) == runs
     command_in_process(tmp_path, "task=report")
-    assert (
-        "tiny"
-        in (tmp_path / "results/report" / f"{'comparison' if name in ('headline', 'chat') else name}.csv").read_text()
-    )
+    table = "comparison" if name in ("headline", "chat", "agent") else name
+    assert "tiny" in (tmp_path / f"results/report/{table}.csv").read_text()
 
 
 @pytest.mark.slow

@@ -59,6 +59,7 @@ def test_the_allocators_retries_are_kept_for_each_step(monkeypatch):
 def test_neither_padding_nor_warm_up_counts_as_throughput():
     record = Record(config={}, environment={}, machine_id="", paper_flops_per_token=6 * 10**12)
     step = {"loss": 1, "grad_norm": 1, "skipped": False, "tokens": Batch([[1] * 3, [1] * 5]).tokens, "flops": 6e12}
+    step["computed_tokens"] = step["tokens"]
     record.update({"step": {**step, "seconds": 50, "timed": False}})
     record.update({"step": {**step, "seconds": 2, "timed": True}})
     record.compute_rates()

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch._dynamo.utils import counters
 
-from megatrain import Batch, SettingWarning
+from megatrain import Batch, Settings, SettingWarning
 from megatrain.model.flops import FlopCounter
 from megatrain.programs.prefixes import Tree
 from tests.model.small import small
@@ -86,7 +86,7 @@ def test_under_every_choice_of_the_plan_and_with_a_loss_of_ones_own(tmp_path, ch
 
 def test_by_default_only_rows_that_share_enough_become_a_tree_and_only_their_work_counts():
     opening = list(range(11))
-    with cpu_engine(small_config()) as engine:
+    with cpu_engine(small_config(), share_prefixes=Settings.share_prefixes) as engine:
         assert engine.backward(Batch([[row, *opening] for row in range(6)])).shared is None
         shared = engine.backward(batch := Batch([[*opening, row] for row in range(6)])).shared
         assert (sum(shared.prefixes), shared.targets) == (5 * 11, 5 * 10)

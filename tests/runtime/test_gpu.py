@@ -167,11 +167,12 @@ def test_memory_grows_with_depth_only_by_the_saved_inputs():
     def peak_bytes(layers):
         config = small_config(**{**WIDE, "hidden_size": 1024, "intermediate_size": 4096}, num_hidden_layers=layers)
         settings = Settings(batch_size=8, seq_len=256, placement="host", checkpoint_interval=1, compile=False)
+        batch = Batch(np.arange(8).repeat(256).reshape(8, 256))
         with Engine(config, settings) as engine:
-            engine.step(Batch(np.ones((8, 256), dtype=int)))
+            engine.step(batch)
             before = torch.cuda.memory_allocated()
             torch.cuda.reset_peak_memory_stats()
-            engine.step(Batch(np.ones((8, 256), dtype=int)))
+            engine.step(batch)
             peak = torch.cuda.max_memory_allocated()
         return before - torch.cuda.memory_allocated(), peak - before
 

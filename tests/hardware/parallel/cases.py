@@ -13,6 +13,7 @@ from megatrain.hardware.ranks import Ranks, join
 from megatrain.programs.generating import generator
 from megatrain.runtime import fp8_products
 from megatrain.runtime.streams import Streams
+from tests.model import survey
 from tests.model.small import small
 from tests.programs.test_exactness import force_policy
 from tests.programs.test_freezing import frozen_model
@@ -70,9 +71,11 @@ class Cases:
 
     def an_fp32_router_is_joined_from_all_ranks_without_rounding(self):
         config = small("ernie4_5_moe", hidden_size=64, moe_num_experts=64, num_hidden_layers=2)
+        survey.save(config, self.model)  # on transformers 5.17, this family has no random start
+        self.ranks.gather(None)
         name, seen = "model.layers.1.mlp.gate", []
         for freeze in ([], ["*.gate.weight"]):
-            with self.engine(config, dtype="bf16", freeze=freeze, **HOST) as engine:
+            with self.engine(self.model, dtype="bf16", freeze=freeze, **HOST) as engine:
                 router = engine._decoder.model.get_submodule(name)
                 router.register_forward_pre_hook(lambda module, _: seen.append(module.weight.detach().cpu().clone()))
                 master = dict(engine.named_weights())[f"{name}.weight"]
