@@ -13,6 +13,8 @@ from megatrain.batch import IGNORED, Batch, split_for
 from megatrain.errors import Unsupported
 from megatrain.hardware.ranks import ALONE, Ranks
 from megatrain.kernels.attention.backends import fastest_attention
+from megatrain.model.adapters import Adapters
+from megatrain.model.adapting import check_source
 from megatrain.model.attention import packed_arguments
 from megatrain.model.decoder import Decoder
 from megatrain.model.hybrid import suitable_kernels
@@ -46,10 +48,12 @@ class PlainModel:
 
     def __init__(self, setup: Setup, stored: torch.dtype) -> None:
         self._setup = setup
-        self.decoder = Decoder(setup.model, stored, setup.settings.seq_len, setup.settings.pack)
+        adapters = Adapters.of(setup.settings)
+        self.decoder = Decoder(setup.model, stored, setup.settings.seq_len, setup.settings.pack, adapters=adapters)
+        check_source(self.decoder.adapted)
         self.module = self.decoder.model
         # A random start runs the model's initialisation, which would draw again for the units already in place.
-        self._donor = self.decoder if setup.weights else Decoder(setup.model, stored)
+        self._donor = self.decoder if setup.weights else Decoder(setup.model, stored, adapters=adapters)
         self._weights = open_weights(self._donor, setup.weights, setup.settings.seed)
 
     def load(self) -> Iterator[tuple[Unit, list[nn.Parameter]]]:
@@ -57,8 +61,13 @@ class PlainModel:
         for unit, donated in zip(self.decoder.units, self._donor.units, strict=True):
             master = torch.zeros(unit.size, dtype=torch.float32, device=self._setup.device)
             self._weights.fill(donated, master)
-            # The libraries want one type for all parameters.
-            parameters = [nn.Parameter(view.to(self.decoder.dtype, copy=True)) for view in unit.views(master)]
+            # The libraries want one type for all parameters that train. A frozen base has that of the arithmetic.
+            parameters = [
+                nn.Parameter(
+                    view.to(self._setup.dtype if entry.frozen else self.decoder.dtype, copy=True), not entry.frozen
+                )
+                for entry, view in zip(unit.entries, unit.views(master), strict=True)
+            ]
             del master
             for entry, parameter in zip(unit.entries, parameters, strict=True):
                 entry.assign(parameter)
@@ -79,7 +88,7 @@ class PlainModel:
         settings = self._setup.settings
         groups: dict[bool, list[nn.Parameter]] = {True: [], False: []}
         for unit in self.decoder.units:
-            for entry in unit.entries:
+            for entry in unit.trained:
                 groups[entry.decays].append(getattr(*entry.owners[0]))
         return (
             [

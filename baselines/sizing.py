@@ -24,6 +24,7 @@ _WORKSPACE_BYTES = 2e9
 # Each further micro-batch takes as long as recomputing every layer for this many tokens.
 _NATIVE_SPLIT_TOKENS = 4096  # it casts the weights and adds the gradients
 _NATIVE_LIGER_SPLIT_TOKENS = 12288  # and Liger's loss adds to the head's fp32 gradient for each of dozens of chunks
+_ADAPTER_SPLIT_TOKENS = 1024  # with a frozen base, only launching the kernels is left. This one is assumed
 _REFLOW_SPLIT_TOKENS = 12288  # it sends the gradients to the host
 _REFLOW_SLACK_BYTES = 5.5e9  # its allocator reserves this beyond the estimate, with several micro-batches
 _USUAL_SHARE = 0.85  # with uneven rows, a usual step has this share of the largest step's tokens
@@ -155,11 +156,14 @@ def size_fsdp(setup: Setup, decoder: Decoder, system: SystemConfig) -> Sizing:
 
 
 def size_native(setup: Setup, decoder: Decoder, system: SystemConfig) -> Sizing:
-    fixed_bytes = 18 * decoder.parameters  # weights, gradients and two moments in fp32, and autocast's weights
-    token = _Token.of(setup, decoder, system, residual_bytes=4)
+    trained, element = decoder.trained_parameters, setup.dtype.itemsize
+    fixed_bytes = 18 * trained  # weights, gradients and two moments in fp32, and autocast's weights
+    fixed_bytes += element * (decoder.parameters - trained)
+    token = _Token.of(setup, decoder, system, residual_bytes=element if decoder.adapted else 4)
     if not setup.has_gpu:
         return _sized(setup, fixed_bytes, token)._replace(uncheckpointed_layers=token.depth)
-    return _fastest(setup, fixed_bytes, token, _NATIVE_LIGER_SPLIT_TOKENS if system.liger else _NATIVE_SPLIT_TOKENS)
+    split_tokens = _NATIVE_LIGER_SPLIT_TOKENS if system.liger else _NATIVE_SPLIT_TOKENS
+    return _fastest(setup, fixed_bytes, token, _ADAPTER_SPLIT_TOKENS if decoder.adapted else split_tokens)
 
 
 def _fastest(setup: Setup, fixed_bytes: float, token: _Token, split_tokens: int, slack_bytes: float = 0) -> Sizing:

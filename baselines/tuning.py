@@ -17,6 +17,11 @@ def compiles(system: SystemConfig) -> bool:
 def tune(model: PlainModel, setup: Setup, system: SystemConfig) -> None:
     if system.liger and not setup.has_gpu:
         raise Unsupported(f"{system.name} uses Liger kernels, which need a GPU. system.liger=false runs without.")
+    adapted = model.decoder.adapted
+    if system.liger and adapted and adapted.token_rows:
+        raise Unsupported("Liger's loss would leave out the new tokens' rows. system.liger=false runs without.")
+    for low_rank in adapted.low_ranks if adapted and system.name in TUNED_BASELINES else []:
+        low_rank.wrapper.cast_input_dtype_enabled = False  # PEFT would copy each input to fp32, and autocast back
     if system.liger:
         _apply_liger(model.module, loss_alone=compiles(system))
     for layer in model.decoder.templates if compiles(system) else []:

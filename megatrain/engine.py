@@ -1,5 +1,6 @@
 """The engine as a library."""
 
+import copy
 import os
 import time
 import warnings
@@ -15,14 +16,18 @@ from torch import Tensor
 from transformers import PreTrainedConfig
 
 from megatrain.batch import Batch, check_vocabulary
+from megatrain.config.adapter_folder import base_of, is_adapter
 from megatrain.data.vocabularies import Vocabulary, check_same_tokens
 from megatrain.errors import InputError, MegaTrainError, SettingWarning, SpeedWarning, require_range
 from megatrain.hardware.devices import DTYPES, check_gpu, check_triton, choose_device, on_device
 from megatrain.hardware.lanes import UPDATE_WAIT
 from megatrain.hardware.ranks import Ranks
 from megatrain.hardware.timeline import Span
+from megatrain.model.adapters import Adapters, added_tokens, own_tokenizer
+from megatrain.model.adapting import check_source
 from megatrain.model.decoder import Decoder
 from megatrain.model.skeleton import load_config, move_buffers
+from megatrain.model.vocabulary import add_tokens, new_tokens
 from megatrain.model.weights import open_weights
 from megatrain.planning import choices
 from megatrain.planning.plan import Plan
@@ -40,7 +45,7 @@ from megatrain.runtime.preparing import prepare
 from megatrain.runtime.routes import Visit
 from megatrain.runtime.runtime import Runtime
 from megatrain.saving.checkpoints import Checkpoints
-from megatrain.saving.export import Origin, export_model
+from megatrain.saving.export import Origin, export_model, saves_frozen
 from megatrain.saving.folders import claimed
 from megatrain.saving.identity import Identity, identify
 from megatrain.settings import Settings
@@ -68,8 +73,12 @@ class Engine:
         plan: Plan | None = None,
         teacher: Folder | PreTrainedConfig | None = None,
     ) -> None:
+        if isinstance(model, str | os.PathLike) and is_adapter(folder := os.fspath(model)):
+            model, settings = weights or base_of(folder, settings.adapter), replace(settings, adapter=folder)
         if isinstance(model, str | os.PathLike):
             model, weights = load_config(model), weights or model
+        if settings.adapter and not new_tokens(model) and (tokens := added_tokens(settings.adapter, model)):
+            add_tokens(model := copy.deepcopy(model), tokens)
         self._source = None if weights is None else os.fspath(weights)
         self.device = device = choose_device(settings.device)
         has_gpu = device.type == "cuda"
@@ -79,8 +88,17 @@ class Engine:
             fp8_products.check_available(device)
         sliced = bool(settings.slice_tokens or (plan and plan.policy.slice_tokens))
         self._decoder = decoder = Decoder(
-            model, dtype, settings.seq_len, settings.pack, sliced, settings.freeze, settings.ranks
+            model,
+            dtype,
+            settings.seq_len,
+            settings.pack,
+            sliced,
+            settings.freeze,
+            settings.ranks,
+            Adapters.of(settings),
         )
+        check_source(decoder.adapted)
+        self._saves_frozen = saves_frozen(decoder, self._source)
         decoder.check_length(settings.seq_len)
         self._teacher = None if teacher is None else Teacher(teacher, decoder, settings, device)
         if self._teacher:
@@ -209,14 +227,15 @@ class Engine:
         return self._runtime.streams.timeline.spans()
 
     def named_weights(
-        self, dtype: torch.dtype | None = torch.float32, device: torch.device | str = "cpu"
+        self, dtype: torch.dtype | None = torch.float32, device: torch.device | str = "cpu", frozen: bool = True
     ) -> Iterator[tuple[str, Tensor]]:
         """Copies of the weights, made one at a time. A tied weight comes once.
 
-        With `dtype=None`, each has the type that the model computes it in.
+        With `dtype=None`, each has the type that the model computes it in, or fp32 for an adapter. Adapters come
+        beside their base, and `frozen=False` leaves out whatever does not train.
         """
         self.flush()
-        yield from parts.named_masters(self._states, dtype, device, self._ranks)
+        yield from parts.named_masters(self._states, dtype, device, self._ranks, frozen)
 
     def named_gradients(self) -> Iterator[tuple[str, Tensor]]:
         """fp32 copies of the gradients before clipping. They exist between `backward` and `update`."""
@@ -245,7 +264,7 @@ class Engine:
         is on the GPU stays there.
         """
         self.flush()
-        yield from parts.state_parts(self._states, most_elements, on_host)
+        yield from parts.state_parts(self._states, most_elements, on_host, self._saves_frozen)
 
     def load_state(self, read: Callable[[str], Tensor | parts.Pieces], *, steps: int, updates: int) -> None:
         """Take over a state that was saved under any plan. `read` gives the tensor for a key of `state_parts`."""
@@ -255,20 +274,33 @@ class Engine:
         self._model.optimizer.abandon()
         self.flush()
         with self._model.updating():
-            parts.load_parts(self._states, read)
+            parts.load_parts(self._states, read, self._saves_frozen)
         self._batches_seen, self._model.optimizer.steps, self._pending = steps, updates, None
 
-    def export(self, folder: Folder, *, tokenizer: Folder | None = None, stop_tokens: Iterable[int] = ()) -> None:
+    def export(
+        self,
+        folder: Folder,
+        *,
+        tokenizer: Folder | None = None,
+        stop_tokens: Iterable[int] = (),
+        adapter: bool | None = None,
+    ) -> None:
         """Write a Hugging Face folder with the source's other files, or with those of another `tokenizer`.
 
-        Generating from it also stops at `stop_tokens`.
+        Generating from it also stops at `stop_tokens`. Adapters are merged in, unless `adapter` or else
+        `settings.export_adapter` asks for PEFT's folder.
         """
         self._require_open()
         origin = replace(
-            self._origin, tokenizer=os.fspath(tokenizer) if tokenizer else None, stop_tokens=[*map(int, stop_tokens)]
+            self._origin,
+            tokenizer=os.fspath(tokenizer) if tokenizer else self._origin.tokenizer,
+            stop_tokens=[*map(int, stop_tokens)],
         )
-        weights = self.named_weights(None, self.device)
-        self._ranks.on_first(lambda: export_model(os.fspath(folder), self._decoder, origin, weights), weights)
+        as_adapter = self.settings.export_adapter if adapter is None else adapter
+        weights = self.named_weights(None, self.device, frozen=not as_adapter)
+        self._ranks.on_first(
+            lambda: export_model(os.fspath(folder), self._decoder, origin, weights, as_adapter=as_adapter), weights
+        )
 
     def save(self, folder: Folder, keep: int | None = None) -> Path:
         """Add a checkpoint to the folder and return its path. Only the last `keep` stay.
@@ -334,7 +366,14 @@ class Engine:
 
     @cached_property
     def _origin(self) -> Origin:
-        return Origin(self._work.layout.dtype, self._source, has_tokenizer=self._source is not None)
+        source, adapters = self._source, self._decoder.adapter_fields
+        return Origin(
+            self._work.layout.dtype,
+            source,
+            own_tokenizer(self.settings.adapter),
+            has_tokenizer=source is not None,
+            adapters=adapters,
+        )
 
     @cached_property
     def _identity(self) -> Identity:

@@ -24,6 +24,7 @@ MOST_ROW_TOKENS = 2**24
 EXACT = {"optimizer": "adamw", "moments": "fp32", "weights": "fp32", "fp8": False}  # the paper's AdamW
 
 _USUAL_LINE_TOKENS = 16384
+_LISTS = {"freeze": "globs, such as [model.embed_tokens.*]", "lora_targets": "names, such as [q_proj,v_proj]"}
 _KINDS: dict[type, tuple[typing.Any, str]] = {
     int: (numbers.Integral, "a whole number"),
     float: (numbers.Real, "a number"),
@@ -69,6 +70,9 @@ class SystemOptions:
 
 @dataclass(frozen=True, kw_only=True)
 class ModelOptions:
+    lora_rank: int | None = option(None, "train LoRA adapters of this rank on a frozen model", range=(1, 4096))
+    lora_alpha: float | None = option(None, "over the rank, it scales the adapters; twice the rank", range=(0.000001,))
+    adapter: str | None = option(None, "the folder or hub name of a PEFT adapter to go on from")
     fold: int | None = option(None, "for measuring only: the layers share this many sets of host state", range=(1,))
 
 
@@ -126,6 +130,8 @@ class Settings(SystemOptions, ModelOptions, TrainOptions, OptimOptions, MemoryOp
     )
     optimizer: str = option("adamw", "adamw or adafactor", choices=("adamw", "adafactor"))
     freeze: Sequence[str] = option((), "globs over the names of parameters that do not train")
+    lora_targets: Sequence[str] = option((), "ends of the names that get adapters; all of the layers' linear modules")
+    export_adapter: bool = option(False, "export PEFT's adapter folder, in place of the merged model")
     pack: bool = option(False, "compute rows end to end, without padding; a run does so wherever that is faster")
     share_prefixes: bool | None = option(None, "compute once what rows begin with in common; on where exact and faster")
 
@@ -156,7 +162,13 @@ class Settings(SystemOptions, ModelOptions, TrainOptions, OptimOptions, MemoryOp
                 object.__setattr__(self, name, str(value))
             else:
                 check_setting(name, value, name)
-        object.__setattr__(self, "freeze", (self.freeze,) if isinstance(self.freeze, str) else tuple(self.freeze))
+        for name in _LISTS:
+            value = getattr(self, name)
+            object.__setattr__(self, name, (value,) if isinstance(value, str) else tuple(value))
+
+    @property
+    def has_adapters(self) -> bool:
+        return bool(self.lora_rank or self.adapter)
 
     @property
     def full_rows(self) -> int:
@@ -178,7 +190,11 @@ class Settings(SystemOptions, ModelOptions, TrainOptions, OptimOptions, MemoryOp
         """The learning rate. Adafactor's is relative to each tensor's scale, and is smaller for a wider model."""
         if self.lr is not None:
             return self.lr
-        return 1 / hidden_size if self.optimizer == "adafactor" else 1e-5
+        return 1 / hidden_size if self.optimizer == "adafactor" else self.scaled_rate(1e-5)
+
+    def scaled_rate(self, full_rate: float) -> float:
+        """A default rate of AdamW for this run. Adapters learn best at about ten times that of a whole model."""
+        return float(f"{10 * full_rate:.6g}") if self.has_adapters else full_rate
 
     @property
     def is_exact(self) -> bool:
@@ -191,9 +207,9 @@ _TYPES = {name: typing.get_args(hint) or (hint,) for name, hint in typing.get_ty
 
 def check_setting(name: str, value: typing.Any, shown_as: str) -> None:
     """Refuse a value that the setting `name` cannot take, calling it `shown_as` in the message."""
-    if name == "freeze":
+    if name in _LISTS:
         if not isinstance(value, str | list | tuple) or not all(isinstance(glob, str) for glob in value):
-            raise InputError(f"{shown_as} must be a list of globs, such as [model.embed_tokens.*], not {value!r}.")
+            raise InputError(f"{shown_as} must be a list of {_LISTS[name]}, not {value!r}.")
         return
     kind, *others = _TYPES[name]
     if value is None and types.NoneType in others:

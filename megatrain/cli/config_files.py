@@ -24,7 +24,7 @@ MOST_YAML_BYTES = 2**20
 _ENDINGS = (".yaml", ".yml", ".json")
 _SHAPE = "model.shape"
 _HEADINGS = {key.partition(".")[0] for key in OPTIONS if "." in key}
-_INPUTS = ("model.path", "data.path", "data.eval_path", "data.tokenizer", "data.template")
+_INPUTS = ("model.path", "model.adapter", "data.path", "data.eval_path", "data.tokenizer", "data.template")
 _OUTPUTS = ("checkpoint.dir", "export_dir", "metrics_dir", "results_dir", "rows_path", "system.disk_dir")
 # A replay starts afresh, and writes over nothing that the recorded run left.
 _NOT_REPLAYED = ("checkpoint.", "export_", "metrics_dir", "trackers")

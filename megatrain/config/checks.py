@@ -28,6 +28,10 @@ _NEEDS = (
     ("export_mxfp4", "export_dir", "save"),
     ("model.revision", "model.path"),
     ("data.weights", "data.path"),
+    ("export_adapter", "export_dir", "save"),
+    ("export_adapter", "model.lora_rank", "model.adapter", "task=export"),
+    *((key, "model.lora_rank", "model.adapter") for key in ("model.lora_alpha", "model.lora_targets")),
+    ("model.adapter", "model.path"),
     ("trackers", "metrics_dir"),
     ("rows_path", "task=rows", "task=generate"),
     (
@@ -49,6 +53,7 @@ _ONLY_ONE = (
     _EVALUATION,
     _COLUMNS,
     *((key, f"data.lengths={kind}") for key in ("data.path", "train.epochs") for kind in ("chat", "agent")),
+    ("export_adapter", "export_mxfp4"),
     ("train.steps", "train.epochs"),
     ("parallel.ranks", "task=score"),
     *((key, "task=generate") for key in ("parallel.ranks", "model.fold", "data.lengths=agent", "train.loss=dpo")),

@@ -10,6 +10,7 @@ from typing import Any
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import ConfigKeyError, OmegaConfBaseException
 
+from megatrain.config.adapter_folder import base_of, is_adapter
 from megatrain.config.checks import check_values
 from megatrain.config.migration import why_gone
 from megatrain.config.option import Option, option, options_of, same_option
@@ -64,6 +65,7 @@ class ModelConfig(ModelOptions):
     rope_factor: float | None = option(None, "how many times its original context the model covers", range=(1, 2**20))
     rope_theta: float | None = option(None, "the base of RoPE", range=(2,))
     freeze: Any = same_option(Settings, "freeze", None)
+    lora_targets: Any = same_option(Settings, "lora_targets", None)
 
     @property
     def source(self) -> str | None:
@@ -207,6 +209,7 @@ class Config:
         changes_result=False,
     )
     export_dir: str | None = option(None, "gets the trained model as a Hugging Face folder")
+    export_adapter: bool = same_option(Settings, "export_adapter", False)
     export_mxfp4: bool = option(False, "round gpt-oss's experts to MXFP4 in the export")
     metrics_dir: str | None = option(None, "gets each step's figures, as JSON Lines and for TensorBoard")
     trackers: Any = option(None, "wandb, mlflow, or a list of both", choices=("wandb", "mlflow"), changes_result=False)
@@ -248,6 +251,7 @@ class Config:
         values = dotted(self)
         chosen = {name: values[key] for name, key in SETTING_KEYS.items()}
         chosen |= {"freeze": self.model.freeze or (), "pack": bool(self.data.pack)}
+        chosen["lora_targets"] = self.model.lora_targets or ()
         return Settings(**chosen, ranks=self.parallel.world_size)
 
 
@@ -327,13 +331,21 @@ def parse_config(values: Any) -> Config:
     assert isinstance(config, Config)
     values = dotted(config)
     values |= {key: _names(values[key], key) for key in ("data.path", "data.eval_path")}
-    values |= {key: _list(values[key], key) for key in ("model.freeze", "model.new_tokens", "train.reward", "trackers")}
+    values |= {
+        key: _list(values[key], key)
+        for key in ("model.freeze", "model.lora_targets", "model.new_tokens", "train.reward", "trackers")
+    }
     if config.save is None:
         is_run = config.task == "train" or (config.task == "plan" and bool(values["data.path"]))
         keeps_model = is_run and not (config.experiment or config.model.fold)
         values["save"] = keeps_model and bool(values["data.path"] or config.export_dir)
     for key, declared in OPTIONS.items():
         declared.check(values[key], key)
+    if values["model.path"] and is_adapter(path := values["model.path"]):
+        source = base_of(path, values["model.adapter"])
+        base, _, revision = (source, "", "") if Path(source).exists() else source.partition("@")
+        values |= {"model.path": base, "model.adapter": path}
+        values["model.revision"] = values["model.revision"] or revision or None
     require_choice("system", config.system.name, SYSTEMS)
     check_values(values)
     return _with_defaults(with_values(config, values))
@@ -364,6 +376,8 @@ def _with_defaults(config: Config) -> Config:
         steps, batch_size, seq_len, lr = 40, 8, 256, 2e-3
     else:
         steps, batch_size, seq_len, lr = 5, 96, 1024, 1e-5
+    if (model.lora_rank or model.adapter) and not config.is_tiny:  # the run chooses a rate that suits adapters
+        lr = None
     if config.data.lengths == "agent":  # what follows the opening may be as long as a row otherwise is
         seq_len = AGENT_OPENING_TOKENS + (seq_len or 1024)
     samples = train.samples or (GRPO_SAMPLES if train.loss == "grpo" else 1 if train.on_policy else None)

@@ -7,7 +7,7 @@ from megatrain.errors import InputError
 
 _OF_FILES = ("subset", "text_column", "messages_column", "prompt_column", "response_column", "lines")
 _OF_ROWS = ("shuffle", "chat_template", "template")
-_OUTPUTS = ("save", "export_dir", "export_mxfp4", "metrics_dir", "trackers", "checkpoint.")
+_OUTPUTS = ("save", "export_dir", "export_adapter", "export_mxfp4", "metrics_dir", "trackers", "checkpoint.")
 _OF_TRAINING = (
     "train.",
     "optim.",
@@ -27,7 +27,7 @@ _OF_RANDOM_PROMPTS = ("train.steps", "train.batch_size", "measure.warmup_steps")
 _WRITTEN = {
     "train": _OUTPUTS,
     "score": ("metrics_dir", "trackers"),
-    "export": ("export_dir", "export_mxfp4", "checkpoint.dir", "checkpoint.step"),
+    "export": ("export_dir", "export_adapter", "export_mxfp4", "checkpoint.dir", "checkpoint.step"),
     "rows": ("checkpoint.dir",),  # a checkpoint holds the date that its run gave the chat template
 }
 

@@ -12,34 +12,50 @@ from torch import Tensor
 from megatrain.kernels import grouped
 from megatrain.kernels.projections import project
 
+# An adapter of a stack: (experts, rank, inputs), (experts, outputs, rank), and the scale of their product.
+Factors = tuple[Tensor, Tensor, float]
+
 
 def apply_experts(
-    experts: Any, hidden: Tensor, chosen: Tensor, shares: Tensor, *, fp8: bool = False, direct: bool = False
+    experts: Any,
+    hidden: Tensor,
+    chosen: Tensor,
+    shares: Tensor,
+    *,
+    fp8: bool = False,
+    direct: bool = False,
+    factors: dict[str, Factors] | None = None,
 ) -> Tensor:
     """`hidden` is (tokens, width). `chosen` and `shares` hold each token's experts, and their weights in its result.
 
-    With `direct`, the backward pass must run within `projections.receiving`.
+    With `direct`, the backward pass must run within `projections.receiving`. `factors` holds adapters, by the
+    name of their stack. Their gradients go to autograd, and they are never computed in fp8.
     """
     numbers, order = chosen.flatten().int().sort(stable=True)
     places = torch.empty_like(order).scatter(0, order, torch.arange(order.shape[0], device=order.device))
     every = torch.arange(experts.num_experts, dtype=torch.int32, device=order.device)
     ends = torch.searchsorted(numbers, every, right=True, out_int32=True)
 
-    def projected(rows: Tensor, weights: Tensor, up: bool) -> Tensor:
-        return project(
-            rows.to(weights.dtype), weights, ends, places.view(chosen.shape), up, experts.is_transposed, fp8, direct
-        )
+    each_alone = torch.arange(order.shape[0], device=order.device)[:, None]
+
+    def projected(rows: Tensor, name: str, copies: Tensor, up: bool) -> Tensor:
+        weights = getattr(experts, name)
+        rows = rows.to(weights.dtype)
+        result = project(rows, weights, ends, copies, up, experts.is_transposed, fp8, direct)
+        if not factors or name not in factors:
+            return result
+        first, second, scale = factors[name]
+        narrow = project(rows, first, ends, copies if up else each_alone, up, False, False, False) * scale
+        return result + project(narrow, second, ends, each_alone if up else copies, up, False, False, False)
 
     name = "gate_up_proj" if experts.has_gate else "up_proj"
-    inner = projected(hidden, getattr(experts, name), up=True)
+    inner = projected(hidden, name, places.view(chosen.shape), up=True)
     if experts.has_bias:
         inner = _AddBias.apply(inner, getattr(experts, f"{name}_bias"), numbers, ends)
     activated = experts._apply_gate(inner) if experts.has_gate else experts.act_fn(inner)
 
     if getattr(experts, "has_post_expert_norm", False):  # the shares must then come last
-        each_alone = torch.arange(order.shape[0], device=order.device)[:, None]
-        down = experts.down_proj
-        results = project(activated.to(down.dtype), down, ends, each_alone, False, experts.is_transposed, fp8, direct)
+        results = projected(activated, "down_proj", each_alone, up=False)
         if experts.has_bias:
             results = _AddBias.apply(results, experts.down_proj_bias, numbers, ends)
         by_token = _Permute.apply(experts._apply_post_expert_norm(results, numbers), places, order)
@@ -47,7 +63,7 @@ def apply_experts(
 
     # With the shares applied here, no gradient needs the down projection's result, so it is never recomputed.
     weighted = activated * _Permute.apply(shares.flatten(), order, places)[:, None]
-    output = projected(weighted, experts.down_proj, up=False)
+    output = projected(weighted, "down_proj", places.view(chosen.shape), up=False)
     if experts.has_bias:
         every_share = ((chosen[..., None] == every) * shares[..., None]).sum(dim=1)  # (tokens, experts)
         output = output + every_share.to(output.dtype) @ experts.down_proj_bias

@@ -81,6 +81,8 @@ def _local_inputs(config: Config) -> Iterator[object]:
     for named in (config.train.loss, *(config.train.reward or ())):
         if ":" in named:
             yield content_digest(Path(named.rpartition(":")[0]).expanduser())
-    for folder in map(Path, filter(None, (config.model.path, data.tokenizer, config.train.teacher))):
+    for folder in map(
+        Path, filter(None, (config.model.path, config.model.adapter, data.tokenizer, config.train.teacher))
+    ):
         for file in filter(Path.is_file, sorted(folder.glob("[!.]*"))):
             yield file.name, file.stat().st_size, file.stat().st_mtime_ns

@@ -5,7 +5,7 @@ from contextlib import closing
 from dataclasses import asdict
 from pathlib import Path
 
-from megatrain.config.schema import Config
+from megatrain.config.schema import Config, with_values
 from megatrain.model.vocabulary import forget_new_tokens
 from megatrain.programs.generating.request import generating_words
 from megatrain.programs.generating.untrained import rows_in_a_call
@@ -18,15 +18,19 @@ def score(config: Config, tuned: Path | None, report: Callable[..., None], watch
     """Scores the weights in `tuned`, or else the model as the configuration names it."""
     config = pinned(config)
     model, encoder = open_model(config)
-    if tuned:
+    weights = config.model.source
+    if tuned and not config.export_adapter:
         forget_new_tokens(model)
+        weights = str(tuned)
+    if tuned:  # it holds any adapters, merged or by themselves
+        config = with_values(config, {"model.adapter": str(tuned) if config.export_adapter else None})
     splits = open_splits(config, model, encoder, (lambda **_: None) if tuned else report)  # training has said all that
     untrained, filled_in = open_untrained(config, model)
     with closing(untrained):
         questions = Questions(config, encoder, splits.evaluation(longest_row(untrained.decoder)), untrained.decoder)
         if tuned is None:
             report(config=asdict(filled_in), parameters=untrained.decoder.parameters)
-        untrained.load(str(tuned) if tuned else config.model.source)
+        untrained.load(weights)
         for tally in questions.answer(
             untrained.generate, rows_in_a_call(untrained.device), lambda *counts: watch(generating_words(*counts))
         ):

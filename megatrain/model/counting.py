@@ -35,6 +35,7 @@ def count(decoder: "Decoder") -> ModelSize:
     is_sparse_everywhere = expert_weights and all(
         stack or width <= max(widths) - 2 * chosen * hidden for stack, width in zip(stacks, widths, strict=True)
     )
+    adapted = _matrices([each.base for each in decoder.adapted.low_ranks] if decoder.adapted else [], chosen)
     return ModelSize(
         embedding=decoder.embedding.size,
         layers=tuple(unit.size for unit in decoder.layers),
@@ -52,7 +53,9 @@ def count(decoder: "Decoder") -> ModelSize:
         sliceable=decoder.abilities.replaceable_attention and not masks and not structure.linked_width,
         has_experts=decoder.has_experts,
         expert_weights=expert_weights,
+        experts_train=any(is_grouped(entry) for unit in decoder.layers for entry in unit.trained),
         copied_width=2 * chosen * hidden if is_sparse_everywhere else 0,
+        adapted_width=sum(map(sum, adapted)) // len(decoder.layers),
         router_loss=bool(routers.loss_coefficient(decoder.model)),
         derived_width=2 * hidden + (getattr(config, "intermediate_size", None) or 0)
         if decoder.abilities.plain_layers
@@ -67,13 +70,23 @@ def count(decoder: "Decoder") -> ModelSize:
 
 def active_weights(decoder: "Decoder", entries: Iterable[Entry]) -> int:
     """How many matrix weights one token is multiplied by, among these entries."""
-    return sum(shape.numel() for shape in _matrices(entries, decoder.structure.chosen_experts or 1))
+    return _weights(list(entries), decoder.structure.chosen_experts or 1)
+
+
+def _weights(entries: list[Entry], chosen: int) -> int:
+    weights = sum(shape.numel() for shape in _matrices(entries, chosen))
+    for entry in entries:
+        if base := entry.adapts:
+            size = entry.placeholder.numel()
+            weights += size // len(base.placeholder) * chosen if is_stack_of_experts(base) else size
+    return weights
 
 
 def _matrices(entries: Iterable[Entry], chosen: int) -> list[torch.Size]:
+    """Adapters are left out. They save only their base's input, in its place, and their own narrow result."""
     used: list[torch.Size] = []
     for entry in entries:
-        if entry.decays and not isinstance(entry.owners[0][0], nn.Embedding):
+        if entry.decays and not entry.adapts and not isinstance(entry.owners[0][0], nn.Embedding):
             shape = entry.placeholder.shape
             used += [shape[1:]] * chosen if is_stack_of_experts(entry) else [shape]
     return used
@@ -86,7 +99,7 @@ def _layer(unit: Unit, hidden: int, chosen: int, has_experts: bool) -> tuple[int
     # Measured against Llama's two norms and seven matrices: each further norm saves one more hidden state,
     # routing three, and each matrix that is fused away one and a half more than its inputs and outputs say.
     more = max(0, norms - 2) + 3 * has_experts + 1.5 * max(0, 7 - len(used))
-    return sum(sum(shape[:2]) for shape in used) + int(more * hidden), sum(shape.numel() for shape in used)
+    return sum(sum(shape[:2]) for shape in used) + int(more * hidden), _weights(unit.entries, chosen)
 
 
 def _attention(config: PreTrainedConfig) -> tuple[int, int, int]:

@@ -3,6 +3,8 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import asdict
+from itertools import chain
 from typing import Any
 
 import torch
@@ -11,6 +13,8 @@ from transformers import PreTrainedConfig
 
 from megatrain.errors import InputError, Unsupported
 from megatrain.model import counting, routers
+from megatrain.model.adapters import Adapters
+from megatrain.model.adapting import Adapted, adapt
 from megatrain.model.attention import choose_attention
 from megatrain.model.experts import is_stack_of_experts
 from megatrain.model.families import abilities_of
@@ -20,6 +24,7 @@ from megatrain.model.size import ModelSize
 from megatrain.model.skeleton import build_skeleton, find_layers, learned_positions, refuse, remove_parameters
 from megatrain.model.stand_ins import Arguments, Handler, StandIns
 from megatrain.model.units import Entry, Table, Unit, list_entries
+from megatrain.model.vocabulary import new_rows
 
 
 class _ReachedLastLayer(Exception):
@@ -31,7 +36,7 @@ class Decoder:
 
     Parameters that text never reaches, such as a vision tower's, are left out.
     Given the rows' `seq_len`, and whether they are `packed` or `sliced`, it gets the attention that suits them.
-    Parameters whose names match a glob of `frozen` do not train.
+    Parameters whose names match a glob of `frozen` do not train. With `adapters`, only those do.
     """
 
     def __init__(
@@ -43,6 +48,7 @@ class Decoder:
         sliced: bool = False,
         frozen: Sequence[str] = (),
         ranks: int | None = None,
+        adapters: Adapters | None = None,
     ) -> None:
         self.dtype, self.given_config = dtype, config
         self.model = build_skeleton(config, dtype)
@@ -81,7 +87,16 @@ class Decoder:
             entry.idle = True
         if sliced and structure.linked_width:
             raise Unsupported(f"Rows cannot be computed in slices for the model type {config.model_type!r}.")
-        freeze([entry for group in entries.values() for entry in group], frozen)
+        self.adapted: Adapted | None = None
+        if adapters:
+            self.adapted = adapt(self.model, stack, list(chain(outer, *layers)), adapters, new_rows(config))
+            groups = {entry: group for group in (outer, *layers) for entry in group}
+            for entry in self.adapted.entries:
+                assert entry.adapts
+                groups[entry.adapts].append(entry)
+                for side in (structure.before, structure.after):
+                    side.update([entry] if entry.adapts in side else [])
+        freeze(list(chain(outer, self.left_out, *layers)), frozen)
 
         self.layers = [Unit(f"layer {index}", layer, ranks) for index, layer in enumerate(layers)]
         stacks = (entry.placeholder for layer in layers for entry in layer if is_stack_of_experts(entry))
@@ -119,6 +134,11 @@ class Decoder:
         if not self.trained_parameters:
             raise InputError("model.freeze matches every parameter, so nothing would train.")
         return counting.count(self)
+
+    @property
+    def adapter_fields(self) -> dict[str, Any] | None:
+        """What a checkpoint needs to build the same adapters again."""
+        return asdict(self.adapted.adapters) if self.adapted else None
 
     @property
     def has_experts(self) -> bool:

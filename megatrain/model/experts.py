@@ -63,9 +63,9 @@ def _check_options(experts: nn.Module) -> None:
         require_hook(is_usual, f"its interface for experts ({name})")
 
 
-def _exactly(experts: Any, hidden: Tensor, chosen: Tensor, shares: Tensor) -> Tensor:
-    return apply_experts(experts, hidden, chosen, shares, direct=True)
+def _exactly(experts: Any, hidden: Tensor, chosen: Tensor, shares: Tensor, **adapters: Any) -> Tensor:
+    return apply_experts(experts, hidden, chosen, shares, direct=True, **adapters)
 
 
-def _in_fp8(experts: Any, hidden: Tensor, chosen: Tensor, shares: Tensor) -> Tensor:
-    return apply_experts(experts, hidden, chosen, shares, fp8=True, direct=True)
+def _in_fp8(experts: Any, hidden: Tensor, chosen: Tensor, shares: Tensor, **adapters: Any) -> Tensor:
+    return apply_experts(experts, hidden, chosen, shares, fp8=True, direct=True, **adapters)

@@ -34,7 +34,9 @@ class ModelSize:
     router_loss: bool = False
     has_experts: bool = False
     expert_weights: int = 0  # of the largest layer, in stacks that our grouped products compute
+    experts_train: bool = True  # whether any of those stacks has a gradient
     copied_width: int = 0  # of `activation_width`: a token's copies for its experts, which those products never save
+    adapted_width: int = 0  # of `activation_width`, in a mean layer: that of the matrices with an adapter
     sliceable: bool = False
     derived_width: int = 0  # the part of `activation_width` that is outputs of norms and of the activation function
     direct_head: bool = False  # whether a GPU multiplies the head's gradient straight into its fp32 sum

@@ -19,9 +19,10 @@ from transformers import (
     PreTrainedModel,
 )
 
+from megatrain.config.adapter_folder import ADAPTER_CONFIG
 from megatrain.errors import InputError, Unsupported, first_line
 from megatrain.model.fp8 import STATED_IN, is_fp8
-from megatrain.model.hub import is_local, name_and_revision
+from megatrain.model.hub import fetch, is_local, name_and_revision
 from megatrain.model.mxfp4 import is_mxfp4
 
 _MOST_FIXED = 2**26  # parameters that become buffers, which stay on the compute device
@@ -36,9 +37,18 @@ def load_config(path: str | os.PathLike[str]) -> PreTrainedConfig:
         repository, revision = name_and_revision(name)
         return AutoConfig.from_pretrained(repository, revision=revision, trust_remote_code=False)
     except Exception as error:  # a damaged config can fail anywhere in its class's validation
+        if "config.json" in str(error) and _is_adapter(name):
+            raise InputError(f"{name} is an adapter. Give it as model.adapter, and its base as model.path.") from error
         if "trust_remote_code" in str(error):
             raise Unsupported(f"{name} needs code of its own, which MegaTrain never runs.") from error
         raise InputError(f"Cannot load the model {name}: {first_line(error)}") from error
+
+
+def _is_adapter(source: str) -> bool:
+    try:
+        return bool(fetch(source, ADAPTER_CONFIG, _raise_exceptions_for_missing_entries=False))
+    except (OSError, ValueError):
+        return False
 
 
 def with_depth(config: PreTrainedConfig, layers: int) -> PreTrainedConfig:

@@ -21,6 +21,7 @@ class Entry:
     owners: list[tuple[nn.Module, str]] = field(default_factory=list)
     idle: bool = False  # no gradient reaches it, so PyTorch's optimizers would leave it alone
     frozen: bool = False
+    adapts: "Entry | None" = None  # the frozen parameter that this one is an adapter of
 
     @property
     def decays(self) -> bool:
@@ -31,6 +32,10 @@ class Entry:
     def dtype_under(self, dtype: torch.dtype) -> torch.dtype:
         """The parameter's type in a model of `dtype`. transformers keeps some, such as many routers, in fp32."""
         return torch.float32 if self.placeholder.dtype == torch.float32 else dtype
+
+    def saved_dtype(self, dtype: torch.dtype) -> torch.dtype:
+        """The type that an export takes it in. An adapter's masters are not rounded."""
+        return torch.float32 if self.adapts else self.dtype_under(dtype)
 
     def assign(self, parameter: nn.Parameter) -> None:
         for module, attribute in self.owners:

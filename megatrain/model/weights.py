@@ -8,15 +8,20 @@ import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cached_property
+from itertools import chain
+from pathlib import Path
 from typing import Protocol
 
 import torch
 from safetensors import SafetensorError
 from torch import Tensor, nn
 
-from megatrain.errors import InputError, Notice, Unsupported, first_line
+from megatrain.errors import InputError, Notice, Unsupported, first_line, notify
+from megatrain.model.adapter_weights import start_adapters
+from megatrain.model.adapters import StoredAdapter
 from megatrain.model.decoder import Decoder
 from megatrain.model.hooks import replaced
+from megatrain.model.hub import name_and_revision
 from megatrain.model.seeds import own_random_state, reseed
 from megatrain.model.skeleton import owners
 from megatrain.model.stored import StoredModel
@@ -24,6 +29,7 @@ from megatrain.model.tensor_files import list_tensors
 from megatrain.model.units import Entry, Unit
 from megatrain.model.vocabulary import with_new_rows
 
+_SAMPLED = 512  # elements of a tensor
 _UNTRAINED = 1e-12  # the largest value in the row of a token that was never trained
 
 
@@ -36,6 +42,12 @@ class Weights(Protocol):
 
 
 def open_weights(decoder: Decoder, path: str | os.PathLike[str] | None, seed: int) -> Weights:
+    base = open_base(decoder, path, seed)
+    return AdaptedWeights(decoder, base, path, seed) if decoder.adapted else base
+
+
+def open_base(decoder: Decoder, path: str | os.PathLike[str] | None, seed: int) -> Weights:
+    """Leaves any adapters at zero."""
     return RandomWeights(decoder, seed) if path is None else StoredWeights(decoder, path)
 
 
@@ -48,6 +60,34 @@ def open_stored(decoder: Decoder, path: str) -> StoredModel:
         raise InputError(f"Cannot read the weights of {path}: {first_line(error)}") from error
 
 
+class AdaptedWeights:
+    """A base's weights, and its adapters' start. An adapter to go on from must belong to that base."""
+
+    def __init__(self, decoder: Decoder, base: Weights, path: str | os.PathLike[str] | None, seed: int) -> None:
+        assert decoder.adapted
+        self._adapted, self._base, self._seed = decoder.adapted, base, seed
+        source = self._adapted.adapters.source
+        self._stored = stored = StoredAdapter(source) if source else None
+        if stored is None:
+            return
+        stated = str(stored.config.get("base_model_name_or_path") or "")
+        if path is None or (stored.base_fingerprint and stored.base_fingerprint != base.fingerprint()):
+            raise InputError(f"The adapter {source} is for another base model: it was trained on {stated}, not {path}.")
+        if (
+            not stored.base_fingerprint
+            and stated
+            and Path(stated).name != Path(name_and_revision(os.fspath(path))[0]).name
+        ):
+            notify(f"The adapter {source} was trained on {stated}, and goes on from {path}, which has another name.")
+
+    def fill(self, unit: Unit, flat: Tensor) -> None:
+        self._base.fill(unit, flat)
+        start_adapters(self._adapted, dict(zip(unit.entries, unit.views(flat), strict=True)), self._seed, self._stored)
+
+    def fingerprint(self) -> str:
+        return self._base.fingerprint()
+
+
 class RandomWeights:
     """The model's own initialisation, drawn on the device that holds `flat`. Each unit has its own seed."""
 
@@ -57,6 +97,7 @@ class RandomWeights:
         self._in_layers = {module for layer in decoder.templates for module in layer.modules()}
         self._owners = owners(decoder.model)
         self._classes = {type(module) for module in self._owners}
+        self._of_adapters = {each.owners[0][0] for unit in decoder.layers for each in unit.entries if each.adapts}
 
     def fill(self, unit: Unit, flat: Tensor) -> None:
         decoder = self._decoder
@@ -64,6 +105,8 @@ class RandomWeights:
         root = decoder.templates[decoder.layers.index(unit)] if is_layer else decoder.model
 
         def initialise(module: nn.Module) -> None:
+            if module in self._of_adapters:  # so the base is the one that a run without adapters gets
+                return
             if is_layer or not (module in self._in_layers or module in decoder.emptied):
                 self._owners[module]._init_weights(module)
 
@@ -73,7 +116,9 @@ class RandomWeights:
             root.apply(initialise)
         unit.unbind()
         for entry, parameter in zip(unit.entries, parameters, strict=True):
-            if parameter.sum().isnan():
+            if entry.adapts:
+                parameter.detach().zero_()
+            elif parameter.sum().isnan():
                 raise Unsupported(f"transformers gives {entry.names[0]} no random start. Start from saved weights.")
 
     def fingerprint(self) -> str:
@@ -96,7 +141,7 @@ class StoredWeights:
 
     def __init__(self, decoder: Decoder, path: str | os.PathLike[str]) -> None:
         self._path = os.fspath(path)
-        self._last_layer = decoder.layers[-1]
+        self._decoder = decoder
         model = decoder.model
         embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
         entries = {owner: entry for unit in decoder.units for entry in unit.entries for owner in entry.owners}
@@ -108,7 +153,7 @@ class StoredWeights:
                 self._check_shape(self._stored[name].key, self._stored[name].shape, list(expected.shape))
         for unit in decoder.units:
             for entry in unit.entries:
-                if not any(name in self._stored for name in entry.names):
+                if not entry.adapts and not any(name in self._stored for name in entry.names):
                     raise InputError(f"The weights of {self._path} lack {entry.names[0]}.")
         for name, buffer in model.named_buffers():
             if name in self._stored:
@@ -116,23 +161,41 @@ class StoredWeights:
 
     def fill(self, unit: Unit, flat: Tensor) -> None:
         for entry, view in zip(unit.entries, unit.views(flat), strict=True):
-            first, *others = [name for name in entry.names if name in self._stored]
-            weights = self._read(first)
-            for name in others:
-                if not torch.equal(weights, self._read(name)):
-                    raise InputError(f"The config of {self._path} ties {first} to {name}, but their weights differ.")
-            view.copy_(weights.to(view.device))
-            del weights
-            if entry in (self._table, self._head):
-                self._start_untrained_rows(entry, view)
+            if not entry.adapts:
+                self.fill_one(entry, view)
+
+    def fill_one(self, entry: Entry, view: Tensor) -> None:
+        first, *others = [name for name in entry.names if name in self._stored]
+        weights = self._read(first)
+        for name in others:
+            if not torch.equal(weights, self._read(name)):
+                raise InputError(f"The config of {self._path} ties {first} to {name}, but their weights differ.")
+        view.copy_(weights.to(view.device))
+        del weights
+        if entry in (self._table, self._head):
+            self._start_untrained_rows(entry, view)
+
+    def restarted_rows(self) -> dict[str, dict[int, Tensor]]:
+        """The rows that do not start as they are stored, by the module's name and the token."""
+        found = {}
+        for entry in filter(None, dict.fromkeys([self._table, self._head]) if self._untrained_tokens else []):
+            rows, start = self._new_start(self._read(next(name for name in entry.names if name in self._stored)))
+            found |= {entry.names[0].removesuffix(".weight"): dict.fromkeys(rows, start)} if rows else {}
+        return found
+
+    def _new_start(self, matrix: Tensor) -> tuple[list[int], Tensor]:
+        """The untrained tokens' rows of zeros, and the mean of the other rows."""
+        is_empty = _empty_rows(matrix)
+        if not is_empty.any() or is_empty.all():
+            return [], matrix[0]
+        rows = [row for row in self._untrained_tokens if row < len(matrix) and is_empty[row]]
+        return rows, matrix.sum(dim=0, dtype=torch.float32) / int((~is_empty).sum())
 
     def _start_untrained_rows(self, entry: Entry, matrix: Tensor) -> None:
         """Each norm multiplies the gradient at a row of zeros by about a thousand, until it overflows."""
-        is_empty = _empty_rows(matrix)
-        if not is_empty.any() or is_empty.all():
-            return
-        rows = [row for row in self._untrained_tokens if row < len(matrix) and is_empty[row]]
-        matrix[rows] = matrix.sum(dim=0) / int((~is_empty).sum())
+        rows, start = self._new_start(matrix)
+        if rows:
+            matrix[rows] = start.to(matrix.dtype)
         if rows and entry is self._table:
             listed = ", ".join(map(str, rows[:5])) + (", ..." if len(rows) > 5 else "")
             warnings.warn(
@@ -150,8 +213,16 @@ class StoredWeights:
         return [row for row in rows if row != self._padding_row]
 
     def fingerprint(self) -> str:
-        """A hash of the last layer, which any fine-tuning changes. It depends on neither the names nor the files."""
-        tensors = (self._read(entry.names[0]) for entry in self._last_layer.entries)
+        """A hash of the last layer, which any fine-tuning changes. It depends on neither the names nor the files.
+
+        Adapters are saved without their base, so there it also has the start of every other tensor but the experts'.
+        """
+        last = self._decoder.layers[-1]
+        tensors: Iterator[Tensor] = (self._read(entry.names[0]) for entry in last.entries if not entry.adapts)
+        if self._decoder.adapted:
+            others = (entry for unit in self._decoder.units for entry in unit.entries if not entry.adapts)
+            names = (next(filter(self._stored.get, each.names)) for each in others if each.placeholder.ndim < 3)
+            tensors = chain(tensors, (self._read(name).flatten()[:_SAMPLED] for name in names))
         digests = sorted(hashlib.sha256(tensor.float().numpy().data).digest() for tensor in tensors)
         return hashlib.sha256(b"".join(digests)).hexdigest()[:16]
 

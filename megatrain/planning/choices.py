@@ -92,7 +92,9 @@ def needs_no_sum(work: Workload, policy: Policy) -> bool:
         settings.pack or settings.share_prefixes or not settings.batch_tokens
     )  # uneven rows are grouped by length
     is_whole = policy.micro_batch_size >= work.batch_size and not policy.slice_tokens
-    return bool(work.size.expert_weights and is_one_line and is_whole and not settings.ranks)
+    return bool(
+        work.size.expert_weights and work.size.experts_train and is_one_line and is_whole and not settings.ranks
+    )
 
 
 def last_resorts(policy: Policy) -> tuple[bool, bool]:

@@ -41,7 +41,7 @@ _RUNGS = (
 def rungs(settings: Settings) -> Iterator[Saving]:
     """Each with what it changes in `settings`, and what that gives up besides what they already have."""
     seen: list[dict[str, Any]] = [{}]
-    for rung in _RUNGS:
+    for rung in [(_DISK,)] if settings.has_adapters else _RUNGS:  # the others shrink only what trains
         wanted = {key: value for saving in rung for key, value in saving.changes.items()}
         changes = {key: value for key, value in wanted.items() if getattr(settings, key) != value}
         if settings.disk_dir:

@@ -109,9 +109,10 @@ def _buffer_bytes(work: Workload, policy: Policy) -> float:
         buffers += layout.update_only_bytes * (on_host + DISK_SLOTS * on_disk) + 4 * size.factors
     if work.shares_update and streamed:
         buffers += STAGING_BUFFERS * UPDATE_CHUNK * (layout.state_bytes + element)
+    trained = size.trained
     if needs_no_sum(work, policy):
-        return buffers + max(element * size.largest_layer, 4 * max(size.embedding, size.head or 0))
-    return buffers + 4 * size.streamed(0)[1]
+        return buffers + max(element * trained.largest_layer, 4 * max(trained.embedding, trained.head or 0))
+    return buffers + 4 * trained.streamed(0)[1]
 
 
 def idle_device_bytes(work: Workload, policy: Policy) -> int:
@@ -121,7 +122,7 @@ def idle_device_bytes(work: Workload, policy: Policy) -> int:
 
 
 def generating_rounds(work: Workload, policy: Policy, budget_bytes: float) -> float:
-    """In how many parts a call of `generate` runs beside the whole weights. Each part reads them once for each token."""
+    """In how many parts a call of `generate` runs beside the whole weights. Each reads them once for each token."""
     size, settings = work.size, work.settings
     if not (settings.cache_tokens and work.has_gpu):
         return 0
@@ -160,10 +161,13 @@ def device_bytes(work: Workload, policy: Policy) -> int:
     beside_saved = peak - saved if size.measured else 0.6 * saved + derived
     # The experts' gradients go straight to their sum. In fp8, their weights are cast for either direction instead.
     of_weights = element * (size.largest_layer - (0 if size.measured else size.expert_weights))
+    if not work.settings.fp8:  # frozen weights have no gradient, but they are cast
+        of_weights = min(of_weights, element * trained.largest_layer)
     of_weights += size.expert_weights * (1 if needs_no_sum(work, policy) else 2) if work.settings.fp8 else 0
     in_layer = (
         micro_tokens * ((peak if recomputed or not policy.uncheckpointed_layers else beside_saved) + mask) + of_weights
     )
+    in_layer += micro_tokens * element * size.adapted_width // 4  # an adapter's result, before it is added
     if policy.slice_tokens:
         # A row's keys and values, their gradient from one slice and its fp32 sum, and the rotary tables.
         spanning = work.seq_len * (2 * size.key_width * (2 * element + 4) + 256 * element)
@@ -180,7 +184,7 @@ def device_bytes(work: Workload, policy: Policy) -> int:
         in_head += min(element * head, _TIED_HEAD_BYTES)
     working = max(in_layer, in_head, element * trained.embedding)  # the last is the embedding's gradient, if dense
     if work.layout.whole_tensors:  # about five fp32 temporaries
-        working = max(working, 20 * min(WHOLE_TENSOR_BLOCK, size.streamed(0)[1]))
+        working = max(working, 20 * min(WHOLE_TENSOR_BLOCK, trained.streamed(0)[1]))
     # The allocator's rounding spares the resident state, which lies in a few large blocks.
     tensors = 1.04 * (_buffer_bytes(work, policy) + carried + held + working)
     tensors = max(tensors, 4 * size.streamed(0)[1])  # loading takes a unit in fp32, even a frozen one

@@ -23,7 +23,16 @@ def _state(work: Workload, plan: Plan) -> str:
         updater = "the CPU and the GPU update them together" if plan.shares_update else "the CPU updates them"
         updater = "the GPU updates them" if work.layout.whole_tensors and work.has_gpu else updater
         words = f"weights and optimizer state of {share} of the parameters are offloaded to host memory, and {updater}."
-    if frozen := total - work.size.trained.streamed(0)[0]:
+    if work.settings.has_adapters:
+        place = "stays on the GPU" if work.has_gpu else "stays in place"
+        if streamed:
+            place = "streams from host memory" + (
+                "" if streamed == total else f", but for {1 - streamed / total:.0%} of it"
+            )
+        words = (
+            f"adapters of {work.size.trained.streamed(0)[0] / 1e6:,.3g}M parameters train. Their frozen base {place}."
+        )
+    elif frozen := total - work.size.trained.streamed(0)[0]:
         words += f" {frozen / total:.0%} of the parameters are frozen, and have only weights."
     if plan.disk_bytes:
         size, folder = f"{plan.disk_bytes / 1e9:,.3g} GB", work.settings.disk_dir or plan.disk_dir

@@ -115,9 +115,10 @@ def step_time(work: Workload, policy: Policy, rates: Rates, deferred: float = 0)
         step = max(_UPDATE_ALONE * update, disk_update) + forward + backward
 
     # Further accumulation steps also fetch the gradient so far.
-    step += counting * (forward + later) + (accumulations - 1) * (forward + max(backward, backward_link + weights))
+    fetched = work.element_bytes * updated / rates.link_bytes
+    step += counting * (forward + later) + (accumulations - 1) * (forward + max(backward, backward_link + fetched))
     transfers = (
-        (accumulations + counting) * forward_link + accumulations * backward_link + (accumulations - 1) * weights
+        (accumulations + counting) * forward_link + accumulations * backward_link + (accumulations - 1) * fetched
     )
     return StepTime(step, arithmetic, update, transfers, disk_update + (uploads + 2) * disk_pass)
 
@@ -164,14 +165,20 @@ def _arithmetic(work: Workload, policy: Policy, rates: Rates, tokens: float) -> 
     attention = tokens * (forward_flops(size, work.seq_len) - forward_flops(size, 0)) / rates.flops
     if policy.slice_tokens:  # computing the past's keys and values, and merging blocks of attention
         products, attention = 1.05 * products, (1 + 800 / policy.slice_tokens) * attention
-    forward = products + attention / 0.85
-    head = tokens * size.vocabulary * (6 * size.hidden / rates.flops + 3 * element / rates.memory_bytes)
+    # An adapter is too narrow for its arithmetic to count. It reads its matrix's input, and adds to the output.
+    adapters = tokens * (1.5 if work.compiled else 2.5) * element * size.adapted_width * depth / rates.memory_bytes
+    forward = products + attention / 0.85 + adapters
+    trained_head = size.trained.embedding if size.head is None else size.trained.head or 0
+    head_flops = 6 if trained_head >= size.vocabulary * size.hidden / 2 else 4
+    head = tokens * size.vocabulary * (head_flops * size.hidden / rates.flops + 3 * element / rates.memory_bytes)
     sum_bytes = 2 * element if needs_no_sum(work, policy) else (8 + element) * (micro_batches + 1)  # for a parameter
     summing = sum_bytes * size.trained.streamed(0)[0] / rates.memory_bytes
     summing += is_fp8 * _FP8_TRAFFIC * micro_batches * sum(size.layers) / rates.memory_bytes
     # Recomputing leaves out a layer's last product.
     again = 0.73 * products * (differentiated if policy.slice_tokens else recomputed) + recomputed * attention / 0.85
     gradients = (differentiated + trained) * products + differentiated * 2 * attention / 0.6
+    # Without the weights' gradients, the activations' still move. The adapters' two gradients read both sides again.
+    gradients += (differentiated - trained) * tokens * moved / rates.memory_bytes + (1.7 + recomputed) * adapters
     return forward, gradients + again + _refilled(work, policy) * forward + head + summing
 
 

@@ -57,7 +57,8 @@ class Workload:
         """Whether the GPU updates a share of the host's state."""
         if self.layout.whole_tensors:  # it does all of the update
             return False
-        return self._is_large if self.settings.share_update is None else self.settings.share_update
+        is_worth_it = self._is_large and not self.settings.has_adapters  # the CPU updates those in no time
+        return is_worth_it if self.settings.share_update is None else self.settings.share_update
 
     @cached_property
     def folded_away(self) -> int:

@@ -46,12 +46,14 @@ class Trial(NamedTuple):
                 is_new, writes = structure.kinds[layer] == layer, structure.wiring.written.get(layer)
                 if is_new or writes:
                     weights = torch.empty(unit.size, dtype=decoder.dtype, device=device).normal_(0, 0.02)
-                    bound = Bound(layer, unit.bind(weights), ignore)
+                    bound = Bound(layer, unit.bind_for_training(weights), ignore)
                     if writes:  # for later layers to read
                         micro.inputs = {layer: hidden}
                         passes.forward(micro, bound)
                     if is_new:
-                        found.append(self._measure_layer(passes, micro, bound, hidden, weights.nbytes))
+                        found.append(
+                            self._measure_layer(passes, micro, bound, hidden, weights[: unit.trained_size].nbytes)
+                        )
                     unit.unbind()
                     del weights, bound
         finally:

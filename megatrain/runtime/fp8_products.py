@@ -13,7 +13,7 @@ from megatrain.model.decoder import Decoder
 from megatrain.model.experts import is_grouped
 
 _ALIGNMENT = 16  # of a matrix's sides, for the fp8 kernels
-_ROUTERS = {"gate", "router"}
+_LEFT_ALONE = {"gate", "router", "lora_A", "lora_B"}
 
 
 def check_available(device: torch.device) -> None:
@@ -25,7 +25,7 @@ def check_available(device: torch.device) -> None:
 
 
 def convert(decoder: Decoder) -> None:
-    """Every plain linear module of a layer, but for routers. Stacks of experts have an fp8 form of their own."""
+    """Every plain linear module of a layer, but for routers and adapters. Stacks of experts have their own form."""
     from torchao.float8 import Float8LinearConfig, convert_to_float8_training
 
     config = Float8LinearConfig(pad_inner_dim=True)  # a weight's gradient sums over any number of tokens
@@ -44,4 +44,4 @@ def convert(decoder: Decoder) -> None:
 
 def _suits(module: nn.Module, name: str) -> bool:
     is_aligned = type(module) is nn.Linear and not any(side % _ALIGNMENT for side in module.weight.shape)
-    return is_aligned and not _ROUTERS.intersection(name.split("."))
+    return is_aligned and not _LEFT_ALONE.intersection(name.split("."))

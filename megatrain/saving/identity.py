@@ -11,7 +11,7 @@ from transformers import PreTrainedConfig
 from megatrain.errors import InputError, listed
 from megatrain.model.decoder import Decoder
 from megatrain.model.vocabulary import new_tokens
-from megatrain.model.weights import open_weights
+from megatrain.model.weights import open_base
 from megatrain.saving.checkpoint import Manifest
 from megatrain.settings import Settings
 
@@ -68,14 +68,25 @@ def identify(decoder: Decoder, weights: str | None, settings: Settings) -> Ident
     return Identity(decoder.given_config, describe_model(decoder, weights, settings.seed), optimizer)
 
 
+def _describe_adapters(decoder: Decoder) -> str:
+    if not (adapted := decoder.adapted):
+        return "none"
+    adapters = adapted.adapters
+    scales = [(each.name, adapters.rank_and_alpha(each.name)[1] * 1.0) for each in adapted.low_ranks]
+    rest = [scales, adapters.use_rslora, [each.tokens for each in adapted.token_rows], adapters.digest]
+    digest = hashlib.sha256(json.dumps(rest).encode()).hexdigest()[:8]
+    return f"of rank {adapters.rank} and alpha {adapters.alpha:g} on {len(scales):,} weights ({digest})"
+
+
 def describe_model(decoder: Decoder, weights: str | None, seed: int) -> dict[str, Any]:
     fields = json.loads(decoder.config.to_json_string(use_diff=False))
     return {
+        "adapters": _describe_adapters(decoder),
         "type": decoder.config.model_type,
         "layers": len(decoder.layers),
         "parameters": decoder.parameters,
         "hidden size": decoder.size().hidden,
         "new tokens": [token.text for token in new_tokens(decoder.config)],
-        "starting weights": open_weights(decoder, weights, seed).fingerprint(),
+        "starting weights": open_base(decoder, weights, seed).fingerprint(),
         **{f"{_CONFIG}{key}": value for key, value in fields.items() if key not in _FREE},
     }

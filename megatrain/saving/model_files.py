@@ -16,6 +16,7 @@ from huggingface_hub import model_info, snapshot_download, try_to_load_from_cach
 from huggingface_hub.utils.tqdm import disable_progress_bars
 from transformers import AutoTokenizer, GenerationConfig, PreTrainedConfig, PreTrainedTokenizerBase
 
+from megatrain.config.adapter_folder import ADAPTER_CONFIG
 from megatrain.errors import InputError, first_line, listed, notify
 from megatrain.model import fp8, mxfp4
 from megatrain.model.decoder import Decoder
@@ -92,7 +93,7 @@ def write_model_files(
 
 def describes_the_model(name: str) -> bool:
     """Whether a wrong file of this name would make the weights unusable."""
-    return name == _CONFIG or _matches(name, _OF_TOKENIZER)
+    return name in (_CONFIG, ADAPTER_CONFIG) or _matches(name, _OF_TOKENIZER)
 
 
 def _load_tokenizer(name: str) -> PreTrainedTokenizerBase:

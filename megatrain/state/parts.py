@@ -29,12 +29,14 @@ class _Stored(NamedTuple):
 
 
 def named_masters(
-    states: States, dtype: torch.dtype | None, device: torch.device | str, ranks: Ranks
+    states: States, dtype: torch.dtype | None, device: torch.device | str, ranks: Ranks, frozen: bool = True
 ) -> Iterator[tuple[str, Tensor]]:
-    """Each parameter's master weights. Without a `dtype`, each has the type that the model computes it in."""
+    """Each parameter's master weights. Without a `dtype`, each has the type that an export takes it in."""
     for unit, state in states.items():
         for entry, (name, shape, here, offset) in zip(unit.entries, _parameters(unit, state), strict=True):
-            own_dtype = dtype or entry.dtype_under(state.weights.dtype)
+            if entry.frozen and not frozen:
+                continue
+            own_dtype = dtype or entry.saved_dtype(state.weights.dtype)
             stretch = (offset + here.start, offset + here.stop)
             yield name, _whole(state.master(*stretch, own_dtype, device), here, shape, ranks)
 
@@ -63,11 +65,16 @@ def _whole(own: Tensor, here: range, shape: torch.Size, ranks: Ranks) -> Tensor:
     return ranks.add_up(own).view(shape)
 
 
-def state_parts(states: States, most_elements: int | None, on_host: bool = True) -> Iterator[dict[str, Tensor]]:
-    """A part is one kind of a unit's state. With `most_elements`, it ends at that size, and bf16 weights stay bf16."""
+def state_parts(
+    states: States, most_elements: int | None, on_host: bool = True, frozen: bool = True
+) -> Iterator[dict[str, Tensor]]:
+    """A part is one kind of a unit's state. With `most_elements`, it ends at that size, and bf16 weights stay bf16.
+
+    Here and in the functions around it, `frozen` says whether frozen weights are included.
+    """
     for unit, state in states.items():
         is_narrow = most_elements and state.layout.stochastic_rounding
-        for kind in _kinds(unit, state, torch.bfloat16 if is_narrow else torch.float32, on_host):
+        for kind in _kinds(unit, state, torch.bfloat16 if is_narrow else torch.float32, frozen, on_host):
             part: dict[str, Tensor] = {}
             for stored in kind:
                 size = stored.shape.numel()
@@ -87,9 +94,9 @@ def state_parts(states: States, most_elements: int | None, on_host: bool = True)
                 yield part
 
 
-def load_parts(states: States, read: Callable[[str], Tensor | Pieces]) -> None:
+def load_parts(states: States, read: Callable[[str], Tensor | Pieces], frozen: bool = True) -> None:
     for unit, state in states.items():
-        for stored in (stored for kind in _kinds(unit, state, torch.float32) for stored in kind):
+        for stored in (stored for kind in _kinds(unit, state, torch.float32, frozen) for stored in kind):
             found, filled = read(stored.key), 0
             for start, values in [(0, found.flatten())] if isinstance(found, Tensor) else found:
                 filled += len(values)
@@ -108,7 +115,9 @@ def _parameters(unit: Unit, state: UnitState) -> list[tuple[str, torch.Size, ran
     ]
 
 
-def _kinds(unit: Unit, state: UnitState, master_dtype: torch.dtype, on_host: bool = True) -> Iterator[list[_Stored]]:
+def _kinds(
+    unit: Unit, state: UnitState, master_dtype: torch.dtype, frozen: bool, on_host: bool = True
+) -> Iterator[list[_Stored]]:
     def get_master(entry: Entry, offset: int, stretch: slice) -> Tensor:
         dtype = entry.dtype_under(state.weights.dtype) if entry.frozen else master_dtype  # a frozen one has no master
         device = state.weights.device if state.on_gpu and not on_host else "cpu"
@@ -121,6 +130,7 @@ def _kinds(unit: Unit, state: UnitState, master_dtype: torch.dtype, on_host: boo
     yield [
         _Stored(f"master/{name}", shape, here, partial(get_master, entry, offset), partial(put_master, offset))
         for entry, (name, shape, here, offset) in zip(unit.entries, parameters, strict=True)
+        if frozen or not entry.frozen
     ]
     parameters = parameters[: len(unit.trained)]
     for array in state.layout.with_role(Role.OPTIMIZER):

@@ -12,6 +12,7 @@ from megatrain.data.tokenizer import load_tokenizer, read_template
 from megatrain.errors import InputError, telling_notices
 from megatrain.hardware.devices import DTYPES
 from megatrain.model import mxfp4
+from megatrain.model.adapters import Adapters
 from megatrain.model.decoder import Decoder
 from megatrain.model.hub import is_local, name_and_revision
 from megatrain.model.skeleton import load_config
@@ -44,8 +45,8 @@ def export_checkpoint(config: Config) -> None:
         with suppress(InputError):  # a model that trains on ready ids need not have one
             tokenizer = load_tokenizer(origin.tokenizer or origin.weights, origin.template)
     with telling_notices(lambda notice: print(f"warning: {notice}", file=sys.stderr)):
-        weights = saved_weights(checkpoint, decoder)
-        export_model(config.export_dir, decoder, origin, weights, tokenizer, config.export_mxfp4)
+        weights = saved_weights(checkpoint, decoder, origin.weights, frozen=not config.export_adapter)
+        export_model(config.export_dir, decoder, origin, weights, tokenizer, config.export_mxfp4, config.export_adapter)
     print(f"Exported step {manifest.step:,} in {origin.dtype}: {config.export_dir}")
 
 
@@ -71,7 +72,8 @@ def _as_saved(checkpoint: Checkpoint, config: Config) -> tuple[Decoder, Origin]:
     model = open_model(config)[0] if is_named else load_config(checkpoint.path)
     if (asked := config.model.new_tokens) and not {*asked} <= {token.text for token in new_tokens(model)}:
         raise InputError(f"{checkpoint.path} was not trained with these model.new_tokens. Leave them out.")
-    return Decoder(model, DTYPES[origin.dtype]), origin
+    adapters = Adapters(**origin.adapters) if origin.adapters else None
+    return Decoder(model, DTYPES[origin.dtype], adapters=adapters), origin
 
 
 def _as_given(config: Config) -> tuple[Decoder, Origin]:

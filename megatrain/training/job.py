@@ -151,7 +151,10 @@ def prepare(config: Config, tell: Tell) -> Job:
     )
     lr = config.settings().rate(decoder.structure.hidden_size)
     if config.optim.lr is None and config.optim.name == "adamw" and objective.default_lr is not None:
-        lr = objective.default_lr
+        lr = config.settings().scaled_rate(objective.default_lr)
+    if adapted := decoder.adapted:
+        sized = replace(config.model, lora_rank=adapted.adapters.rank, lora_alpha=adapted.adapters.alpha)
+        config = replace(config, model=sized)
     config = replace(
         config,
         train=replace(config.train, steps=batches.steps, seq_len=max(seq_len, batches.longest)),
@@ -168,7 +171,7 @@ def prepare(config: Config, tell: Tell) -> Job:
         settings = teacher.budgeted(settings)
     prompts = [each if isinstance(each, PromptRows) else None for each in [rows, *filter(None, [eval_rows])]]
     rewards = Rewards(train.reward, prompts, batches.steps) if train.reward else None
-    origin, tokenizer = _origin(config, dtype, rows, encoder), None
+    origin, tokenizer = replace(_origin(config, dtype, rows, encoder), adapters=decoder.adapter_fields), None
     if config.exports and origin.has_tokenizer:
         with suppress(InputError):  # a model that trains on ready ids need not have one
             tokenizer = encoder.tokenizer
@@ -205,6 +208,8 @@ def _check_system(config: Config, objective: type[Objective]) -> None:
         raise Unsupported(f"Only system=megatrain has optim.name={config.optim.name}. The baselines run AdamW.")
     if config.model.freeze:
         raise Unsupported("Only system=megatrain has model.freeze.")
+    if (config.model.lora_rank or config.model.adapter) and not config.system.name.startswith("native"):
+        raise Unsupported("Only system=megatrain, native and native_tuned train adapters.")
     if objective.needs_engine:
         raise Unsupported(f"Only system=megatrain has train.loss={config.train.loss}.")
 

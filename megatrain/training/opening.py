@@ -13,6 +13,8 @@ from megatrain.data.tokenizer import load_tokenizer, read_template
 from megatrain.errors import InputError, first_line
 from megatrain.hardware.devices import DTYPES
 from megatrain.model import routers
+from megatrain.model.adapters import Adapters, added_tokens, own_tokenizer
+from megatrain.model.adapting import check_source
 from megatrain.model.decoder import Decoder
 from megatrain.model.hub import commit_of, is_local
 from megatrain.model.skeleton import load_config, with_depth
@@ -39,13 +41,21 @@ def open_model(config: Config) -> tuple[PreTrainedConfig, Encoder]:
         tokens = len(encoder.tokenizer)
         if config.is_tiny:
             model.get_text_config().vocab_size = max(model.get_text_config().vocab_size, tokens)
+    added = added_tokens(config.model.adapter, model) if config.model.adapter else []
     if config.model.new_tokens or data.template == CHATML:
-        add_tokens(model, extend(encoder.tokenizer, config.model.new_tokens or [], data.template == CHATML))
+        added += extend(encoder.tokenizer, config.model.new_tokens or [], data.template == CHATML)
+    if added:
+        add_tokens(model, list({token.row: token for token in added}.values()))
     return model, encoder
 
 
 def pinned(config: Config) -> Config:
-    """With a hub model's commit as `model.revision`, so that all its files come from one, and the record names it."""
+    """With a hub model's commit as `model.revision`, so that all its files come from one, and the record names it.
+
+    An adapter to go on from brings its tokenizer, if it has one.
+    """
+    if not config.data.tokenizer:
+        config = replace(config, data=replace(config.data, tokenizer=own_tokenizer(config.model.adapter)))
     model, data = config.model, config.data
     if not model.path or is_local(model.path):
         if model.revision:
@@ -66,7 +76,8 @@ def pinned(config: Config) -> Config:
 def open_decoder(model: PreTrainedConfig, settings: Settings) -> Decoder:
     assert settings.dtype is not None
     rows = (settings.seq_len, settings.pack, bool(settings.slice_tokens))
-    decoder = Decoder(model, DTYPES[settings.dtype], *rows, settings.freeze, settings.ranks)
+    decoder = Decoder(model, DTYPES[settings.dtype], *rows, settings.freeze, settings.ranks, Adapters.of(settings))
+    check_source(decoder.adapted)
     decoder.check_length(settings.seq_len)
     return decoder
 

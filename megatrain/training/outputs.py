@@ -14,7 +14,7 @@ from megatrain.hardware.ranks import Ranks
 from megatrain.model.decoder import Decoder
 from megatrain.optim.formats import layout_for
 from megatrain.saving.checkpoints import DEFAULT_KEEP, Checkpoints
-from megatrain.saving.export import Exporter, check_export_folder, weights_bytes
+from megatrain.saving.export import Exporter, check_export_folder, saves_frozen, weights_bytes
 from megatrain.saving.folders import Claims, lack_of_disk, require_disk, writable
 from megatrain.saving.listing import LISTING
 from megatrain.settings import Settings
@@ -27,9 +27,10 @@ _MODEL, _CHECKPOINTS, _SAMPLES = "model", "checkpoints", "samples.jsonl"  # in a
 _UNFINISHED = ".unfinished"  # marks a run's own folder, so that a resumed run saves its model there too
 
 
-def checkpoint_bytes(decoder: Decoder, settings: Settings) -> int:
+def checkpoint_bytes(decoder: Decoder, settings: Settings, source: str | None) -> int:
     assert settings.dtype is not None
     trained, frozen = decoder.trained_parameters, decoder.parameters - decoder.trained_parameters
+    frozen = frozen if saves_frozen(decoder, source) else 0
     return int(layout_for(settings, settings.dtype).checkpoint_bytes * trained + decoder.dtype.itemsize * frozen)
 
 
@@ -129,12 +130,14 @@ class Outputs:
 
     def _open_export(self, name: str, scratch: Path) -> None:
         job, config = self._job, self._config
-        check_export_folder(name, [config.model.path, config.data.tokenizer])
+        check_export_folder(name, [config.model.path, config.model.adapter, config.data.tokenizer])
         self.model_dir = folder = self._claims.claim(name, f"export_dir={name}")
 
         def prepare() -> None:
-            require_disk({folder: weights_bytes(job.decoder)})  # before the exporter downloads the source
-            self.exporter = Exporter(job.decoder, job.origin, scratch, job.tokenizer, config.export_mxfp4)
+            require_disk({folder: weights_bytes(job.decoder, config.export_adapter)})  # before any download
+            self.exporter = Exporter(
+                job.decoder, job.origin, scratch, job.tokenizer, config.export_mxfp4, config.export_adapter
+            )
             self.exporter.check(folder)
             self._model_bytes = self.exporter.size_bytes
 
@@ -170,7 +173,9 @@ class Outputs:
     def _needs(self, copies: int) -> dict[Path, int]:
         needs: Counter[Path] = Counter({self.model_dir: self._model_bytes} if self.model_dir else {})
         if self.checkpoints:
-            needs[self.checkpoints.folder] += copies * checkpoint_bytes(self._job.decoder, self._job.settings)
+            needs[self.checkpoints.folder] += copies * checkpoint_bytes(
+                self._job.decoder, self._job.settings, self._job.origin.weights
+            )
         return needs
 
     def _asked_copies(self) -> int:

@@ -128,12 +128,12 @@ class Saver:
 
     def _export(self, folder: Path, earlier: Checkpoint | None = None) -> Path:
         """Write the weights of the `earlier` checkpoint, or else the system's. Returns where they went."""
-        system = self._system
+        system, frozen = self._system, not self._config.export_adapter
         if earlier:
-            weights = saved_weights(earlier, self._job.decoder)
+            weights = saved_weights(earlier, self._job.decoder, self._job.origin.weights, frozen)
         elif isinstance(system, Engine):
             # The plan leaves room for one whole tensor on the GPU, but not on the host.
-            weights = system.named_weights(None, self._job.device)
+            weights = system.named_weights(None, self._job.device, frozen)
         else:
             weights = system.named_weights()
         written: list[Path] = []

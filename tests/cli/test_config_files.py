@@ -73,6 +73,7 @@ def test_a_bad_file_is_refused_with_its_cause(tmp_path, text, message):
     ("recipe", "machine"),
     [
         ("8b_24gb", ("model=7b", "card=rtx4090", "memory.host_gb=64")),
+        ("lora_24gb", ("model=8b", "card=rtx4090", "memory.host_gb=32")),
         ("14b_h100", ("model=14b", "card=h100", "memory.host_gb=134")),
         ("dpo", ("model=7b", "card=h100", "memory.host_gb=134")),
     ],

@@ -62,7 +62,7 @@ def test_one_declaration_gives_the_key_the_setting_the_checks_the_help_and_the_r
 
 def test_the_engines_keys_are_settings_without_their_group():
     settings = composed("optim.name=adafactor").settings()
-    assert all(hasattr(settings, key.partition(".")[2]) for key in SETTING_KEYS.values())
+    assert all(hasattr(settings, key.rpartition(".")[2]) for key in SETTING_KEYS.values())
     assert settings.name == settings.optimizer == "adafactor"
     assert Settings(batch_size=1, seq_len=2, name="adafactor").optimizer == "adafactor"
     assert replace(settings, name="adamw") == replace(settings, optimizer="adamw") != settings

@@ -95,7 +95,9 @@ class WholeRun:
         seconds = Seconds(start, steps * step, referred * scoring, evaluations * evaluated * scoring, 0)
         written_bytes = self._model_bytes if self.config.exports else 0
         if estimate.planned:
-            written_bytes += self._saves(sum(seconds)) * checkpoint_bytes(self.decoder, self.settings)
+            written_bytes += self._saves(sum(seconds)) * checkpoint_bytes(
+                self.decoder, self.settings, self.config.model.path
+            )
         return seconds._replace(saving=written_bytes / (_SAVING_SHARE * rates.disk_bytes))
 
     def size(self) -> str:
@@ -115,7 +117,10 @@ class WholeRun:
         if estimate.lacking:
             words += " That needs more host memory than there is."
         if self._keeps_checkpoints:
-            checkpoint, one_bytes = self.config.checkpoint, checkpoint_bytes(self.decoder, self.settings)
+            checkpoint, one_bytes = (
+                self.config.checkpoint,
+                checkpoint_bytes(self.decoder, self.settings, self.config.model.path),
+            )
             kept = (checkpoint.keep or (DEFAULT_KEEP if checkpoint.dir else 1)) + checkpoint.keep_best
             copies = max(1, min(kept + 1, self._saves(sum(seconds))))  # an old one goes only after the new one is whole
             words += (
@@ -127,7 +132,7 @@ class WholeRun:
 
     @property
     def _model_bytes(self) -> int:
-        return weights_bytes(self.decoder)
+        return weights_bytes(self.decoder, self.config.export_adapter)
 
     @property
     def _keeps_checkpoints(self) -> bool:

@@ -17,7 +17,15 @@ CITATION = (
     "they are from a GH200."
 )
 # With any of these keys, a run is not one of the paper's shapes on full rows and one GPU.
-OTHER_WORKLOADS = {"model.path", "model.width", "model.freeze", "data.path", "data.lengths", "parallel.ranks"}
+OTHER_WORKLOADS = {
+    "model.path",
+    "model.width",
+    "model.freeze",
+    "model.lora_rank",
+    "data.path",
+    "data.lengths",
+    "parallel.ranks",
+}
 _MODELS = {  # and their parameters
     "7b": 7_615_616_512,
     "14b": 14_770_033_664,

@@ -9,6 +9,8 @@ from megatrain.errors import DoesNotFit
 from megatrain.hardware.devices import DTYPES, check_gpu, choose_device, free_resources, on_device
 from megatrain.hardware.ranks import ALONE
 from megatrain.model import counting
+from megatrain.model.adapters import StoredAdapter
+from megatrain.model.adapting import check_source
 from megatrain.model.decoder import Decoder
 from megatrain.model.weights import open_weights
 from megatrain.planning.memory import WORKSPACE_BYTES, process_bytes
@@ -23,7 +25,7 @@ from megatrain.system import Reply
 
 
 class Untrained:
-    """Making one reads no weights. Of the settings, it takes the device, the type, the slots and the budgets."""
+    """Making one reads no weights. Of the settings, it takes the device, type, adapter, slots and budgets."""
 
     def __init__(self, model: PreTrainedConfig, settings: Settings) -> None:
         self._settings = settings
@@ -32,7 +34,9 @@ class Untrained:
         self.dtype_name = compute_dtype(settings.dtype, has_gpu)
         dtype = DTYPES[self.dtype_name]
         check_gpu(device, dtype)
-        self.decoder = Decoder(model, dtype, frozen=["*"])
+        adapters = StoredAdapter(settings.adapter).adapters() if settings.adapter else None
+        self.decoder = Decoder(model, dtype, frozen=["*"], adapters=adapters)
+        check_source(self.decoder.adapted)
         host_bytes, device_bytes = memory_budgets(settings, free_resources(device))
         host_bytes -= process_bytes(has_gpu)
         needed_bytes = sum(unit.size for unit in self.decoder.units) * dtype.itemsize

@@ -115,6 +115,17 @@ class Cases:
                 torch.testing.assert_close(ours.log_probabilities, theirs.log_probabilities, rtol=1e-4, atol=1e-5)
                 assert_same_gradients(dict(engine.named_gradients()), dict(alone.named_gradients()))
 
+    def adapters_train_and_resume_as_they_do_alone(self):
+        self.saved("mixtral")
+        settings, folder = {"lora_rank": 2, "eps": 1e-4, **HOST}, self.shared / f"adapters-{self.ranks.count}"
+        with self.engine(self.model, **settings) as engine, self.engine(self.model, alone=True, **settings) as alone:
+            for step in range(2):
+                assert engine.step(batches(step)).loss == pytest.approx(alone.step(batches(step)).loss, rel=1e-5)
+            engine.save(folder)
+            engine.step(batches(2))
+            engine.resume(folder)
+            torch.testing.assert_close(dict(engine.named_weights()), dict(alone.named_weights()), rtol=0, atol=1e-4)
+
     def narrow_state_is_divided_and_moves_between_counts(self):
         config = small_config(hidden_size=128, intermediate_size=250, vocab_size=500, num_hidden_layers=2)
         narrow = {"dtype": "bf16", "moments": "int8", "weights": "bf16", "freeze": ["*.k_proj.*"], **HOST}
