@@ -116,7 +116,7 @@ def _buffer_bytes(work: Workload, policy: Policy) -> float:
 
 
 def idle_device_bytes(work: Workload, policy: Policy) -> int:
-    """What stays on the compute device between steps. A teacher's slots do, so all its reserve counts."""
+    """What stays on the compute device between steps. A teacher's slots do, so its reserve counts."""
     others = work.settings.reserved_device_bytes + (WORKSPACE_BYTES if work.has_gpu else 0)
     return int(resident_bytes(work, policy.resident_units) + 1.04 * _buffer_bytes(work, policy) + others)
 

@@ -16,7 +16,7 @@ from megatrain.programs.fitting import is_out_of_memory
 from megatrain.programs.generating.own_cache import OwnCache
 from megatrain.programs.generating.paged import Paged, key_shapes
 from megatrain.programs.generating.request import Progress, Replies, Request
-from megatrain.programs.generating.room import Room, Sizing
+from megatrain.programs.generating.room import CacheUse, Room, Sizing
 from megatrain.runtime.compiling import Kernels
 from megatrain.runtime.holding import Holding, holding_bytes
 from megatrain.runtime.models import StreamedModel
@@ -68,7 +68,7 @@ class Generator:
             if self._is_paged:
                 Paged(holding, replies, room, self._key_shapes, self._kernels, device).run(prompts)
             else:
-                OwnCache(holding, device).run(replies, prompts, room.rows)
+                OwnCache(holding, device, self._cache_use.has_cache).run(replies, prompts, room.rows)
             holding.finish()
 
     def _room(self, request: Request, free_bytes: float) -> Room:
@@ -77,7 +77,7 @@ class Generator:
         if self._is_paged:
             needs = partial(sizing.paged, key_widths=[heads * size for heads, size in self._key_shapes])
         else:
-            needs = partial(sizing.own_cache, state_bytes=self._state_bytes)
+            needs = partial(sizing.own_cache, use=self._cache_use)
         weights = {unit: holding_bytes(runtime, self._model, unit) for unit in self._model.decoder.units}
         return sizing.divide(free_bytes, weights, needs)
 
@@ -86,8 +86,9 @@ class Generator:
         return key_shapes(self._hold(held=()), self._runtime.device)
 
     @cached_property
-    def _state_bytes(self) -> int:
-        return OwnCache(self._hold(held=()), self._runtime.device).state_bytes()
+    def _cache_use(self) -> CacheUse:
+        with self._runtime.streaming():
+            return OwnCache(self._hold(held=()), self._runtime.device).try_out()
 
     def _really_free_bytes(self) -> float:
         """Something besides the engine may have taken part of the budget since the plan was made."""

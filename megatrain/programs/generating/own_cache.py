@@ -4,6 +4,7 @@ Rows run in batches, each until its last row ends. Every sample computes its pro
 """
 
 import inspect
+import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from itertools import groupby
@@ -14,30 +15,43 @@ import torch
 from torch import Tensor
 from transformers.generation.utils import ALL_CACHE_NAMES
 
+from megatrain.errors import SpeedWarning, first_line
+from megatrain.model.skeleton import learned_positions
 from megatrain.model.stand_ins import Arguments
 from megatrain.programs.generating.request import Numbers, Replies
+from megatrain.programs.generating.room import CacheUse
 from megatrain.runtime.holding import Holding
 
 
 class OwnCache:
-    def __init__(self, holding: Holding, device: torch.device) -> None:
+    def __init__(self, holding: Holding, device: torch.device, uses_cache: bool = True) -> None:
+        self._uses_cache = uses_cache
         self._holding, self._decoder, self._device = holding, holding.decoder, device
-        self._keywords = inspect.signature(holding.decoder.model.forward).parameters
+        model = self._decoder.model
+        self._keywords = inspect.signature(model.forward).parameters
+        self._may_pad = self._decoder.abilities.packing  # only these families are tested with padding
+        # Bamba does not count them by itself. A model with a table of them does, and may start at an offset.
+        self._takes_positions = "position_ids" in self._keywords and not learned_positions(model)
 
-    def state_bytes(self) -> int:
-        """What the cache holds for a row of two tokens. Recurrent layers hold as much for any row."""
-        tokens = torch.ones((1, 2), dtype=torch.long, device=self._device)
-        return _tensor_bytes(self._forward(tokens, tokens, {})[1], set())
+    def try_out(self) -> CacheUse:
+        """On a row of three tokens. After an error, the slots must be reset."""
+        ones = torch.ones((1, 3), dtype=torch.long, device=self._device)
+        try:
+            cache = self._forward(ones[:, :2], ones[:, :2], {})[1]
+            cache = cache and self._forward(ones[:, 2:], ones, cache)[1]
+        except (AttributeError, IndexError, TypeError, ValueError) as error:  # a few families' caches are broken
+            said = "transformers' cache fails for this model, so each new token computes its whole row"
+            warnings.warn(f"{said}: {first_line(error)}", SpeedWarning, stacklevel=1)
+            cache = {}
+        return CacheUse(bool(cache), _tensor_bytes(cache, set()), "logits_to_keep" not in self._keywords)
 
     def run(self, replies: Replies, prompts: Sequence[int], most_rows: int) -> None:
         for rows in self._batches(replies, prompts, most_rows):
             self._run_batch(replies, rows)
 
     def _batches(self, replies: Replies, prompts: Sequence[int], most_rows: int) -> Iterator[Numbers]:
-        """Only a family that is tested with padding gets prompts of several lengths at once."""
         rows = sorted(replies.rows_of(prompts).tolist(), key=lambda row: replies.prompt_lengths[row])
-        may_pad = self._decoder.abilities.packing
-        for _, alike in groupby(rows, lambda row: may_pad or replies.prompt_lengths[row]):
+        for _, alike in groupby(rows, lambda row: self._may_pad or replies.prompt_lengths[row]):
             together = np.array([*alike])
             yield from np.array_split(together, -(-len(together) // most_rows))
 
@@ -59,7 +73,9 @@ class OwnCache:
         """The last token's logits, and the cache under the keyword that this model and version take it by."""
         holding, decoder = self._holding, self._decoder
         options: dict[str, Any] = {"logits_to_keep": 1} if "logits_to_keep" in self._keywords else {}
-        if decoder.abilities.packing:
+        if self._may_pad or not cache:  # Mamba multiplies the new token by the mask, however long that is
+            options["attention_mask"] = mask
+        if self._takes_positions:
             options["position_ids"] = (mask.cumsum(dim=1) - 1).clamp(min=0)[:, -tokens.shape[1] :]
         holding.begin_pass()
         with ExitStack() as outer:
@@ -73,9 +89,9 @@ class OwnCache:
                 return output
 
             outer.enter_context(holding.bound(decoder.embedding))
-            output = decoder.run(run_layer, input_ids=tokens, attention_mask=mask, use_cache=True, **options, **cache)
-        names = [name for name in ALL_CACHE_NAMES if output.get(name) is not None]
-        return output.logits[:, -1], {name: output[name] for name in names[:1]}
+            output = decoder.run(run_layer, input_ids=tokens, use_cache=self._uses_cache, **options, **cache)
+        names = [name for name in ALL_CACHE_NAMES if self._uses_cache and output.get(name) is not None]
+        return output.logits[:, -1].clone(), {name: output[name] for name in names[:1]}
 
 
 def _tensor_bytes(value: Any, seen: set[int]) -> int:

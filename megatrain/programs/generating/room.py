@@ -34,6 +34,14 @@ class Needs(NamedTuple):
     line_tokens: int = 0
 
 
+class CacheUse(NamedTuple):
+    """How a model generates with transformers' cache."""
+
+    has_cache: bool
+    state_bytes: int  # for a very short row. Recurrent layers hold as much for any row
+    makes_all_logits: bool  # and not only the last token's
+
+
 class Room(NamedTuple):
     held: list[Unit]  # their weights stay on the device
     rows: int  # that run at once
@@ -67,14 +75,16 @@ class Sizing:
         working = self._pass_bytes(line, rows) + self._pass_bytes(columns, columns) + scores + copies
         return Needs(2 * pages * page * sum(key_widths) * self.element_bytes + working, pages, line)
 
-    def own_cache(self, rows: int, state_bytes: int) -> Needs:
+    def own_cache(self, rows: int, use: CacheUse) -> Needs:
         size, longest = self.size, max(map(len, self.request.prompts))
         tokens = longest + int(self.request.max_tokens.max())
         # A layer's keys are copied as they grow, and repeated for the heads that share them.
         width = (len(size.layers) - size.other_layers + 1) * size.key_width + size.attention_width
-        cache = rows * (2 * tokens * width * self.element_bytes + 2 * state_bytes)
-        layer = longest * (size.peak_bytes(self.element_bytes, longest, compiled=False) + 4 * longest)
-        return Needs(cache + rows * layer + self._pass_bytes(0, rows))
+        cache = rows * (2 * tokens * width * self.element_bytes + 2 * use.state_bytes)
+        at_once = longest if use.has_cache else tokens
+        layer = at_once * (size.peak_bytes(self.element_bytes, at_once, compiled=False) + 4 * at_once)  # with a mask
+        logits = 8 * at_once * size.vocabulary if use.makes_all_logits else 0
+        return Needs(cache + rows * (layer + logits) + self._pass_bytes(0, rows))
 
     def divide(self, free_bytes: float, weights: Mapping[Unit, int], needs: Callable[[int], Needs]) -> Room:
         """`weights` says what holding each unit takes."""

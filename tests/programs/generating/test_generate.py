@@ -4,9 +4,9 @@ import math
 
 import pytest
 import torch
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, DynamicCache
 
-from megatrain import DoesNotFit, InputError, MegaTrainError
+from megatrain import DoesNotFit, InputError, MegaTrainError, SpeedWarning
 from megatrain.model.families import FAMILIES
 from megatrain.programs.generating import generator, room
 from megatrain.programs.generating.paged import Paged
@@ -16,7 +16,9 @@ from tests.reference import VOCABULARY, cpu_engine, saved_model, small_config, u
 
 PROMPTS = uneven_prompts()
 QUICK = ("llama", "qwen2", "gpt_oss", "qwen3_5_text", "bloom")  # dense, windowed, a mixture with sinks, hybrid, other
-OTHERS = sorted({*FAMILIES, "mamba2", "jamba", "falcon", "gptj"} - {*QUICK, "qwen3_vl_text", "qwen3_vl_moe_text"})
+OTHERS = sorted(
+    {*FAMILIES, "mamba", "bamba", "jamba", "roberta", "openai-gpt"} - {*QUICK, "qwen3_vl_text", "qwen3_vl_moe_text"}
+)
 
 
 def model_of(folder, family):
@@ -92,6 +94,13 @@ def test_seeded_replies_do_not_depend_on_the_schedule_or_on_streaming(tmp_path, 
         monkeypatch.setattr(generator, "holding_bytes", lambda _, __, unit: 1e15 * (unit.name != "layer 1"))
         assert engine.generate(PROMPTS, 19, **asked) == at_once
         assert any(span.name == "layer 2" for span in engine.timeline())
+
+
+def test_a_model_whose_cache_is_broken_generates_without_it(tmp_path, monkeypatch):
+    model = model_of(tmp_path, "bloom")
+    monkeypatch.setattr(DynamicCache, "update", None)
+    with cpu_engine(tmp_path, placement="host") as engine, pytest.warns(SpeedWarning, match="cache fails"):
+        assert_drawn_from(model, PROMPTS[:2], engine.generate(PROMPTS[:2], 3, temperature=0))
 
 
 def test_without_a_seed_pytorchs_generator_decides(llama):
