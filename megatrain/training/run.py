@@ -133,7 +133,9 @@ class Run:
         if answers and (match := answers.exact_match):
             means["exact_match"] = match["correct"] / match["rows"]
         evaluation = Evaluation(step, means.pop("loss"), means)
-        yield from [evaluation, answers] if answers else [evaluation]
+        yield evaluation
+        if answers:
+            yield answers
         yield from saver.keep_if_best(evaluation)
 
     def _answer(self, system: System, step: int) -> Answers | None:

@@ -75,7 +75,7 @@ class Generator:
         runtime = self._runtime
         sizing = Sizing(request, self._size, runtime.dtype.itemsize, runtime.device)
         if self._is_paged:
-            needs = partial(sizing.paged, key_widths=[heads * size for heads, size in self._key_shapes])
+            needs = partial(sizing.paged, key_shapes=self._key_shapes)
         else:
             needs = partial(sizing.own_cache, use=self._cache_use)
         weights = {unit: holding_bytes(runtime, self._model, unit) for unit in self._model.decoder.units}

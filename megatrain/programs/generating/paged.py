@@ -64,7 +64,7 @@ class Paged:
             if not len(rows := schedule.running):
                 continue
             if replayed:
-                drawn = replayed(torch.from_numpy(schedule.step(replayed.columns_for(len(rows)))))
+                drawn = replayed(torch.from_numpy(schedule.step(replayed.columns_for(schedule.most_rows_to_come))))
             else:
                 drawn = self._step(torch.from_numpy(schedule.step()).to(device))
             replies.extend(rows, drawn)

@@ -49,11 +49,16 @@ class Schedule:
     def __bool__(self) -> bool:
         return bool(self._waiting or len(self.running))
 
+    @property
+    def most_rows_to_come(self) -> int:
+        """No later step has more."""
+        return min(self._most_rows, len(self.running) + len(self._waiting))
+
     def admit(self) -> list[int]:
         """Start the waiting rows that fit. Returns the prompts that must be computed before the next step."""
         # A pass over new prompts holds up every running row, so it waits until it can serve several.
         is_worth_a_pass = self._room_for_rows() >= min(len(self._waiting), len(self.running) // 8)
-        prompts, rows, lines = [], [], []
+        prompts, rows, lines = list[int](), list[int](), list[list[int]]()
         while self._waiting and len(self.running) + len(rows) < self._most_rows:
             prompt = self._waiting[0] // self._samples
             is_new = prompt not in self._of_prompt

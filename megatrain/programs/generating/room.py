@@ -56,11 +56,14 @@ class Sizing:
     element_bytes: int
     device: torch.device
 
-    def paged(self, rows: int, key_widths: list[int]) -> Needs:
-        """`key_widths` has each layer's key heads times their size."""
+    def paged(self, rows: int, key_shapes: list[tuple[int, int]]) -> Needs:
+        """`key_shapes` has each layer's key heads, and their size."""
+        key_widths = [heads * size for heads, size in key_shapes]
+        heads = -(-self.size.attention_width // min(size for _, size in key_shapes))
         request, page = self.request, page_tokens(self.device)
         of_prompts, of_replies = pages_needed(request, page)
-        prompts = min(len(request.prompts), -(-rows // request.samples))
+        # A prompt keeps its pages until its slowest sample ends, so more of them are held than the rows would need.
+        prompts = min(len(request.prompts), rows, 2 * -(-rows // request.samples))
         longest_row = int((of_prompts + of_replies).max())
         usual = np.ceil(prompts * of_prompts.mean() + rows * of_replies.mean())
         pages = SPARE_PAGES + max(longest_row, int(usual))
@@ -68,7 +71,7 @@ class Sizing:
         line = max(*lengths, min(sum(lengths), prompts * max(lengths), _LINE_TOKENS[self.device.type]))
         columns = padded_rows(rows) if self.device.type == "cuda" else rows
         # Without a kernel, attention holds blocks of scores for prompts, and fp32 copies of keys for a step.
-        scores = 16 * min(2**24, max(lengths) ** 2 * self.size.attention_width // 8)
+        scores = 16 * min(2**24, max(lengths) ** 2 * heads)
         each_row = longest_row * page * max(key_widths)
         copies = 12 * max(each_row, min(GATHERED_ELEMENTS, columns * each_row)) + 32 * columns * longest_row * page
         # A graph keeps its temporaries while new prompts are computed, so both passes count.

@@ -4,6 +4,7 @@ import math
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoModelForCausalLM, DynamicCache
 
 from megatrain import DoesNotFit, InputError, MegaTrainError, SpeedWarning
@@ -119,6 +120,25 @@ def test_a_prompt_is_computed_once_and_a_waiting_row_takes_the_place_of_a_finish
     told = []
     llama[1].generate(PROMPTS, [9, 3, 3, 3, 3], samples=2, progress=lambda *counts: told.append(counts))
     assert started == [0, 1, 2, 3, 4] and widths == [4] * 8 and told[-1] == (10, 42)
+
+
+@pytest.mark.parametrize("family", ["qwen2", "gpt_oss"])
+def test_a_step_reads_no_value_in_python_so_a_cuda_graph_can_hold_it(monkeypatch, family):
+    called, step = set(), Paged._step
+
+    class Noting(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            called.add(function.overloadpacket.__name__)
+            return function(*args, **kwargs or {})
+
+    def noted(self, array):
+        with Noting():
+            return step(self, array)
+
+    monkeypatch.setattr(Paged, "_step", noted)
+    with cpu_engine(small_config(family)) as engine:
+        engine.generate(PROMPTS, 2, temperature=0.5)
+    assert "paged_attention" in called and not called & {"_local_scalar_dense", "nonzero", "equal", "lift_fresh"}
 
 
 def test_the_cache_keeps_to_the_budget(tmp_path, monkeypatch):
