@@ -68,7 +68,7 @@ class Layouts:
         pair = named(data.prompt_column) + named(data.response_column)
         chosen = {"messages": named(data.messages_column), "pair": pair, "text": named(data.text_column)}
         self._kinds = {columns: kind for kind, columns in chosen.items() if columns} or _KNOWN
-        self.columns = [SIDES] if pairs else list(self._kinds)
+        self.columns: list[tuple[str, ...]] = [SIDES] if pairs else list(self._kinds)
 
     def read(self, row: dict[str, Any], findings: Findings) -> Row:
         columns = self._find(row)

@@ -1,6 +1,6 @@
 """What a plan must expect of steps whose rows the model writes itself."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -17,6 +17,7 @@ class LongestReplies:
     reply_tokens: int
     batch_size: int  # prompts
     is_uneven: bool
+    steps_per_epoch: int = field(init=False)
 
     def __post_init__(self) -> None:
         self.steps_per_epoch = self.prompts.steps_per_epoch

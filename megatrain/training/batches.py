@@ -86,7 +86,8 @@ class Batches:
 
 def read_batches(config: Config, model: PreTrainedConfig, encoder: Encoder, tell: Tell) -> Batches:
     data, train, splits = config.data, config.train, open_splits(config, model, encoder, tell)
-    assert train.batch_size is not None
+    batch_size = train.batch_size
+    assert batch_size is not None
     # The evaluated rows are fewer, so reading them first shows their faults sooner.
     eval_rows = splits.evaluation() if data.eval_path or (data.holdout and data.path) else None
     rows = None if config.has_random_tokens else splits.training()
@@ -97,18 +98,18 @@ def read_batches(config: Config, model: PreTrainedConfig, encoder: Encoder, tell
         vocabulary, longest = model.get_text_config().vocab_size, usual_length(config, model) - reply_tokens
         if longest < 1:
             raise InputError(f"generation.max_tokens={reply_tokens} leaves no room for a prompt in train.seq_len.")
-        source = RandomTokens(vocabulary, train.batch_size, longest, train.seed, data.lengths)
+        source = RandomTokens(vocabulary, batch_size, longest, train.seed, data.lengths)
     elif data.weights:
-        source = Mixture(rows, data.weights, train.batch_size, data.shuffle, train.seed, train.steps, train.epochs or 1)
+        source = Mixture(rows, data.weights, batch_size, data.shuffle, train.seed, train.steps, train.epochs or 1)
         _describe(source, data.paths, "pairs" if rows.summary.sides > 1 else "rows", tell)
         longest, steps = rows.longest, source.steps_per_epoch
     else:
-        source = Epochs(rows, train.batch_size, data.shuffle, train.seed, keeps_together(config))
+        source = Epochs(rows, batch_size, data.shuffle, train.seed, keeps_together(config))
         longest = rows.longest
     steps = steps or share_of(source.steps_per_epoch, train.epochs or 1)
     longest, replies = max(longest, eval_rows.longest if eval_rows else 0) + reply_tokens, None
     if train.samples:
-        prompts = min(train.batch_size, len(rows)) if rows else train.batch_size
+        prompts = min(batch_size, len(rows)) if rows else batch_size
         replies = LongestReplies(source, train.samples, reply_tokens, prompts, source.is_uneven or rows is not None)
     return Batches(source, rows, eval_rows, steps, longest, replies)
 

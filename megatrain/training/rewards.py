@@ -12,7 +12,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -135,7 +135,7 @@ class _Function:
             return math.nan
         if isinstance(value, Tensor | np.ndarray | np.generic) and math.prod(value.shape) == 1:
             value = value.item()
-        if not isinstance(value, numbers.Real) or not abs(value) < _LARGEST:
+        if not isinstance(value, numbers.Real) or not -_LARGEST < cast(float, value) < _LARGEST:
             shown = repr(value)[:80]
             raise RewardError(
                 f"The reward {self._name} returned {shown} for a reply. It must give a finite number, or None where "

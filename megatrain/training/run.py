@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from megatrain.engine import Engine
-from megatrain.errors import RewardError
+from megatrain.errors import RewardError, notify
 from megatrain.hardware.ranks import ALONE, Ranks
 from megatrain.programs.generating.untrained import rows_in_a_call
 from megatrain.saving.checkpoints import complete
@@ -89,6 +89,8 @@ class Run:
             except RewardError:
                 if self._checkpoints or self._config.exports:
                     yield from saver.at_failure()
+                if folder := self.resumes_from:
+                    notify(f"Once the reward is corrected, add checkpoint.dir={folder} to go on from where it failed.")
                 raise
 
     def _train(self, objective: Objective, saver: Saver) -> Iterator[Event]:

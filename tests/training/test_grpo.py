@@ -138,6 +138,7 @@ def test_a_failed_reward_saves_the_work_and_the_run_resumes_to_the_same_result()
     assert (failed.status, failed.losses) == ("failed", whole.losses[:2])
     assert failed.error == "The reward flaky raised ValueError in rewards.py, line 10: a secret"
     assert "secret" not in failed.write(Path()).read_text()
+    assert "checkpoint.dir=saves" in failed.warnings[-1]
     Path("broken").unlink()
     resumed = run_in_process(*common, "checkpoint.dir=saves", "export_dir=resumed")
     assert resumed.grad_norms == whole.grad_norms[2:]
@@ -184,6 +185,15 @@ def test_the_experiment_counts_new_tokens_and_skips_no_group():
     assert (record.step_tokens, record.metrics["no_signal_share"]) == ([2 * 8 * 512], [0]), record.error
     job = prepare(composed("experiment=rl", "train.batch_size=2"), print)
     assert job.source.batch(0).lengths == [200, 200] and job.settings.batch_size == 16
+
+
+@pytest.mark.gpu
+def test_on_a_gpu_sampling_and_training_agree_and_a_student_nears_its_teacher():
+    common = ("generation.max_tokens=24", "train.seq_len=96", "train.steps=4", "system.placement=host")
+    record = run_in_process(*common, "train.loss=grpo", "train.reward=random", "generation.temperature=0.3")
+    assert record.status == "ok" and max(record.metrics["probability_gap"]) < 0.01, record.error
+    record = run_in_process(*common, "train.loss=distil", "train.teacher=tiny", "train.on_policy=true")
+    assert record.status == "ok" and record.losses[-1] < record.losses[0], record.error
 
 
 @pytest.mark.parametrize(
