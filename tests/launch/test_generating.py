@@ -101,6 +101,13 @@ def test_exact_match_rises_as_the_answers_are_learned(tmp_path, model, system):
     assert len(shown) == (6 if system == "megatrain" else 3) and shown[-1].endswith("Reply (correct): '#### 0'")
 
 
+@pytest.mark.slow
+def test_with_keep_best_the_export_is_scored(tmp_path, model):
+    given = ("measure.exact_match=true", "checkpoint.dir=saves", "checkpoint.keep_best=true", "train.eval_every=60")
+    record = tuning(tmp_path, "train.steps=60", *given)
+    assert record.exact_match == {"correct": 8, "rows": 8} and "Answered 8 of 8 rows, 8 correctly" in record.lines
+
+
 def test_replies_are_shown_without_a_score_and_change_no_loss(tmp_path, model):
     record = tuning(tmp_path, "train.steps=2", "measure.replies=1")
     assert sum("Reply: " in line for line in record.lines) == 2 and not record.exact_match and not record.eval_metrics

@@ -49,10 +49,11 @@ def test_what_cannot_be_scored_is_refused_before_training(tmp_path):
 
 @pytest.mark.slow
 def test_the_experiment_scores_a_learned_task_beside_the_untuned_model(tmp_path):
-    """Questions differ in length, so a batch of them needs padding. One held-out answer cannot be learned."""
-    rows = [{"question": "abc"[n % 3] * (2 + n % 3), "answer": f"#### {9 if n == 3 else n % 3}"} for n in range(40)]
+    """A number keeps the rows apart, or a holdout would take them for one. One held-out answer cannot be learned."""
+    questions = [f"{n:02} " + "abc"[n % 3] * (2 + n % 3) for n in range(40)]
+    rows = [{"question": asked, "answer": f"#### {9 if n == 3 else n % 3}"} for n, asked in enumerate(questions)]
     toy = ("model.path=null", f"data.path={write_rows(tmp_path / 'rows.jsonl', rows)}", "measure.answer_tokens=8")
-    done = run_command(tmp_path, "-m", "experiment=accuracy", *toy, "train.steps=60", "system=untuned,megatrain")
+    done = run_command(tmp_path, "-m", "experiment=accuracy", *toy, "train.steps=150", "system=untuned,megatrain")
     assert done.returncode == 0, done.stderr
     untuned, tuned = read_records(tmp_path)
     assert (untuned["exact_match"], untuned["losses"]) == ({"correct": 0, "rows": 12}, [])

@@ -10,6 +10,7 @@ from transformers import AutoModelForCausalLM, DynamicCache
 from megatrain import DoesNotFit, InputError, MegaTrainError, SpeedWarning
 from megatrain.model.families import FAMILIES
 from megatrain.programs.generating import generator, room
+from megatrain.programs.generating.graphs import Replayed
 from megatrain.programs.generating.paged import Paged
 from tests.model.small import small_whole
 from tests.programs.generating.plain import assert_drawn_from, plain_logits, uneven_prompts
@@ -102,6 +103,15 @@ def test_a_model_whose_cache_is_broken_generates_without_it(tmp_path, monkeypatc
     monkeypatch.setattr(DynamicCache, "update", None)
     with cpu_engine(tmp_path, placement="host") as engine, pytest.warns(SpeedWarning, match="cache fails"):
         assert_drawn_from(model, PROMPTS[:2], engine.generate(PROMPTS[:2], 3, temperature=0))
+
+
+def test_the_rows_that_pad_a_graphs_step_change_no_reply(llama, monkeypatch):
+    expected, start = llama[1].generate(PROMPTS, [3, 20, 5, 9, 2], samples=4, seed=0), Replayed.__init__
+    monkeypatch.setattr("megatrain.programs.generating.paged.has_kernel", lambda *_: True)
+    monkeypatch.setattr(
+        Replayed, "__init__", lambda self, *given: start(self, *given) or vars(self).update(_can_capture=False)
+    )
+    assert llama[1].generate(PROMPTS, [3, 20, 5, 9, 2], samples=4, seed=0) == expected
 
 
 def test_without_a_seed_pytorchs_generator_decides(llama):

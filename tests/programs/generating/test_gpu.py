@@ -21,7 +21,7 @@ def assert_near_fp32(model, replies, samples):
     for row, reply in list(enumerate(replies))[::3]:
         expected = plain_logits(model, PROMPTS[row // samples], reply.tokens).log_softmax(dim=1)
         gaps.append((reply.log_probabilities - expected[range(len(expected)), reply.tokens]).abs().mean())
-    assert max(gaps) < 0.06, gaps
+    assert max(gaps) < (0.12 if model.config.model_type == "gpt_oss" else 0.03), gaps  # rounding can change an expert
 
 
 @pytest.mark.parametrize(("family", "compiled"), [("qwen2", True), ("gpt_oss", False)])
