@@ -151,10 +151,12 @@ class StoredAdapter:
         return sorted(set(targets))
 
     def _token_rows(self) -> dict[str, list[int]]:
-        stated = self.config.get("trainable_token_indices")
+        stated: Any = self.config.get("trainable_token_indices")
         rows = {}
         for module in (name.removesuffix(TOKEN_ROWS) for name in self.shapes if name.endswith(TOKEN_ROWS)):
-            own = [stated[end] for end in stated if module.endswith(end)] if isinstance(stated, dict) else [stated]
+            own: list[Any] = (
+                [stated[end] for end in stated if module.endswith(end)] if isinstance(stated, dict) else [stated]
+            )
             [indices] = own
             rows[module] = [int(index) for index in indices]
         return rows

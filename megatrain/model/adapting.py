@@ -181,10 +181,10 @@ def _factor(wrapper: nn.Module, path: str, side: str, base: Entry) -> Entry:
 
 
 def _check_layout(low_rank: LowRank) -> None:
-    """Before 0.19, PEFT mixed up the inputs and outputs of most experts."""
+    """Before 0.19.1, PEFT mixed up the inputs and outputs of most experts."""
     module, shape = low_rank.base.owners[0][0], low_rank.base.placeholder.shape
     if len(shape) == 3 and low_rank.down.placeholder.shape[1] != shape[1 if module.is_transposed else 2]:
-        raise Unsupported("Adapters on experts need peft 0.19 or newer. Install MegaTrain again with pip.")
+        raise Unsupported("Adapters on experts need peft 0.19.1 or newer. Install MegaTrain again with pip.")
 
 
 def _as_the_base(_model: nn.Module, tensors: dict[str, Tensor], *_: Any) -> None:

@@ -177,7 +177,7 @@ class StoredWeights:
 
     def restarted_rows(self) -> dict[str, dict[int, Tensor]]:
         """The rows that do not start as they are stored, by the module's name and the token."""
-        found = {}
+        found: dict[str, dict[int, Tensor]] = {}
         for entry in filter(None, dict.fromkeys([self._table, self._head]) if self._untrained_tokens else []):
             rows, start = self._new_start(self._read(next(name for name in entry.names if name in self._stored)))
             found |= {entry.names[0].removesuffix(".weight"): dict.fromkeys(rows, start)} if rows else {}

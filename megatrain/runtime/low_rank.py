@@ -14,7 +14,7 @@ def compute_adapters(adapted: Adapted) -> None:
     """The model's experts must be grouped."""
     for low_rank in adapted.low_ranks:
         wrapper = low_rank.wrapper
-        wrapper.__class__ = _faster(type(wrapper), is_grouped(low_rank.base))
+        wrapper.__class__ = _faster(wrapper.__class__, is_grouped(low_rank.base))
 
 
 @cache

@@ -36,7 +36,9 @@ def check_adapter_export(decoder: Decoder, source: str | None) -> None:
         if getattr(published, key, None) != getattr(decoder.config, key, None):
             raise InputError(f"This run changes the model's {key}, which an adapter cannot. Leave out export_adapter.")
     has_bias = getattr(decoder.model.get_output_embeddings(), "bias", None) is not None
-    if any(token.like for token in new_tokens(decoder.config)) and (has_bias or decoder.structure.wiring.learned):
+    if any(not token.is_known for token in new_tokens(decoder.config)) and (
+        has_bias or decoder.structure.wiring.learned
+    ):
         raise InputError("In this model, new tokens get rows that an adapter cannot hold. Leave out export_adapter.")
 
 

@@ -92,6 +92,19 @@ def test_dpo_starts_from_its_reference_and_answers_are_scored_with_the_adapters(
     assert run("task=score", "model.path=as-true", *scored[:3], template=()).exact_match == {"correct": 4, "rows": 4}
 
 
+@pytest.mark.slow
+def test_grpo_raises_a_reward_through_the_adapters(run, tmp_path):
+    base = AutoModelForCausalLM.from_pretrained("model")
+    base.lm_head.weight.data[:128, 0] += 0.5  # a frozen random head could hardly tell these tokens from the others
+    base.save_pretrained("model")
+    reward = "def share(completion_ids, **_):\n    return [sum(t < 128 for t in r) / len(r) for r in completion_ids]\n"
+    (tmp_path / "reward.py").write_text(reward)
+    write_rows(tmp_path / "prompts.jsonl", [{"prompt": f"{n}?"} for n in range(4)])
+    sampled = ("train.loss=grpo", "train.reward=reward.py:share", "generation.max_tokens=4", "data.path=prompts.jsonl")
+    rewards = run(*sampled, "model.lora_rank=8", "optim.lr=5e-3", "train.steps=20", "save=false").metrics["reward"]
+    assert sum(rewards[-5:]) / 5 > sum(rewards[:5]) / 5 + 0.1
+
+
 @pytest.mark.parametrize(
     ("overrides", "message"),
     [

@@ -61,7 +61,7 @@ def print_plan(config: Config) -> None:
         estimates += baseline_estimates(decoder, settings, resources, rates, config.system.offload_ratio)
     rows = [_cells(estimate, tokens) for estimate in estimates]
     if batches and (teacher or config.train.samples):
-        size_gb = checkpoint_bytes(decoder, settings) / 1e9
+        size_gb = checkpoint_bytes(decoder, settings, config.model.path) / 1e9
         run = f"The run has {batches.steps:,} steps, and a checkpoint takes {size_gb:,.3f} GB. Its hours are unknown.\n"
     elif batches:
         whole = WholeRun.of(config, decoder, sharing, batches, rates)

@@ -91,9 +91,9 @@ class WholeRun:
             referred = evaluated + min(steps, batches.source.steps_per_epoch)
         start = _COMPILING_SECONDS + estimate.host_bytes / _ALLOCATED_BYTES
         if self.config.model.path:
-            start += self._model_bytes / rates.disk_bytes
+            start += weights_bytes(self.decoder) / rates.disk_bytes
         seconds = Seconds(start, steps * step, referred * scoring, evaluations * evaluated * scoring, 0)
-        written_bytes = self._model_bytes if self.config.exports else 0
+        written_bytes = self._export_bytes if self.config.exports else 0
         if estimate.planned:
             written_bytes += self._saves(sum(seconds)) * checkpoint_bytes(
                 self.decoder, self.settings, self.config.model.path
@@ -127,11 +127,11 @@ class WholeRun:
                 f" A checkpoint takes {_size(one_bytes)} of disk, and those kept up to {_size(copies * one_bytes)}."
             )
         if self.config.exports:
-            words += f" The export takes {_size(self._model_bytes)}."
+            words += f" The export takes {_size(self._export_bytes)}."
         return words
 
     @property
-    def _model_bytes(self) -> int:
+    def _export_bytes(self) -> int:
         return weights_bytes(self.decoder, self.config.export_adapter)
 
     @property
