@@ -1,6 +1,5 @@
 """The engine as a library."""
 
-import copy
 import os
 import time
 import warnings
@@ -15,25 +14,24 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedConfig
 
-from megatrain.batch import Batch, check_vocabulary
-from megatrain.config.adapter_folder import base_of, is_adapter
+from megatrain.batch import Batch
 from megatrain.data.vocabularies import Vocabulary, check_same_tokens
 from megatrain.errors import InputError, MegaTrainError, SettingWarning, SpeedWarning, require_range
 from megatrain.hardware.devices import DTYPES, check_gpu, check_triton, choose_device, on_device
 from megatrain.hardware.lanes import UPDATE_WAIT
 from megatrain.hardware.ranks import Ranks
 from megatrain.hardware.timeline import Span
-from megatrain.model.adapters import Adapters, added_tokens, own_tokenizer
+from megatrain.model.adapters import Adapters, own_tokenizer
 from megatrain.model.adapting import check_source
 from megatrain.model.decoder import Decoder
-from megatrain.model.skeleton import load_config, move_buffers
-from megatrain.model.vocabulary import add_tokens, new_tokens
+from megatrain.model.skeleton import move_buffers
 from megatrain.model.weights import open_weights
 from megatrain.planning import choices
 from megatrain.planning.plan import Plan
-from megatrain.planning.summary import summarise
+from megatrain.planning.summary import sharing_words, summarise
 from megatrain.planning.workload import Workload, compute_dtype
 from megatrain.programs import distil, score, train
+from megatrain.programs.arguments import check_batch, check_loss, resolved
 from megatrain.programs.executor import Executor
 from megatrain.programs.fitting import Fitting
 from megatrain.programs.generating.request import Progress, checked_request, generating_words
@@ -73,13 +71,7 @@ class Engine:
         plan: Plan | None = None,
         teacher: Folder | PreTrainedConfig | None = None,
     ) -> None:
-        if isinstance(model, str | os.PathLike) and is_adapter(folder := os.fspath(model)):
-            model, settings = weights or base_of(folder, settings.adapter), replace(settings, adapter=folder)
-        if isinstance(model, str | os.PathLike):
-            model, weights = load_config(model), weights or model
-        if settings.adapter and not new_tokens(model) and (tokens := added_tokens(settings.adapter, model)):
-            add_tokens(model := copy.deepcopy(model), tokens)
-        self._source = None if weights is None else os.fspath(weights)
+        model, self._source, settings = resolved(model, weights, settings)
         self.device = device = choose_device(settings.device)
         has_gpu = device.type == "cuda"
         dtype = DTYPES[compute_dtype(settings.dtype, has_gpu)]
@@ -115,7 +107,7 @@ class Engine:
         router_loss = prepare(decoder, settings.fp8, self.plan.compiled, device, ranks)
         self._runtime = runtime = Runtime(device, dtype, ranks, settings.weight_slots, *self._fitting.budgets)
         with on_device(device):
-            source = open_weights(decoder, weights, settings.seed)
+            source = open_weights(decoder, self._source, settings.seed)
             move_buffers(decoder.model, device)
             with runtime.computing():
                 self._fitting.measure(router_loss)
@@ -343,14 +335,8 @@ class Engine:
 
     def summary(self) -> str:
         """The plan, in words."""
-        words = "tokens that rows begin with in common are computed once"
-        if obstacle := self._executor.sharing_obstacle(self.settings.dropout):
-            words = f"each row is computed whole, because {obstacle}"
-        elif self.settings.share_prefixes is None:
-            words += ", in a step that has enough of them"
-        elif not self.settings.share_prefixes:
-            words = "each row is computed whole"
-        return f"{summarise(self._work, self.plan)}\n  Prefixes: {words}."
+        sharing = sharing_words(self.settings.share_prefixes, self._executor.sharing_obstacle(self.settings.dropout))
+        return f"{summarise(self._work, self.plan)}\n  Prefixes: {sharing}."
 
     def close(self) -> None:
         """Stop the update threads and free the state."""
@@ -418,22 +404,8 @@ class Engine:
 
     def _check(self, batch: Batch, needs_target: bool = True, loss: Loss | KL | None = None) -> None:
         self._require_open()
-        if isinstance(loss, KL) and self._teacher is None:
-            raise InputError("loss=KL() needs an engine that was made with teacher=.")
-        if not isinstance(loss, KL | None) and not callable(loss):
-            raise InputError("loss must be a function of some rows' numbers and their log-probabilities.")
-        if callable(loss) and batch.weights is not None:
-            raise InputError("A batch with weights has its loss already. Give either weights or loss.")
-        settings = self.settings
-        if needs_target and not batch.targets:
-            raise InputError("The batch has no target to learn from.")
-        if batch.size > settings.batch_size or max(batch.lengths, default=0) > settings.seq_len:
-            raise InputError(
-                f"The batch has {len(batch.lengths)} rows of up to {max(batch.lengths)} tokens, but the engine was "
-                f"planned for batch_size={settings.batch_size} and seq_len={settings.seq_len}."
-            )
-        for input_ids, labels in zip(batch.input_ids, batch.labels, strict=True):
-            check_vocabulary(input_ids, labels, self._decoder.vocabulary)
+        check_loss(loss, batch, has_teacher=self._teacher is not None)
+        check_batch(batch, self.settings, self._decoder.vocabulary, needs_target)
 
     def _require_open(self) -> None:
         if self._model.condition is Condition.CLOSED:

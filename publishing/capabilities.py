@@ -5,7 +5,8 @@ from collections import Counter
 from collections.abc import Iterable
 from statistics import median
 
-from megatrain.config.schema import Config, dotted, parse_config
+from megatrain.config.parsing import parse_config
+from megatrain.config.schema import Config, dotted
 from megatrain.hardware.lanes import COMPUTE
 from publishing.records import Record, gpu_of, host_of, precision_of, records_in, steady_seconds
 from publishing.tables import Rows

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 
 from megatrain.bench.forecasts.peers import PEERS
-from megatrain.config.schema import parse_config
+from megatrain.config.parsing import parse_config
 from megatrain.launch.rates import rates
 from megatrain.model.decoder import Decoder
 from megatrain.optim.formats import layout_for

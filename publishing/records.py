@@ -11,7 +11,7 @@ from megatrain.bench.report.headline import leads_over_offloading
 from megatrain.bench.report.pooling import pooled
 from megatrain.bench.report.runs import find_files, read_runs
 from megatrain.config.migration import migrated
-from megatrain.config.schema import parse_config
+from megatrain.config.parsing import parse_config
 
 ROOT = Path(__file__).parents[1]
 PUBLISHED = ROOT / "results/published"

@@ -5,7 +5,7 @@ from dataclasses import replace
 from hydra import compose, initialize_config_module
 
 from megatrain.cli.main import register_schema
-from megatrain.config.schema import parse_config
+from megatrain.config.parsing import parse_config
 from megatrain.hardware.machine import Resources
 from megatrain.optim.formats import layout_for
 from megatrain.planning.planner import Planner

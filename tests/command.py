@@ -15,7 +15,7 @@ from unittest.mock import patch
 from hydra import compose, initialize_config_module
 
 from megatrain.cli import main as cli
-from megatrain.config.schema import parse_config
+from megatrain.config.parsing import parse_config
 from megatrain.launch import child, process, supervisor
 from megatrain.launch.record import Record
 

@@ -19,7 +19,8 @@ from megatrain.cli.key_help import describe_keys
 from megatrain.cli.overrides import REFUSALS, explain, options
 from megatrain.cli.resume_command import how_to_resume, job_command, typed_command
 from megatrain.cli.sweep import AMONG_OTHERS, ONLY_FITTING, is_left_out, note_record, task_overrides, with_own_folders
-from megatrain.config.schema import RECORDED_TASKS, Config, hydra_schema, parse_config
+from megatrain.config.parsing import hydra_schema, parse_config
+from megatrain.config.schema import RECORDED_TASKS, Config
 from megatrain.config.unread import replaced_by_path, unread_keys, unread_overrides
 from megatrain.errors import InputError, MegaTrainError, first_line, require_choice
 from megatrain.launch.crashes import log_traceback

@@ -19,7 +19,8 @@ from omegaconf import DictConfig, OmegaConf
 
 from megatrain.cli.overrides import REFUSALS, explain
 from megatrain.cli.sweep_preview import preview
-from megatrain.config.schema import RECORDED_TASKS, Config, dotted, parse_config, with_values
+from megatrain.config.parsing import parse_config
+from megatrain.config.schema import RECORDED_TASKS, Config, dotted, with_values
 from megatrain.config.unread import replaced_by_path, unread_overrides
 from megatrain.errors import InputError
 from megatrain.launch.launchers import launched_rank

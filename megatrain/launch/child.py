@@ -18,7 +18,8 @@ from typing import Any
 import torch
 import transformers
 
-from megatrain.config.schema import Config, parse_config
+from megatrain.config.parsing import parse_config
+from megatrain.config.schema import Config
 from megatrain.engine import Engine
 from megatrain.errors import DoesNotFit, MegaTrainError, Unsupported, first_line, telling_notices
 from megatrain.hardware.ranks import Ranks, join

@@ -15,6 +15,15 @@ def summarise(work: Workload, plan: Plan) -> str:
     return "\n".join([heading, *(f"  {title}: {words}" for title, words in parts.items())])
 
 
+def sharing_words(share_prefixes: bool | None, obstacle: str | None) -> str:
+    if obstacle:
+        return f"each row is computed whole, because {obstacle}"
+    words = "tokens that rows begin with in common are computed once"
+    if share_prefixes is None:
+        return f"{words}, in a step that has enough of them"
+    return words if share_prefixes else "each row is computed whole"
+
+
 def _state(work: Workload, plan: Plan) -> str:
     total, streamed = work.size.streamed(0)[0], work.size.streamed(plan.policy.resident_units)[0]
     words = f"weights and optimizer state all stay {'on the GPU' if work.has_gpu else 'in place'}."

@@ -12,7 +12,8 @@ from megatrain.baselines import locked_memory
 from megatrain.baselines.plain import Setup
 from megatrain.baselines.sizing import size_native, size_zero
 from megatrain.config.migration import migrated
-from megatrain.config.schema import TUNED_BASELINES, parse_config
+from megatrain.config.parsing import parse_config
+from megatrain.config.schema import TUNED_BASELINES
 from megatrain.model.decoder import Decoder
 from megatrain.training.opening import open_model
 from tests.command import ROOT, composed

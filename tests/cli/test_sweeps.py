@@ -30,6 +30,7 @@ EXPERIMENTS = {
     "throughput": (["system=megatrain,megatrain_auto"], 2),
     "chat": (["system=megatrain,native", "train.seq_len=700"], 2),
     "agent": (["system=megatrain,native", "train.seq_len=3100", "model.layers=1"], 2),
+    "moe": (["system=megatrain,native", "model.layers=2"], 2),
     "headline": (["system=megatrain,native"], 2),
 }
 
@@ -68,7 +69,7 @@ def test_an_experiment_runs_at_toy_size_and_is_reported(tmp_path, name):
     assert [(record["status"], record["config"]["experiment"]) for record in records] == [("ok", name)] * runs
     assert len({record["request_id"] for record in records}) == runs
     command_in_process(tmp_path, "task=report")
-    table = "comparison" if name in ("headline", "chat", "agent") else name
+    table = "comparison" if name in ("headline", "chat", "agent", "moe") else name
     assert "tiny" in (tmp_path / f"results/report/{table}.csv").read_text()
 
 

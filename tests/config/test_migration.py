@@ -9,7 +9,7 @@ import megatrain
 from megatrain import InputError, Plan, Settings
 from megatrain.cli.config_files import with_file_expanded
 from megatrain.config.migration import migrated
-from megatrain.config.schema import parse_config
+from megatrain.config.parsing import parse_config
 from megatrain.launch.requests import request_id
 from tests.command import ROOT, composed
 from tests.reference import cpu_engine, small_config

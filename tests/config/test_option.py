@@ -21,7 +21,7 @@ from hydra import compose, initialize_config_module
 from megatrain import InputError, Settings
 from megatrain.cli.key_help import describe_keys
 from megatrain.cli.main import register_schema
-from megatrain.config.schema import parse_config
+from megatrain.config.parsing import parse_config
 from megatrain.launch.requests import request_id
 
 def composed(*overrides):

@@ -10,7 +10,8 @@ from typing import Any
 import torch
 
 from megatrain.bench.forecasts.estimates import baseline_estimates, engine_estimate
-from megatrain.config.schema import Config, parse_config
+from megatrain.config.parsing import parse_config
+from megatrain.config.schema import Config
 from megatrain.errors import MegaTrainError
 from megatrain.hardware.disks import find_local_disk
 from megatrain.hardware.machine import Resources, free_disk_bytes, free_host_bytes

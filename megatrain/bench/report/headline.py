@@ -12,7 +12,7 @@ from megatrain.bench.report.pooling import current, drifted
 NAME = "headline"
 AUTO_NAME = "headline_auto"
 
-_EXPERIMENTS = (NAME, "chat", "agent")
+_EXPERIMENTS = (NAME, "chat", "agent", "moe")
 _NOTE = (
     "How many times as fast the exact engine is, with all state on the host, as stock zero3 and as the fastest peer "
     "that also offloads all its optimizer state."

@@ -7,7 +7,7 @@ import pytest
 
 from megatrain.bench.forecasts import table
 from megatrain.bench.forecasts.whole_run import WholeRun
-from megatrain.config.schema import parse_config
+from megatrain.config.parsing import parse_config
 from publishing.projections import HOST_RATES
 from publishing.records import host_of, records_in
 from tests.command import composed, run_in_process, write_rows
