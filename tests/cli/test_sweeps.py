@@ -31,6 +31,7 @@ EXPERIMENTS = {
     "chat": (["system=megatrain,native", "train.seq_len=700"], 2),
     "agent": (["system=megatrain,native", "train.seq_len=3100", "model.layers=1"], 2),
     "moe": (["system=megatrain,native", "model.layers=2"], 2),
+    "rl": (["generation.max_tokens=8", "train.samples=2", "model.layers=1", "train.seq_len=32"], 1),
     "headline": (["system=megatrain,native"], 2),
 }
 
@@ -69,7 +70,7 @@ def test_an_experiment_runs_at_toy_size_and_is_reported(tmp_path, name):
     assert [(record["status"], record["config"]["experiment"]) for record in records] == [("ok", name)] * runs
     assert len({record["request_id"] for record in records}) == runs
     command_in_process(tmp_path, "task=report")
-    table = "comparison" if name in ("headline", "chat", "agent", "moe") else name
+    table = "comparison" if name in ("headline", "chat", "agent", "moe", "rl") else name
     assert "tiny" in (tmp_path / f"results/report/{table}.csv").read_text()
 
 
