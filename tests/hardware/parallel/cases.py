@@ -116,6 +116,8 @@ class Cases:
                 assert_same_gradients(dict(engine.named_gradients()), dict(alone.named_gradients()))
 
     def adapters_train_and_resume_as_they_do_alone(self):
+        if self.ranks.count != 3:  # importing peft takes each rank seconds, so only the slow test does
+            return
         self.saved("mixtral")
         settings, folder = {"lora_rank": 2, "eps": 1e-4, **HOST}, self.shared / f"adapters-{self.ranks.count}"
         with self.engine(self.model, **settings) as engine, self.engine(self.model, alone=True, **settings) as alone:
