@@ -46,7 +46,7 @@ def test_the_default_run_learns_offline_and_leaves_one_whole_record(tmp_path, mo
         ("system.wave_size=2", "system.wave_size is now system.accumulation_size."),
         ("+system.kept_layers=2", "is now system.uncheckpointed_layers."),
         ("system.lend_state=true", "had no effect, and was removed"),
-        ("train.loss=ppo", "sft, dpo, or FILE.py:NAME"),
+        ("train.loss=ppo", "sft, dpo, grpo, distil, or FILE.py:NAME"),
         ("model=9b", "Choose from"),
         ("model.layers=1000000000", "model.layers must be between"),
         ("data.path=", "data.path is empty"),

@@ -164,7 +164,7 @@ class Cases:
                 assert (result.loss, result.grad_norm) == pytest.approx(expected[step], rel=2e-5)
             engine.save(self.shared / "saves")
             engine.export(self.shared / "tuned")
-            with pytest.raises(Exception, match="where the model or its tokenizer comes from"):
+            with pytest.raises(Exception, match="where the model, its adapter or its tokenizer comes from"):
                 engine.export(self.model)
         tuned = AutoModelForCausalLM.from_pretrained(self.shared / "tuned")
         torch.testing.assert_close(tuned.state_dict(), plain.model.state_dict(), rtol=0, atol=1e-4)
