@@ -32,7 +32,7 @@ _INTERVALS = (1, 2, 4, 8)
 _PLACED = ("resident_units", "optimizer_on_disk", "weights_on_disk", "offloaded_layers", "cached_layers")
 _RETREAT = 0.7  # of the memory that a plan could do without, the share that it keeps after running out
 _MOST_TOKENS_FOR_EXPERTS = 2**17
-_WORKER_BYTES = 1.5e9  # of host memory that the GPU compiler's processes take beside this one
+_WORKER_BYTES = 1.5e9  # of host memory that compiling for a GPU takes for a while
 _FEWEST_DEPTH_FIRST_TOKENS = 8192  # fewer give the GPU too little work for each visit that Python must queue
 
 Needs = tuple[int, int]  # bytes on the compute device, and on the host

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch._functorch import config as partitioner
 
+from megatrain.hardware.machine import free_host_bytes
 from megatrain.kernels.attention.backends import fastest_attention
 from megatrain.kernels.convolutions import FusibleConvolutions
 from megatrain.kernels.loss import cross_entropy, kl_divergence
@@ -16,6 +17,7 @@ from megatrain.model.stand_ins import Arguments
 
 # Graphs for one function: kinds of layer, with and without gradients, for the planned shape, any shape and one row.
 _MOST_GRAPHS = 32
+_COMPILE_WORKERS_BYTES = 6e9  # with less host memory left, the compiler starts no worker processes
 
 # These let backward recompute any elementwise result. Products, attention and random draws are still saved.
 _SELECTIVE = {
@@ -92,6 +94,8 @@ class Kernels:
         options: dict[str, Any] = {"fallback_random": True}
         if dynamic:  # this fusion holds only from certain sizes on, and a row on the other side would compile anew
             options["triton.mix_order_reduction"] = False
+        if self._compiled and free_host_bytes() < _COMPILE_WORKERS_BYTES:
+            options["compile_threads"] = 1
         return torch.compile(function, dynamic=dynamic, options=options) if self._compiled else function
 
     @contextmanager

@@ -119,3 +119,12 @@ def test_packed_lines_of_any_length_share_their_graphs(tmp_path):
         assert_trains_like(engine, model, steps=5, batches=lambda step: uneven_batch(step, 9 - 2 * step, 64 - step))
     assert counters["stats"]["unique_graphs"] == 3
     assert not counters["graph_break"]
+
+
+@pytest.mark.parametrize(("free_gb", "threads"), [(2, 1), (20, None)])
+def test_a_full_host_gets_no_compile_workers(monkeypatch, free_gb, threads):
+    given = []
+    monkeypatch.setattr("megatrain.runtime.compiling.free_host_bytes", lambda: free_gb * 10**9)
+    monkeypatch.setattr(torch, "compile", lambda _, dynamic, options: given.append(options.get("compile_threads")))
+    Kernels(compiled=True, planned_shape=None)
+    assert set(given) == {threads}

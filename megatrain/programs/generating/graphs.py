@@ -23,7 +23,7 @@ class Replayed:
     def columns_for(self, rows: int) -> int:
         """Each width needs a graph of its own, so there are only a few."""
         columns = self._most_columns
-        while (half := padded_rows(columns // 2)) >= max(rows, _FEWEST_HALVED):
+        while columns > (half := padded_rows(columns // 2)) >= max(rows, _FEWEST_HALVED):
             columns = half
         return columns
 

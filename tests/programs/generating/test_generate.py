@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM, DynamicCache
 
 from megatrain import DoesNotFit, InputError, MegaTrainError, SpeedWarning
 from megatrain.model.families import FAMILIES
-from megatrain.programs.generating import generator, room
+from megatrain.programs.generating import generator, graphs, room
 from megatrain.programs.generating.graphs import Replayed
 from megatrain.programs.generating.paged import Paged
 from tests.model.small import small_whole
@@ -199,3 +199,11 @@ def test_learned_positions_bound_a_row_and_a_diverged_model_is_named():
         engine.load_state(state.__getitem__, steps=0, updates=0)
         with pytest.raises(MegaTrainError, match="not finite"):
             engine.generate([[3]], 2)
+
+
+@pytest.mark.parametrize(
+    ("fewest", "most_rows", "rows", "columns"), [(128, 500, 300, 512), (128, 500, 3, 128), (16, 30, 1, 16)]
+)
+def test_a_graphs_width_is_halved_as_rows_run_out(monkeypatch, fewest, most_rows, rows, columns):
+    monkeypatch.setattr(graphs, "_FEWEST_HALVED", fewest)
+    assert graphs.Replayed(torch.neg, most_rows, torch.device("cpu")).columns_for(rows) == columns
