@@ -13,7 +13,7 @@ from publishing.tables import Rows
 
 _OVERRIDES = (
     *("model.fold", "data.lengths", "train.seq_len", "train.micro_batch_size", "train.loss", "parallel.ranks"),
-    "data.share_prefixes",
+    *("data.share_prefixes", "model.lora_rank"),
     *(key for key in dotted(Config()) if key.startswith("system.")),
     *("optim.name", "optim.clip", "memory.gpu_gb", "memory.host_gb"),
 )

@@ -41,7 +41,8 @@ def engine_runs() -> dict[str, Record]:
 def _is_plain(record: Record) -> bool:
     config = parse_config(record["config"])
     is_special = config.data.path or config.data.lengths != "full" or config.model.freeze or config.parallel.ranks
-    return record["status"] == "ok" and not is_special and config.model.name != "120b" and "weights" in record["plan"]
+    is_special = is_special or config.model.lora_rank or config.model.name == "120b"
+    return record["status"] == "ok" and not is_special and "weights" in record["plan"]
 
 
 def project_engine(record: Record) -> Projected:

@@ -1,5 +1,6 @@
 import gc
 import os
+from collections import Counter
 
 import pytest
 import torch
@@ -9,6 +10,8 @@ from hypothesis import settings
 from tests.command import run_in_process, write_rows
 from tests.reference import saved_model, uneven_batch
 
+LEFT_OUT = ("slow", "exhaustive", "gpu")  # of a plain run on a CPU
+
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
 
@@ -17,6 +20,16 @@ if "PYTEST_XDIST_WORKER" in os.environ:  # the workers already fill the cores
     torch.set_num_threads(1)
 
 transformers.logging.disable_progress_bar()
+
+
+@pytest.hookimpl(tryfirst=True)  # before -m selects
+def pytest_collection_modifyitems(items):
+    seen = Counter()
+    for item in items:
+        if (marker := item.get_closest_marker("mostly_slow")) and not any(map(item.get_closest_marker, LEFT_OUT)):
+            if seen[item.function] % marker.args[0]:
+                item.add_marker("slow")
+            seen[item.function] += 1
 
 
 def pytest_collection_finish():

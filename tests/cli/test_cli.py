@@ -117,6 +117,7 @@ def training(folder, *overrides):
             parent.kill()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stop", [signal.SIGINT, pytest.param(signal.SIGHUP, marks=pytest.mark.slow)])
 def test_stopping_a_run_leaves_a_record_and_no_process(tmp_path, stop):
     with training(tmp_path) as (parent, child):

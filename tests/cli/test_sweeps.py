@@ -203,6 +203,7 @@ def test_the_slurm_launcher_asks_for_a_gpu(tmp_path):
     assert "gpus_per_node: 1" in shown
 
 
+@pytest.mark.slow
 def test_the_jobs_of_a_sweep_have_folders_of_their_own_and_a_longer_sweep_finds_them(tmp_path):
     folders = ("checkpoint.dir=saves", "export_dir=tuned", "metrics_dir=m${optim.lr}")
     command_in_process(tmp_path, "-m", "optim.lr=0.01,0.02", *QUICK, *folders)
@@ -230,6 +231,7 @@ def test_a_run_is_done_only_while_its_data_is_the_same(tmp_path):
         assert ("Already done" in command_in_process(tmp_path, *QUICK, "data.path=*.jsonl", "skip_done=true")) == done
 
 
+@pytest.mark.slow
 def test_repeats_take_turns_are_pooled_and_are_each_done_once(tmp_path):
     sweep = ("-m", "experiment=headline", *TOY, "system=megatrain,native", "skip_done=true")
     assert "will run 4 of 4 jobs" in command_in_process(tmp_path, *sweep, "measure.repeats=2")

@@ -96,6 +96,7 @@ def check_rule(conversation, rows, tokenizer):
     assert all(word in everything for word in conversation.context)
 
 
+@pytest.mark.mostly_slow(7)
 @pytest.mark.parametrize("name", TEMPLATES)
 def test_a_conversation_follows_the_rule_or_is_refused_with_the_cause(name):
     encoder = encoder_for(TEMPLATES[name].read_text())

@@ -102,6 +102,7 @@ def test_a_part_is_first_touched_on_its_own_node():
     assert touched == {number: nodes[number % 2] for number in range(5)}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("moments", ["fp32", "int8"])
 def test_several_nodes_change_no_result(monkeypatch, moments):
     def trained():

@@ -63,6 +63,7 @@ def test_a_hangup_without_a_checkpoint_dir_prints_a_command_that_resumes(tmp_pat
     assert not list(tmp_path.glob("results/runs/*"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("with_ctrl_c", [pytest.param(False, marks=pytest.mark.slow), True])
 def test_a_closed_output_saves(tmp_path, with_ctrl_c):
     with training(tmp_path, "checkpoint.dir=saves") as (parent, _):

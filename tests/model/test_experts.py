@@ -72,6 +72,7 @@ def test_a_run_can_switch_the_router_loss_on_and_evaluates_without_it(tmp_path, 
     assert record.eval_losses[0] == pytest.approx(plain_loss(model.eval(), uneven_batch(0)).item(), rel=1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("without_code_generation")
 def test_compiled_layers_with_routers_and_sinks_equal_eager_ones_and_share_graphs(tmp_path):
     saved_model(tmp_path, "gpt_oss")

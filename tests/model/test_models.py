@@ -36,6 +36,7 @@ def test_weights_saved_without_the_head_prefix_load(tmp_path):
     assert_holds(tmp_path / "base", model)
 
 
+@pytest.mark.slow
 @pytest.mark.hub
 def test_a_real_pretrained_model_equals_plain_transformers():
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -39,6 +39,7 @@ def trained(family, batches, **choices):
         return [*losses, model.evaluate(uneven_batch(9))], whole_state(model)
 
 
+@pytest.mark.slow
 @settings(max_examples=15)
 @given(
     family=st.sampled_from(["llama", "mixtral", "gpt_neox"]),

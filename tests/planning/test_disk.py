@@ -42,6 +42,7 @@ def test_no_disk_is_taken_for_much_state_without_room_or_when_it_is_forbidden(ma
         planner(**machine).plan(replace(SETTINGS, **changes))
 
 
+@pytest.mark.slow
 def test_a_disk_that_would_more_than_halve_the_rate_is_refused_with_remedies():
     with pytest.raises(DoesNotFit, match="times as long") as refusal:
         planner(rate=3e8).plan(SETTINGS)

@@ -13,6 +13,7 @@ from tests.planning.test_search import H100, H200, REFERENCE, decoder, planner
 DISK_BYTES = 60 * 10**9
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "machine"), [("14b", H100), ("32b", H200), ("72b", H200), ("120b", H200)])
 def test_a_refusal_lists_settings_that_really_fit_with_the_exact_ones_first(name, machine):
     planning = planner(decoder(name).size(), replace(machine, disk_bytes=DISK_BYTES))
@@ -28,6 +29,7 @@ def test_a_refusal_lists_settings_that_really_fit_with_the_exact_ones_first(name
         assert str(each) in str(refusal.value)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "machine", "weights"), [("32b", H100, "fp32"), ("72b", H200, "bf16")])
 def test_adamw_comes_first_where_only_the_disk_lets_it_fit(name, machine, weights):
     planning = planner(decoder(name).size(), replace(machine, host_bytes=120 * 10**9, disk_bytes=DISK_BYTES))

@@ -69,6 +69,7 @@ def test_14b_fits_an_h200_only_by_keeping_state_on_it():
         make_plan(size, replace(REFERENCE, placement="host"), H200)
 
 
+@pytest.mark.slow
 def test_bf16_weights_are_suggested_when_masters_do_not_fit_and_never_chosen():
     size = decoder("14b").size()
     with pytest.raises(DoesNotFit) as refusal:

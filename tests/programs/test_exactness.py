@@ -53,6 +53,7 @@ def combinations():
         yield pytest.param(family, policy, placement, marks=[] if is_default else pytest.mark.exhaustive)
 
 
+@pytest.mark.mostly_slow(7)
 @pytest.mark.parametrize(("family", "policy", "placement"), list(combinations()))
 def test_losses_gradients_and_weights_equal_plain_training(tmp_path, monkeypatch, family, policy, placement):
     model = saved_model(tmp_path, family)
@@ -61,6 +62,7 @@ def test_losses_gradients_and_weights_equal_plain_training(tmp_path, monkeypatch
         assert_trains_like(engine, model)
 
 
+@pytest.mark.slow
 @settings(max_examples=30)
 @given(
     layers=st.integers(1, 6),

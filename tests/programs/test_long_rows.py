@@ -37,6 +37,7 @@ def few_rows(step):
     return uneven_batch(step, rows=3)
 
 
+@pytest.mark.mostly_slow(3)
 @pytest.mark.parametrize("family", [family for family in FAMILIES if family not in UNPACKABLE])
 def test_sliced_and_offloaded_training_equals_plain_training(tmp_path, family):
     model = saved_model(tmp_path, family)
@@ -44,6 +45,7 @@ def test_sliced_and_offloaded_training_equals_plain_training(tmp_path, family):
         assert_trains_like(engine, model, steps=1, batches=few_rows)
 
 
+@pytest.mark.mostly_slow(3)
 @pytest.mark.parametrize(
     "choices",
     [
@@ -60,6 +62,7 @@ def test_slices_go_with_every_other_choice(tmp_path, choices):
         assert_trains_like(engine, model, steps=2, batches=few_rows)
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("without_code_generation")
 def test_a_short_row_compiles_all_that_a_long_one_needs(tmp_path):
     model = saved_model(tmp_path)

@@ -62,6 +62,7 @@ def test_compiled_training_is_exact_and_all_layers_share_their_graphs(tmp_path, 
     assert not counters["graph_break"]
 
 
+@pytest.mark.mostly_slow(7)
 @pytest.mark.usefixtures("with_the_real_partitioner")
 @pytest.mark.parametrize("selective_checkpointing", [False, True])
 @pytest.mark.parametrize(("family", "fp8"), [("llama", False), ("phi3", False), ("llama", True)])
@@ -101,6 +102,7 @@ def test_compiled_recomputing_draws_the_same_dropout_masks(monkeypatch, policy):
     assert_same_gradients(*gradients)
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("without_code_generation")
 def test_rows_of_varying_length_stop_recompiling(tmp_path):
     model = saved_model(tmp_path)
@@ -112,6 +114,7 @@ def test_rows_of_varying_length_stop_recompiling(tmp_path):
     assert counters["stats"]["unique_graphs"] <= 6
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("without_code_generation")
 def test_packed_lines_of_any_length_share_their_graphs(tmp_path):
     model = saved_model(tmp_path)

@@ -35,6 +35,7 @@ def test_a_folded_step_does_all_the_work_on_fewer_sets_and_changes_no_weight(mon
     assert work_of_two_steps(monkeypatch, fold=2, **choices) == (work, 4, False)
 
 
+@pytest.mark.slow
 def test_a_folded_run_says_so_and_other_systems_are_recorded_as_unsupported(tmp_path):
     assert "folded" in command_in_process(tmp_path, "-m", *QUICK, "model.fold=2", "system=megatrain,zero3")
     ours, theirs = read_records(tmp_path)

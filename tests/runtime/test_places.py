@@ -52,6 +52,7 @@ def test_layers_on_disk_are_evenly_spread_and_take_the_planned_memory(decoders, 
     assert {b - a for a, b in pairwise(numbers)} <= {LAYERS // on_disk, -(-LAYERS // on_disk)}
 
 
+@pytest.mark.mostly_slow(5)
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize(("rule", "tied"), [(ADAFACTOR, False), (ADAFACTOR, True), (INT8, False), (INT8, True)])
 def test_spreading_and_reading_ahead_change_no_bit(tmp_path, rule, tied, device):

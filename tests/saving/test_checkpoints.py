@@ -121,6 +121,7 @@ def edit(path, old, new):
     path.write_text(path.read_text().replace(old, new))
 
 
+@pytest.mark.mostly_slow(3)
 @pytest.mark.parametrize(
     ("change", "overrides", "message"),
     [

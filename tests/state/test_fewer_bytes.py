@@ -37,6 +37,7 @@ def assert_same(ours, theirs):
     assert torch.equal(ours[1], theirs[1])
 
 
+@pytest.mark.mostly_slow(5)
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("rule", RULES)
 @pytest.mark.parametrize(("family", "weights"), [("llama", "fp32"), ("qwen2", "bf16"), ("gpt_oss", "fp32")])

@@ -95,6 +95,7 @@ def test_no_two_lines_of_a_plot_look_alike(tmp_path, monkeypatch):
     assert len(looks) == len(set(looks.values())) == 6  # with the paper's three systems
 
 
+@pytest.mark.mostly_slow(7)
 @pytest.mark.parametrize(
     "difference",
     [
@@ -152,6 +153,7 @@ def test_the_papers_figure_shows_ours_beside_theirs_and_names_the_gaps(tmp_path)
     assert "no runs of this yet: python run.py -m experiment=depth" in page
 
 
+@pytest.mark.mostly_slow(5)
 @pytest.mark.parametrize(
     ("experiment", "overrides", "axis", "case", "column", "ours", "theirs"),
     [

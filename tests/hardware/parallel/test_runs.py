@@ -130,6 +130,7 @@ def test_a_signal_to_one_rank_ends_all_and_leaves_a_whole_checkpoint(tmp_path, s
     assert (resumed.status, resumed.first_step) == ("ok", saved)
 
 
+@pytest.mark.slow
 def test_the_plan_counts_ranks_machines_and_their_links(tmp_path, monkeypatch):
     monkeypatch.setattr("megatrain.bench.forecasts.table._ladder", lambda *_: "")  # it takes many more searches
 
