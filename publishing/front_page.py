@@ -35,7 +35,7 @@ _FRONT_PAGE = {
     "ef02a6": ("int8 moments, bf16 weights and no clipping, with 58 GB on disk, batch 56", ""),
     "5d0ece": ("Adafactor, bf16 weights and no clipping, batch 8", ""),
     "68096e": ("folded", ""),
-    "9fc244": ("Adafactor, bf16 weights and no clipping, batch 48", ""),
+    "357ccc": ("Adafactor, bf16 weights and no clipping, batch 42", ""),
     "e6582a": ("folded", ""),
 }
 
