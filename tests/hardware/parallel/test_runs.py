@@ -119,10 +119,10 @@ def test_a_signal_to_one_rank_ends_all_and_leaves_a_whole_checkpoint(tmp_path, s
     assert listening <= {"127.0.0.1", "::1"}
     ranks[1].send_signal(sent)
     assert run.wait(120) != 0
-    assert cause in run.stderr.read()
+    assert (cause in run.stderr.read()) == (sent != signal.SIGTERM)  # a clean stop is no error
     assert not any(rank.is_running() for rank in ranks)
     (record,) = read_records(tmp_path)
-    assert record["status"] == status
+    assert record["status"] == status and cause in record["error"]
     saved = json.loads((max(tmp_path.glob("saves/step-*")) / "manifest.json").read_text())["step"]
     if sent == signal.SIGTERM:
         assert saved == len(record["losses"])
