@@ -1,5 +1,6 @@
 import gc
 import os
+import signal
 from collections import Counter
 
 import pytest
@@ -20,6 +21,7 @@ if "PYTEST_XDIST_WORKER" in os.environ:  # the workers already fill the cores
     torch.set_num_threads(1)
 
 transformers.logging.disable_progress_bar()
+signal.signal(signal.SIGHUP, signal.SIG_DFL)  # under nohup, the runs that tests hang up on would ignore it
 
 
 @pytest.hookimpl(tryfirst=True)  # before -m selects
