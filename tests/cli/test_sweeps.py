@@ -47,6 +47,7 @@ def slow_except(cases, *fast):
 @pytest.mark.parametrize("option", slow_except(GROUP_OPTIONS, *ONE_OF_EACH_GROUP))
 def test_every_configuration_file_composes(option):
     data = () if option in ("experiment=chat", "experiment=agent") else ("data.path=rows.jsonl", "data.holdout=0.5")
+    data += ("train.teacher=tiny", "train.loss=distil") if option == "recipe=distil" else ()
     changed = composed(option, *data) != composed_once(*data)
     assert changed != (option in ("system=megatrain", "system=megatrain_auto", "model=tiny", "ablation=none"))
 

@@ -56,6 +56,10 @@ def load(folder):
     auto = AutoModelForCausalLM if is_causal else AutoModelForMultimodalLM
     model, report = auto.from_pretrained(folder, **_PLAINEST, output_loading_info=True)
     assert not report["missing_keys"], "transformers does not load what it saved"
+    with torch.device("meta"):  # loading thaws what the model's own code froze, such as RoFormer's table of sines
+        for name, parameter in auto.from_config(model.config, **_PLAINEST).named_parameters():
+            if not parameter.requires_grad:
+                model.get_parameter(name).requires_grad_(False)
     return model.train()
 
 
