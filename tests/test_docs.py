@@ -16,7 +16,7 @@ from transformers import AutoModelForCausalLM
 
 from megatrain import Batch
 from megatrain.cli import main as cli
-from megatrain.config.schema import SystemConfig
+from megatrain.config.schema import AGENT_OPENING_TOKENS, SystemConfig
 from tests.command import ROOT, command_in_process, composed, read_records, write_rows
 from tests.data.loading import tokenizer_for
 from tests.reference import assert_same_gradients, cpu_engine, saved_model, uneven_batch
@@ -59,6 +59,7 @@ def shrunk(config, tiny):
     model, data, train = config.model, config.data, config.train
     rows = "pairs.jsonl" if train.loss == "dpo" else "train.jsonl"
     teacher = train.teacher and (MODEL if model.path else "tiny")
+    seq_len = 64 + AGENT_OPENING_TOKENS * (data.lengths == "agent")
     is_engine = config.system.name == "megatrain"
     return replace(
         config,
@@ -66,7 +67,7 @@ def shrunk(config, tiny):
         model=replace(model, path=MODEL, layers=None) if model.path else replace(tiny, fold=model.fold),
         data=replace(data, path=data.path and rows, eval_path=data.eval_path and rows, subset=None, tokenizer=None),
         train=replace(
-            train, steps=2, epochs=None, batch_size=2, seq_len=64, micro_batch_size=None, seed=0, teacher=teacher
+            train, steps=2, epochs=None, batch_size=2, seq_len=seq_len, micro_batch_size=None, seed=0, teacher=teacher
         ),
         memory=type(config.memory)(),
         parallel=type(config.parallel)(),
