@@ -91,6 +91,7 @@ def test_the_plan_knows_what_an_uncheckpointed_layer_saves(family, fp8, selectiv
 @pytest.mark.parametrize(
     "policy", [{"uncheckpointed_layers": 0}, {"uncheckpointed_layers": 2, "selective_checkpointing": True}]
 )
+@pytest.mark.slow
 def test_compiled_recomputing_draws_the_same_dropout_masks(monkeypatch, policy):
     force_policy(monkeypatch, **policy)
     config = small_config("gpt2", num_hidden_layers=2, resid_pdrop=0.3, scale_attn_by_inverse_layer_idx=False)
