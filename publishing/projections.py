@@ -19,7 +19,7 @@ from megatrain.planning.workload import Workload
 from megatrain.training.opening import open_model
 from publishing.records import Record, host_of, records_in, steady_seconds
 
-HOST_RATES = {"faster": Rates(), "slower": Rates(link_bytes=28e9, updates=3.3e9)}  # as in docs/scaling.md
+HOST_RATES = {"faster": Rates(), "slower": Rates(link_bytes=28e9, updates=3.3e9)}  # as in docs/memory.md
 
 
 class Projected(NamedTuple):

@@ -1,4 +1,4 @@
-"""The record of one run. docs/records.md describes the format."""
+"""The record of one run. docs/formats.md describes the format."""
 
 import json
 import re

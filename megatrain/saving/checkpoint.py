@@ -1,4 +1,4 @@
-"""One checkpoint: its files, and the manifest that vouches for them. docs/fine-tuning.md describes the format."""
+"""One checkpoint: its files, and the manifest that vouches for them. docs/formats.md describes the format."""
 
 import hashlib
 import itertools

@@ -19,7 +19,7 @@ class Own(Objective):
 
 
 def test_the_docs_objective_reports_its_metric_everywhere(job, tmp_path):
-    Path("focal.py").write_text(next(block for block in blocks("fine-tuning.md", "python") if "focal.py" in block))
+    Path("focal.py").write_text(next(block for block in blocks("library.md", "python") if "focal.py" in block))
     given = ("model.path=model", "data.path=rows.jsonl", "data.holdout=0.2", "train.steps=3", "train.batch_size=8")
     printed = command_in_process(tmp_path, *given, "train.loss=focal.py:Focal", "optim.lr=3e-3", "metrics_dir=metrics")
     (record,) = read_records(tmp_path)
