@@ -61,6 +61,11 @@ def _reports_in_process(config, scratch, limits, stop):
     yield from map(json.loads, lines)
 
 
+def assert_compared(printed):
+    """The report withholds a ratio if another test took the runs' cores, and says so."""
+    assert "Speed-up" in printed or "lacked their cores" in printed
+
+
 def read_records(folder):
     def refuse(constant):
         raise AssertionError(f"{constant} is not JSON")

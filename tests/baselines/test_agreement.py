@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM
 
 from megatrain import Settings
 from megatrain.baselines.plain import PlainModel, Setup
-from tests.command import command_in_process, read_records, write_rows
+from tests.command import assert_compared, command_in_process, read_records, write_rows
 from tests.reference import plain_loss, saved_model, small_config, uneven_batch
 
 TRAINING = (
@@ -68,7 +68,7 @@ def test_fp32_losses_and_norms_equal_the_engines(tmp_path):
 @pytest.mark.slow
 def test_a_random_start_is_the_same_for_every_system(tmp_path):
     untied = ("model.shape.tie_word_embeddings=false", "train.dtype=fp32", "train.seq_len=80")
-    assert "Speed-up" in command_in_process(tmp_path, "-m", "system=megatrain,zero3,fsdp,native", *TRAINING, *untied)
+    assert_compared(command_in_process(tmp_path, "-m", "system=megatrain,zero3,fsdp,native", *TRAINING, *untied))
     engine, *others = read_records(tmp_path)
     assert len(others) == 3
     assert_agree(engine, others, loss=2e-6, norm=2e-5)

@@ -12,7 +12,17 @@ import pytest
 from megatrain.cli.sweep import ONLY_FITTING
 from megatrain.launch import process, supervisor
 from megatrain.launch.requests import request_id
-from tests.command import QUICK, ROOT, command, command_in_process, composed, read_records, run_command, write_rows
+from tests.command import (
+    QUICK,
+    ROOT,
+    assert_compared,
+    command,
+    command_in_process,
+    composed,
+    read_records,
+    run_command,
+    write_rows,
+)
 
 GROUP_OPTIONS = [f"{file.parent.name}={file.stem}" for file in sorted((ROOT / "conf").glob("*/*.yaml"))]
 
@@ -194,7 +204,7 @@ def test_runs_that_share_a_gpu_wait_for_each_other(tmp_path, monkeypatch):
 def test_a_sweep_goes_through_the_submitit_launcher(tmp_path):
     done = run_command(tmp_path, "-m", "hydra/launcher=submitit_local", "system=megatrain,native", *QUICK)
     assert done.returncode == 0, done.stderr
-    assert "Speed-up" in done.stdout
+    assert_compared(done.stdout)
     assert_one_after_the_other(read_records(tmp_path))
 
 
