@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from megatrain.batch import Batch
+from megatrain.batch import Batch, Image
 from megatrain.errors import DoesNotFit, InputError, MegaTrainError, Notice, SettingWarning, SpeedWarning, Unsupported
 from megatrain.planning.plan import Plan
 from megatrain.settings import Settings
@@ -21,6 +21,7 @@ __all__ = [
     "Batch",
     "DoesNotFit",
     "Engine",
+    "Image",
     "InputError",
     "MegaTrainError",
     "Notice",

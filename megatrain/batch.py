@@ -1,9 +1,11 @@
 """The rows of one step, and their division into padded or packed micro-batches."""
 
+import hashlib
 import math
 import operator
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -17,6 +19,16 @@ PADDING = 0  # the token that fills up short rows
 Tokens = NDArray[np.int64]
 
 
+@dataclass(frozen=True)
+class Image:
+    """One image of a row, which became the row's tokens from `start` up to `stop`."""
+
+    start: int
+    stop: int
+    key: bytes  # equal only for equal pictures
+    load: Callable[[], Mapping[str, Any]]  # what the model's image processor returns for this image alone
+
+
 class Batch:
     """Unpadded rows of token ids, of any lengths.
 
@@ -26,6 +38,7 @@ class Batch:
 
     `groups` has a whole number for each row. A step's `loss` gets the rows that share a number in one call.
     The logits are divided by `temperature`, for the loss and for the log-probabilities.
+    `images` has a list for each row, in the order of its tokens.
     """
 
     def __init__(
@@ -35,6 +48,7 @@ class Batch:
         weights: Iterable[Any] | None = None,
         groups: Iterable[int] | None = None,
         temperature: float = 1,
+        images: Iterable[Iterable[Image]] | None = None,
     ) -> None:
         if not (isinstance(temperature, int | float | np.floating) and 0 < temperature < math.inf):
             raise InputError(f"A batch's temperature must be a number above 0, not {temperature!r}.")
@@ -49,6 +63,19 @@ class Batch:
         self.targets = sum(count_targets(row) for row in self.labels)
         self.weights = None if weights is None else _weights(list(weights), self.labels)
         self.groups = None if groups is None else _groups(groups, len(self.lengths))
+        self.images = None if images is None else _images(images, self.lengths)
+
+    @cached_property
+    def contents(self) -> list[Tokens]:
+        """Rows that begin alike here have the same activations there. An image's tokens hold a hash of its key."""
+        if not self.images:
+            return self.input_ids
+        contents = [row.copy() for row in self.input_ids]
+        for row, images in zip(contents, self.images, strict=True):
+            for image in images:
+                digest = hashlib.sha256(image.key + row[image.start : image.stop].tobytes()).digest()
+                row[image.start : image.stop] = -1 - (int.from_bytes(digest[:8]) >> 1)
+        return contents
 
 
 @dataclass(frozen=True)
@@ -221,3 +248,14 @@ def _groups(given: Any, rows: int) -> list[int]:
     if len(groups) != rows:
         raise InputError(f"groups has {len(groups):,} numbers, but the batch has {rows:,} rows.")
     return groups
+
+
+def _images(given: Iterable[Iterable[Image]], lengths: list[int]) -> list[list[Image]] | None:
+    rows = [list(row) if isinstance(row, Iterable) else [row] for row in given]
+    if len(rows) != len(lengths) or not all(isinstance(image, Image) for row in rows for image in row):
+        raise InputError("images must hold a list of megatrain.Image for each row, which may be empty.")
+    for number, (row, length) in enumerate(zip(rows, lengths, strict=True), start=1):
+        edges = [0, *(edge for image in row for edge in (image.start, image.stop)), length]
+        if edges != sorted(edges):
+            raise InputError(f"The images of row {number} must lie within its {length:,} tokens, one after another.")
+    return rows if any(rows) else None

@@ -73,6 +73,9 @@ class ModelOptions:
     lora_rank: int | None = option(None, "train LoRA adapters of this rank on a frozen model", range=(1, 4096))
     lora_alpha: float | None = option(None, "over the rank, it scales the adapters; twice the rank", range=(0.000001,))
     adapter: str | None = option(None, "the folder or hub name of a PEFT adapter to go on from")
+    vision: str = option(
+        "projector", "what trains beside the text model when rows have images", choices=("none", "projector", "all")
+    )
     fold: int | None = option(None, "for measuring only: the layers share this many sets of host state", range=(1,))
 
 
@@ -142,6 +145,7 @@ class Settings(SystemOptions, ModelOptions, TrainOptions, OptimOptions, MemoryOp
     prefix_tokens: int = option(
         0, "with shared prefixes: what each micro-batch repeats beyond batch_tokens", range=(0,)
     )
+    image_share: float = option(0.0, "of a step's tokens; above 0, rows may have images", range=(0, 1))
     reserved_host_bytes: int = option(0, "of the plan's host memory, set aside for a teacher", range=(0,))
     reserved_device_bytes: int = option(0, "the same on the compute device", range=(0,))
     cache_tokens: int = option(
@@ -169,6 +173,11 @@ class Settings(SystemOptions, ModelOptions, TrainOptions, OptimOptions, MemoryOp
     @property
     def has_adapters(self) -> bool:
         return bool(self.lora_rank or self.adapter)
+
+    @property
+    def tower(self) -> str | None:
+        """What trains of the vision tower, or None if it is left out."""
+        return self.vision if self.image_share else None
 
     @property
     def full_rows(self) -> int:

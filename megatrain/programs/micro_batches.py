@@ -125,7 +125,7 @@ class Division:
         related = list(by_number.values())
         own = [related[number] for number in self.ranks.own_rows([*map(size, related)])]
         if self.tree:
-            own.sort(key=lambda rows: batch.input_ids[rows[0]].tobytes())
+            own.sort(key=lambda rows: batch.contents[rows[0]].tobytes())
         else:  # rows of like length need less padding
             own.sort(key=lambda rows: -max(batch.lengths[row] for row in rows))
         return [

@@ -40,8 +40,8 @@ class Tree:
         """Without the rows that have no target."""
         rows = range(len(batch.lengths)) if rows is None else rows
         useful = [row for row in rows if count_targets(batch.labels[row])]
-        useful.sort(key=lambda row: batch.input_ids[row].tobytes())
-        pairs = pairwise(batch.input_ids[row] for row in useful)
+        useful.sort(key=lambda row: batch.contents[row].tobytes())
+        pairs = pairwise(batch.contents[row] for row in useful)
         return cls(batch, useful, [0, *(common_length(*pair) for pair in pairs)][: len(useful)])
 
     @property

@@ -70,7 +70,7 @@ class Objective:
         return {}
 
     def step(self, batch: Batch, lr: float) -> StepResult:
-        grouped = Batch(batch.input_ids, batch.labels, groups=self.groups(batch))
+        grouped = Batch(batch.input_ids, batch.labels, groups=self.groups(batch), images=batch.images)
         result = self.engine.step(grouped, lr, loss=partial(self.loss, batch))
         assert result.log_probabilities is not None
         return replace(result, metrics=self.metrics(batch, result.log_probabilities))
