@@ -21,8 +21,7 @@ from megatrain.hardware.devices import DTYPES, check_gpu, check_triton, choose_d
 from megatrain.hardware.lanes import UPDATE_WAIT
 from megatrain.hardware.ranks import Ranks
 from megatrain.hardware.timeline import Span
-from megatrain.model.adapters import Adapters, own_tokenizer
-from megatrain.model.adapting import check_source
+from megatrain.model.adapters import own_tokenizer
 from megatrain.model.decoder import Decoder
 from megatrain.model.skeleton import move_buffers
 from megatrain.model.weights import open_weights
@@ -78,20 +77,8 @@ class Engine:
         check_gpu(device, dtype)
         if settings.fp8:
             fp8_products.check_available(device)
-        sliced = bool(settings.slice_tokens or (plan and plan.policy.slice_tokens))
-        self._decoder = decoder = Decoder(
-            model,
-            dtype,
-            settings.seq_len,
-            settings.pack,
-            sliced,
-            settings.freeze,
-            settings.ranks,
-            Adapters.of(settings),
-        )
-        check_source(decoder.adapted)
+        self._decoder = decoder = Decoder.of(model, dtype, settings, sliced=bool(plan and plan.policy.slice_tokens))
         self._saves_frozen = saves_frozen(decoder, self._source)
-        decoder.check_length(settings.seq_len)
         self._teacher = None if teacher is None else Teacher(teacher, decoder, settings, device)
         if self._teacher:
             check_same_tokens(Vocabulary.of(decoder.vocabulary, self._source), self._teacher.vocabulary())
@@ -359,6 +346,7 @@ class Engine:
             own_tokenizer(self.settings.adapter),
             has_tokenizer=source is not None,
             adapters=adapters,
+            vision=self.settings.tower,
         )
 
     @cached_property
@@ -392,6 +380,8 @@ class Engine:
     def _tell(self, visit: Visit) -> None:
         if self.watch and self._teacher and visit.unit in self._teacher.decoder.layers:
             self.watch(f"the teacher, layer {visit.layer + 1} of {len(self._teacher.decoder.layers)}")
+        elif self.watch and self._decoder.tower and visit.unit in self._decoder.tower.units:
+            self.watch("the vision tower")
         elif self.watch and visit.layer >= 0:
             direction = "backward" if visit.is_backward else "forward"
             self.watch(f"{direction}, layer {visit.layer + 1} of {len(self._decoder.layers)}")
@@ -405,7 +395,7 @@ class Engine:
     def _check(self, batch: Batch, needs_target: bool = True, loss: Loss | KL | None = None) -> None:
         self._require_open()
         check_loss(loss, batch, has_teacher=self._teacher is not None)
-        check_batch(batch, self.settings, self._decoder.vocabulary, needs_target)
+        check_batch(batch, self.settings, self._decoder, needs_target)
 
     def _require_open(self) -> None:
         if self._model.condition is Condition.CLOSED:

@@ -25,6 +25,9 @@ def start_adapters(adapted: Adapted, views: dict[Entry, Tensor], seed: int, stor
         else:  # on the CPU, so that every device gets the same start
             shape, generator = low_rank.down.placeholder.shape, torch.Generator().manual_seed(seed_at(seed, -1, number))
             views[low_rank.down].copy_((2 * torch.rand(shape, generator=generator) - 1) / shape[1] ** 0.5)
+    for entry in adapted.whole:
+        if stored and entry in views and entry.names[0] in stored.shapes:
+            views[entry].copy_(stored.read(entry.names[0]))
     for rows in adapted.token_rows:
         if rows.base in views:
             views[rows.entry].copy_(views[rows.base][rows.tokens])

@@ -20,12 +20,13 @@ from megatrain.settings import Settings
 KEY_PREFIX = "base_model.model."  # of every tensor in PEFT's file
 BASE_FINGERPRINT = "megatrain_base"  # in the metadata of that file
 TOKEN_ROWS = ".token_adapter.trainable_tokens_delta"  # after a module's name. Despite the name, they replace its rows
+ADAPTER_TENSORS = (".lora_A.weight", ".lora_B.weight", TOKEN_ROWS)  # the ends of their names
 
 # Fields of PEFT's configuration that are followed, or that change nothing once the adapter has weights.
 _FOLLOWED = """alpha_pattern auto_mapping base_model_name_or_path corda_config ensure_weight_tying eva_config
     exclude_modules fan_in_fan_out inference_mode init_lora_weights layers_pattern layers_to_transform lora_alpha
-    lora_dropout megatron_core peft_type peft_version qalora_group_size r rank_pattern revision runtime_config
-    target_modules target_parameters task_type trainable_token_indices use_rslora""".split()  # noqa: SIM905
+    lora_dropout megatron_core modules_to_save peft_type peft_version qalora_group_size r rank_pattern revision
+    runtime_config target_modules target_parameters task_type trainable_token_indices use_rslora""".split()  # noqa: SIM905
 _STARTS_THAT_KEEP_THE_BASE = (True, False, "gaussian", "eva", "orthogonal")
 
 
@@ -133,7 +134,8 @@ class StoredAdapter:
         if (start := config.get("init_lora_weights", True)) not in _STARTS_THAT_KEEP_THE_BASE:
             self._refuse(f"init_lora_weights={start}")
         for name in self.shapes:
-            if not name.endswith((".lora_A.weight", ".lora_B.weight", TOKEN_ROWS)):
+            is_whole = any(f".{module}." in f".{name}" for module in config.get("modules_to_save") or [])
+            if not (name.endswith(ADAPTER_TENSORS) or is_whole):
                 self._refuse(f"the tensor {name}")
 
     def _targets(self) -> list[str]:

@@ -15,7 +15,7 @@ from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from megatrain.errors import InputError, Unsupported, listed
-from megatrain.model.adapters import Adapters, StoredAdapter, is_named
+from megatrain.model.adapters import ADAPTER_TENSORS, Adapters, StoredAdapter, is_named
 from megatrain.model.experts import is_grouped
 from megatrain.model.token_rows import TokenRows, train_rows
 from megatrain.model.units import Entry
@@ -58,6 +58,7 @@ class Adapted:
     adapters: Adapters
     low_ranks: list[LowRank]
     token_rows: list[TokenRows]
+    whole: list[Entry]  # parameters of the base that train as they are, which PEFT calls `modules_to_save`
 
     @property
     def entries(self) -> list[Entry]:
@@ -71,9 +72,14 @@ def by_expert(down: Tensor, up: Tensor, experts: int) -> tuple[Tensor, Tensor]:
 
 
 def adapt(
-    model: PreTrainedModel, stack: nn.ModuleList, entries: list[Entry], adapters: Adapters, new_rows: list[int]
+    model: PreTrainedModel,
+    stack: nn.ModuleList,
+    entries: list[Entry],
+    adapters: Adapters,
+    new_rows: list[int],
+    whole: list[Entry],
 ) -> Adapted:
-    """`entries` are all of the base's. The embedding's and the head's `new_rows` train too."""
+    """`entries` are all of the text model's. The embedding's and the head's `new_rows` train too."""
     paths = {module: name for name, module in model.named_modules()}
     chosen = _choose(_candidates(model, stack, entries, paths), adapters)
     _inject(stack, paths[stack], chosen, adapters)
@@ -89,7 +95,7 @@ def adapt(
             down, up = (_factor(wrapper, path, side, chosen[name]) for side in ("lora_A", "lora_B"))
             low_ranks.append(LowRank(name, chosen[name], down, up, wrapper))
             _check_layout(low_ranks[-1])
-    return Adapted(adapters, low_ranks, train_rows(model, entries, paths, adapters, new_rows))
+    return Adapted(adapters, low_ranks, train_rows(model, entries, paths, adapters, new_rows), whole)
 
 
 def check_source(adapted: Adapted | None) -> None:
@@ -105,7 +111,13 @@ def check_source(adapted: Adapted | None) -> None:
         for each in adapted.token_rows
         if each.stored
     }
+    expected |= {name: list(each.placeholder.shape) for each in adapted.whole if (name := each.names[0]) in stored}
     for name in sorted(stored.keys() | expected.keys()):
+        if name not in expected and not name.endswith(ADAPTER_TENSORS):
+            raise InputError(
+                f"The adapter {source} also holds the whole of {name}, which does not train in this run. Only a vision "
+                "tower's parameters can, when the rows have images and model.vision includes them."
+            )
         if stored.get(name) != expected.get(name):
             raise InputError(
                 f"The adapter {source} is for another base model: its {name} has the shape {stored.get(name)}, "

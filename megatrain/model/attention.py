@@ -17,10 +17,11 @@ from megatrain.kernels.attention.packed import has_flash, row_attention
 from megatrain.kernels.attention.paged import paged_attention, store
 from megatrain.kernels.attention.past import past_attention
 from megatrain.kernels.attention.tree import tree_attention
+from megatrain.kernels.attention.two_way import with_two_way_blocks
 from megatrain.model.families import abilities_of
 from megatrain.model.hooks import overwrite
 from megatrain.model.size import SMALLEST_SLICE
-from megatrain.model.skeleton import usual_attention
+from megatrain.model.skeleton import for_text, usual_attention
 
 MASK_FREE, PACKED = "mask_free", "packed"
 
@@ -62,7 +63,10 @@ class FoundKeys(Exception):
     """Ends an eager layer early. A compiled one loses its unused remainder by itself."""
 
 
-def choose_attention(model: PreTrainedModel, stack: nn.ModuleList, seq_len: int, packed: bool, sliced: bool) -> None:
+def choose_attention(
+    model: PreTrainedModel, stack: nn.ModuleList, seq_len: int, packed: bool, sliced: bool, two_way: bool = False
+) -> None:
+    """With `two_way`, the tokens of an image attend to each other in both directions."""
     config = model.config.get_text_config()
     replaceable = abilities_of(config).replaceable_attention
     if packed and not abilities_of(config).packing:
@@ -74,7 +78,7 @@ def choose_attention(model: PreTrainedModel, stack: nn.ModuleList, seq_len: int,
     wanted = has_sinks or windowed or seq_len > SMALLEST_SLICE
     if getattr(config, "attn_logit_softcapping", None):
         wanted = seq_len > _LONGEST_CAPPED_EAGER
-    if packed or sliced or (replaceable and wanted):
+    if packed or sliced or two_way or (replaceable and wanted):
         _use(model, PACKED if packed else MASK_FREE)
 
 
@@ -104,7 +108,7 @@ def _use(model: PreTrainedModel, implementation: str) -> None:
     for name in (MASK_FREE, PACKED):
         AttentionInterface.register(name, _attend)
         AttentionMaskInterface.register(name, _window_for_mask)
-    overwrite(model.config, "_attn_implementation", implementation)
+    overwrite(model.config, "_attn_implementation", for_text(model.config, implementation))
 
 
 def packs_faster(config: PreTrainedConfig, device: torch.device, dtype: torch.dtype) -> bool:
@@ -160,11 +164,18 @@ def _attend(
     past_slices: Past | None = None,
     prefix_tree: list[Tensor] | None = None,
     pages: Pages | None = None,
+    two_way_blocks: list[Tensor] | None = None,
     **_: Any,
 ) -> tuple[Tensor, None]:
     """Arguments have the names under which transformers passes them."""
     window, sinks, bounds = attention_mask.size if attention_mask is not None else 0, s_aux, cu_seq_lens_q
     rows, _heads, length, size = query.shape
+    if two_way_blocks is not None:
+        bounded = {"cu_seq_lens_q": bounds, "max_length_q": max_length_q, "prefix_tree": prefix_tree}
+        causal = _attend(module, query, key, value, attention_mask, dropout, scaling, **bounded)[0]  # type: ignore[arg-type]
+        parts = (part.to(value.dtype).transpose(1, 2).flatten(0, 1) for part in (query, key, value))
+        output = with_two_way_blocks(causal.flatten(0, 1), *parts, two_way_blocks, scaling, window, dropout)
+        return output.view(causal.shape), None
     is_unbounded = bounds is None and prefix_tree is None and pages is None
     if is_unbounded and module.config._attn_implementation == PACKED:  # type: ignore[union-attr]
         raise Unsupported(f"{type(module).__name__} is not told where packed rows start.")

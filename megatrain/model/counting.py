@@ -10,7 +10,8 @@ from transformers import PreTrainedConfig
 from megatrain.model import routers
 from megatrain.model.attention import MASK_FREE, PACKED, key_size
 from megatrain.model.experts import is_grouped, is_stack_of_experts
-from megatrain.model.size import ModelSize
+from megatrain.model.size import ModelSize, TowerSize
+from megatrain.model.tower import Tower, is_projector
 from megatrain.model.units import Entry, Unit
 
 if TYPE_CHECKING:
@@ -50,7 +51,7 @@ def count(decoder: "Decoder") -> ModelSize:
         key_width=max(key_widths),
         direct_head=decoder.projection is not None,
         factors=sum(_factors(entry.placeholder.shape) for unit in decoder.units for entry in unit.trained),
-        sliceable=decoder.abilities.replaceable_attention and not masks and not structure.linked_width,
+        sliceable=decoder.abilities.replaceable_attention and not (masks or structure.linked_width or decoder.tower),
         has_experts=decoder.has_experts,
         expert_weights=expert_weights,
         experts_train=any(is_grouped(entry) for unit in decoder.layers for entry in unit.trained),
@@ -65,6 +66,37 @@ def count(decoder: "Decoder") -> ModelSize:
         linked_width=structure.linked_width,
         other_layers=sum(kind in _WITHOUT_ATTENTION for kind in getattr(config, "layer_types", None) or []),
         loops=bool(structure.kernels.slow_path(torch.device("cuda"), decoder.dtype)),
+        tower_units=tuple(unit.size for unit in decoder.tower.units) if decoder.tower else (),
+        tower=_tower(decoder.tower) if decoder.tower else TowerSize(),
+    )
+
+
+def _tower(tower: Tower) -> TowerSize:
+    config, depth, per_token = tower.config, len(tower.blocks), tower.patches_per_token
+    width = getattr(config, "embed_dim", None) or config.hidden_size
+    differentiated = depth - tower.lowest_trained
+
+    def flops(entries: Iterable[Entry]) -> float:
+        """Of one product with each matrix, for a patch. The projector meets a token's patches together."""
+        return sum(2 * _weights([entry], 1) / (per_token if is_projector(entry) else 1) for entry in entries)
+
+    projector = [entry for entry in tower.ends.entries if is_projector(entry)]
+    reached = [entry for unit in tower.blocks[tower.lowest_trained :] for entry in unit.entries]
+    is_deep = tower.trains and len(projector) > 1  # a norm or a matrix comes before its last one
+    to_inputs = flops([*reached, *projector]) if differentiated or is_deep else 0
+    to_weights = flops(entry for unit in tower.units for entry in unit.trained)
+    whole = getattr(config, "fullatt_block_indexes", None) or range(depth)  # the others' windows cost next to nothing
+    return TowerSize(
+        patches_per_token=per_token,
+        width=width,
+        pixels=3 * config.patch_size**2 * getattr(config, "temporal_patch_size", 1),
+        activation_width=_layer(tower.blocks[0], width, 1, False)[0],
+        held_outputs=differentiated + (2 if differentiated else 1) * len(tower.read) + 1,
+        levels=tower.levels,
+        tile_patches=None if tower.sight.tile_axis is None else (config.image_size // config.patch_size) ** 2,
+        forward_flops=(flops(tower.entries), 4 * width * len(whole)),
+        backward_flops=(to_inputs + to_weights, 8 * width * sum(block >= tower.lowest_trained for block in whole)),
+        recomputed=differentiated / depth,
     )
 
 

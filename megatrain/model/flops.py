@@ -32,7 +32,9 @@ class FlopCounter:
         window = getattr(config, "sliding_window", None)
         kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * len(layers)
         reach = {"full_attention": None, "sliding_attention": window}
-        width = count(decoder).attention_width
+        size = count(decoder)
+        width, self._tower = size.attention_width, size.tower
+        self._image_token = decoder.tower.image_token if decoder.tower else None
         self._pair_flops: Counter[int | None] = Counter()  # by window
         self._forward_pair_flops: Counter[int | None] = Counter()
         for kind, is_reached in zip(kinds, reached, strict=False):
@@ -43,11 +45,23 @@ class FlopCounter:
 
     def count(self, batch: Batch, shared: Shared | None = None) -> int:
         """What was `shared` counts once."""
-        return _flops(batch, shared, self._token_flops, self._target_flops, self._pair_flops)
+        text = _flops(batch, shared, self._token_flops, self._target_flops, self._pair_flops)
+        return text + self._of_images(batch, backward=False) + self._of_images(batch, backward=True)
 
     def forward(self, batch: Batch, shared: Shared | None = None) -> int:
         """Of a forward pass alone, such as a teacher's, or the drawing of the batch's targets."""
-        return _flops(batch, shared, *self._forward_flops, self._forward_pair_flops)
+        return _flops(batch, shared, *self._forward_flops, self._forward_pair_flops) + self._of_images(
+            batch, backward=False
+        )
+
+    def _of_images(self, batch: Batch, backward: bool) -> int:
+        """A picture that comes twice counts once."""
+        tokens = {
+            image.key: int((row[image.start : image.stop] == self._image_token).sum())
+            for row, images in zip(batch.input_ids, batch.images or [], strict=False)
+            for image in images
+        }
+        return round(sum(self._tower.flops(each, each, backward) for each in tokens.values()))
 
 
 def _flops(batch: Batch, shared: Shared | None, of_token: int, of_target: int, of_pair: Counter[int | None]) -> int:

@@ -1,11 +1,13 @@
 """What planning needs to know of a model, as plain numbers."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import accumulate
 from typing import NamedTuple
 
 SMALLEST_SLICE = 4096  # tokens, unless it is set by hand
+CHUNK_PATCHES = 16384  # that go through a tower's block at once, unless one image has more
+DECODED_AHEAD_BYTES = 2**31  # the most host memory that images take while they wait for their step
 
 
 class Measured(NamedTuple):
@@ -14,6 +16,29 @@ class Measured(NamedTuple):
     saved_bytes: float
     peak_bytes: float  # while it is recomputed and differentiated
     seq_len: int  # of the rows that were measured
+
+
+@dataclass(frozen=True)
+class TowerSize:
+    """What a vision tower costs for each patch of an image. The defaults are those of a model without one."""
+
+    patches_per_token: int = 0
+    width: int = 0
+    pixels: int = 0  # values in a patch
+    activation_width: int = 0  # as in `ModelSize`, for one block
+    held_outputs: int = 0  # how many blocks' outputs and their gradients wait at once
+    levels: int = 0  # of features, each as wide as the text model
+    tile_patches: int | None = None  # None if images stay whole
+    # Of the matrices, then of attention for each patch that it sees. Recomputing is left out.
+    forward_flops: tuple[float, float] = (0, 0)
+    backward_flops: tuple[float, float] = (0, 0)
+    recomputed: float = 0  # the share of the blocks
+
+    def flops(self, tokens: float, image_tokens: float, backward: bool) -> float:
+        """For that many tokens, of images that have `image_tokens` each."""
+        of_matrices, of_pair = self.backward_flops if backward else self.forward_flops
+        seen = self.tile_patches or image_tokens * self.patches_per_token
+        return tokens * self.patches_per_token * (of_matrices + of_pair * seen)
 
 
 @dataclass(frozen=True)
@@ -47,6 +72,8 @@ class ModelSize:
     measured: Measured | None = None  # takes the place of the formula
     frozen: tuple[int, ...] = ()  # each unit's frozen elements, in the order of `by_residence`
     lowest_trained: int = 0  # the layers below it have no backward pass
+    tower_units: tuple[int, ...] = ()
+    tower: TowerSize = field(default_factory=TowerSize)
 
     def saved_bytes(self, element_bytes: int, seq_len: int, compiled: bool) -> float:
         """What a layer saves for one token. Compiled, matrices that read the same input share it."""
@@ -66,7 +93,7 @@ class ModelSize:
         Taking the embedding and the head first shrinks the slots to a layer's size. Taking early layers next lets
         the forward pass start while the CPU is still updating the later ones.
         """
-        return [self.embedding, *([] if self.head is None else [self.head]), *self.layers]
+        return [self.embedding, *([] if self.head is None else [self.head]), *self.tower_units, *self.layers]
 
     def streamed(self, resident_units: int) -> tuple[int, int]:
         """The total size of the units that are not resident, and the size of the largest of them."""
@@ -78,11 +105,11 @@ class ModelSize:
 
     @property
     def units(self) -> int:
-        return self.outer_units + len(self.layers)
+        return self.outer_units + len(self.tower_units) + len(self.layers)
 
     @property
     def outer_units(self) -> int:
-        """How many units come before the layers in `by_residence`."""
+        """The embedding and the head, which are one unit or two."""
         return 1 if self.head is None else 2
 
     @property
@@ -96,7 +123,8 @@ class ModelSize:
             return self
         embedding, *others = (size - frozen for size, frozen in zip(self.by_residence(), self.frozen, strict=False))
         head = None if self.head is None else others.pop(0)
-        return replace(self, embedding=embedding, head=head, layers=tuple(others), frozen=())
+        tower, layers = tuple(others[: len(self.tower_units)]), tuple(others[len(self.tower_units) :])
+        return replace(self, embedding=embedding, head=head, tower_units=tower, layers=layers, frozen=())
 
     @cached_property
     def with_grouped_experts(self) -> "ModelSize":

@@ -83,12 +83,12 @@ def without_quantization(config: PreTrainedConfig) -> PreTrainedConfig:
     return config
 
 
-def build_skeleton(config: PreTrainedConfig, dtype: torch.dtype) -> PreTrainedModel:
+def build_skeleton(config: PreTrainedConfig, dtype: torch.dtype, with_tower: bool = False) -> PreTrainedModel:
     """The model in training mode, with real buffers on the CPU and parameters on the meta device.
 
-    Its class is the one that `AutoModelForCausalLM` loads, or where that has none, the multimodal one.
+    Its class is the one that `AutoModelForCausalLM` loads, or the multimodal one if that has none or `with_tower`.
     """
-    is_causal = type(config) in MODEL_FOR_CAUSAL_LM_MAPPING
+    is_causal = type(config) in MODEL_FOR_CAUSAL_LM_MAPPING and not with_tower
     auto, classes = AutoModelForCausalLM, MODEL_FOR_CAUSAL_LM_MAPPING
     if not is_causal:
         auto, classes = AutoModelForMultimodalLM, MODEL_FOR_MULTIMODAL_LM_MAPPING
@@ -98,9 +98,7 @@ def build_skeleton(config: PreTrainedConfig, dtype: torch.dtype) -> PreTrainedMo
     text = config.get_text_config()
     if getattr(text, "layerdrop", 0):
         refuse(config, "it drops layers at random (layerdrop)")
-    attention = usual_attention(classes[type(config)], text)
-    if config is not text:  # a tower need not have that attention
-        attention = {"": attention, **{key: attention for key in config.sub_configs if getattr(config, key) is text}}  # type: ignore[assignment]
+    attention = for_text(config, usual_attention(classes[type(config)], text))
     try:
         with torch.device("meta"):
             model = auto.from_config(config, dtype=dtype, attn_implementation=attention, trust_remote_code=False)
@@ -113,6 +111,13 @@ def build_skeleton(config: PreTrainedConfig, dtype: torch.dtype) -> PreTrainedMo
     _keep_in_fp32(model, dtype)
     _make_buffers(model)
     return model.train()
+
+
+def for_text(config: PreTrainedConfig, attention: str) -> str | dict[str, str]:
+    """How to tell transformers of the text model's attention, and leave any tower its own."""
+    if (text := config.get_text_config()) is config:
+        return attention
+    return {"": attention, **{key: attention for key in config.sub_configs if getattr(config, key) is text}}
 
 
 def usual_attention(kind: type[PreTrainedModel], text: PreTrainedConfig) -> str:

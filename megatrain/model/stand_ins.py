@@ -5,7 +5,7 @@ caps) then comes from its own code, whatever the family.
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -32,6 +32,17 @@ class Arguments(NamedTuple):
 
 
 Handler = Callable[[int, Tensor, Arguments], Any]
+
+
+class Recorded(NamedTuple):
+    """What a model passed to each of its layers."""
+
+    inputs: list[Tensor]
+    arguments: list[Arguments]
+
+
+class _ReachedLastLayer(Exception):
+    pass
 
 
 class StandIn(nn.Module):
@@ -69,3 +80,18 @@ class StandIns:
             self._stack._modules.update(layers)
             for stand_in in self._stand_ins:
                 vars(stand_in)["handler"] = None  # it may hold activations
+
+    @contextmanager
+    def recording(self, as_output: Callable[[Tensor], Any] = lambda hidden: hidden) -> Iterator[Recorded]:
+        """Each layer hands its input on. The model's forward ends at the last one."""
+        recorded = Recorded([], [])
+
+        def record(index: int, hidden: Tensor, arguments: Arguments) -> Any:
+            recorded.inputs.append(hidden)
+            recorded.arguments.append(arguments)
+            if index == len(self._stand_ins) - 1:
+                raise _ReachedLastLayer
+            return as_output(hidden)
+
+        with self.answering(record), suppress(_ReachedLastLayer):
+            yield recorded

@@ -94,15 +94,17 @@ class RandomWeights:
     def __init__(self, decoder: Decoder, seed: int) -> None:
         self._decoder = decoder
         self._seed = seed
-        self._in_layers = {module for layer in decoder.templates for module in layer.modules()}
+        tower = decoder.tower
+        self._roots = dict(zip(decoder.layers, decoder.templates, strict=True))
+        self._roots |= zip(tower.blocks, tower.templates, strict=True) if tower else ()
+        self._in_layers = {module for layer in self._roots.values() for module in layer.modules()}
         self._owners = owners(decoder.model)
         self._classes = {type(module) for module in self._owners}
         self._of_adapters = {each.owners[0][0] for unit in decoder.layers for each in unit.entries if each.adapts}
 
     def fill(self, unit: Unit, flat: Tensor) -> None:
         decoder = self._decoder
-        is_layer = unit in decoder.layers
-        root = decoder.templates[decoder.layers.index(unit)] if is_layer else decoder.model
+        is_layer, root = unit in self._roots, self._roots.get(unit, decoder.model)
 
         def initialise(module: nn.Module) -> None:
             if module in self._of_adapters:  # so the base is the one that a run without adapters gets
@@ -112,7 +114,7 @@ class RandomWeights:
 
         with torch.no_grad(), own_random_state(flat.device), _with_own_classes(self._classes):
             parameters = [parameter.fill_(torch.nan) for parameter in unit.bind(flat)]
-            reseed(flat.device, self._seed, decoder.units.index(unit))
+            reseed(flat.device, self._seed, (decoder.text_units + decoder.units).index(unit))
             root.apply(initialise)
         unit.unbind()
         for entry, parameter in zip(unit.entries, parameters, strict=True):
@@ -220,7 +222,7 @@ class StoredWeights:
         last = self._decoder.layers[-1]
         tensors: Iterator[Tensor] = (self._read(entry.names[0]) for entry in last.entries if not entry.adapts)
         if self._decoder.adapted:
-            others = (entry for unit in self._decoder.units for entry in unit.entries if not entry.adapts)
+            others = (entry for unit in self._decoder.text_units for entry in unit.entries if not entry.adapts)
             names = (next(filter(self._stored.get, each.names)) for each in others if each.placeholder.ndim < 3)
             tensors = chain(tensors, (self._read(name).flatten()[:_SAMPLED] for name in names))
         digests = sorted(hashlib.sha256(tensor.float().numpy().data).digest() for tensor in tensors)

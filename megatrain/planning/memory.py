@@ -2,6 +2,7 @@
 
 import math
 
+from megatrain.model.size import CHUNK_PATCHES, DECODED_AHEAD_BYTES
 from megatrain.planning.choices import needs_no_sum
 from megatrain.planning.plan import Policy
 from megatrain.planning.workload import Workload
@@ -51,6 +52,23 @@ def _mask_bytes(work: Workload) -> int:
     return work.element_bytes * work.seq_len if masked else 0
 
 
+def _image_bytes(work: Workload) -> float:
+    """What waits for a mean token: its patches' pixels, rotary tables and outputs, and its features with a gradient."""
+    tower, element = work.size.tower, work.element_bytes
+    patch = element * (tower.pixels + tower.width * (tower.held_outputs + 0.5))
+    return work.settings.image_share * (
+        tower.patches_per_token * patch + tower.levels * work.size.hidden * (element + 4)
+    )
+
+
+def _tower_block_bytes(work: Workload, policy: Policy) -> float:
+    """For the largest chunk. An image that stays whole may fill a row."""
+    tower = work.size.tower
+    largest = max(CHUNK_PATCHES, tower.tile_patches or work.seq_len * tower.patches_per_token)
+    patches = min(largest, policy.micro_batch_size * work.seq_len * tower.patches_per_token)
+    return patches * work.element_bytes * tower.activation_width * (2.6 if tower.recomputed else 1)
+
+
 def offloaded_bytes(work: Workload, policy: Policy) -> int:
     return math.ceil(policy.offloaded_layers / policy.checkpoint_interval) * input_bytes(work, policy)
 
@@ -85,6 +103,7 @@ def host_bytes(work: Workload, policy: Policy) -> int:
         buffers += DISK_THREADS * min(DISK_CHUNK, largest) * (layout.state_bytes + element)
     if policy.weights_on_disk or (policy.optimizer_on_disk and layout.whole_tensors):
         buffers += DISK_THREADS * DISK_BUFFER_BYTES
+    buffers += DECODED_AHEAD_BYTES if work.settings.tower else 0
     return int(process_bytes(work.has_gpu) + buffers + state + offloaded_bytes(work, policy))
 
 
@@ -146,6 +165,7 @@ def device_bytes(work: Workload, policy: Policy) -> int:
     inputs = math.ceil(recomputed / policy.checkpoint_interval) + min(policy.checkpoint_interval - 1, recomputed)
     carried = accumulated_tokens * (hidden + 2 * mask) + (2 * micro_tokens * hidden if policy.offloaded_layers else 0)
     carried += accumulated_tokens * size.linked_width * 2 * element  # with their gradients
+    carried += accumulated_tokens * _image_bytes(work)
     activations = inputs * input_bytes(work, policy) - offloaded_bytes(work, policy)
     activations += policy.uncheckpointed_layers * uncheckpointed_layer_bytes(work, policy)
     head = trained.embedding if size.head is None else trained.head or 0
@@ -182,7 +202,8 @@ def device_bytes(work: Workload, policy: Policy) -> int:
         in_head += element * head
     elif not size.head:
         in_head += min(element * head, _TIED_HEAD_BYTES)
-    working = max(in_layer, in_head, element * trained.embedding)  # the last is the embedding's gradient, if dense
+    working = max(in_layer, in_head, _tower_block_bytes(work, policy))
+    working = max(working, element * trained.embedding)  # the last is the embedding's gradient, if dense
     if work.layout.whole_tensors:  # about five fp32 temporaries
         working = max(working, 20 * min(WHOLE_TENSOR_BLOCK, trained.streamed(0)[1]))
     # The allocator's rounding spares the resident state, which lies in a few large blocks.

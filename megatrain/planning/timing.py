@@ -179,7 +179,19 @@ def _arithmetic(work: Workload, policy: Policy, rates: Rates, tokens: float) -> 
     gradients = (differentiated + trained) * products + differentiated * 2 * attention / 0.6
     # Without the weights' gradients, the activations' still move. The adapters' two gradients read both sides again.
     gradients += (differentiated - trained) * tokens * moved / rates.memory_bytes + (1.7 + recomputed) * adapters
-    return forward, gradients + again + _refilled(work, policy) * forward + head + summing
+    backward = gradients + again + _refilled(work, policy) * forward + head + summing
+    tower_forward, tower_backward = _tower_arithmetic(work, rates, tokens * work.settings.image_share)
+    return forward + tower_forward, backward + tower_backward
+
+
+def _tower_arithmetic(work: Workload, rates: Rates, tokens: float) -> tuple[float, float]:
+    """The same for that many image tokens. Blocks are not compiled, and the plan assumes one image a row."""
+    tower, of_image = work.size.tower, work.settings.image_share * work.seq_len
+    blocks = max(0, len(work.size.tower_units) - 1)
+    moved = 6 * work.element_bytes * tower.activation_width * blocks * tokens * tower.patches_per_token
+    forward = tower.flops(tokens, of_image, backward=False) / rates.flops + moved / rates.memory_bytes
+    backward = tower.flops(tokens, of_image, backward=True) / rates.flops
+    return forward, backward + tower.recomputed * (forward + 2 * moved / rates.memory_bytes)
 
 
 def _depth_first_wait(work: Workload, policy: Policy, rates: Rates, layer_seconds: float) -> float:

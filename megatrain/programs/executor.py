@@ -4,7 +4,6 @@ from collections import ChainMap
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass, field
-from functools import partial
 from typing import TypeVar
 
 import numpy as np
@@ -21,6 +20,7 @@ from megatrain.programs.fitting import Fitting, is_out_of_memory
 from megatrain.programs.generating.generator import Generator
 from megatrain.programs.generating.request import Progress, Request
 from megatrain.programs.head import Head
+from megatrain.programs.image_passes import ImagePasses
 from megatrain.programs.micro_batches import Division
 from megatrain.programs.passes import Passes
 from megatrain.programs.prefixes import Tree
@@ -99,12 +99,15 @@ class Executor:
             self._obstacles[dropout] = sharing.obstacle(self.model.decoder, dropout)
         return self._obstacles[dropout]
 
-    def passes(self, step: int) -> Passes:
+    def passes(self, batch: Batch, step: int) -> Passes:
         """`step` seeds the dropout."""
-        sliced = partial(SlicedPasses, slice_tokens=self.policy.slice_tokens, seq_len=self.settings.seq_len)
-        return (sliced if self.policy.slice_tokens else Passes)(
-            self.model.decoder, self.fitting.kernels, (self.settings.seed, step), self.model.offloaded, self.router_loss
-        )
+        decoder, slice_tokens = self.model.decoder, self.policy.slice_tokens
+        common = (decoder, self.fitting.kernels, (self.settings.seed, step), self.model.offloaded, self.router_loss)
+        if decoder.tower:
+            return ImagePasses(*common, tower=decoder.tower, batch=batch)
+        if slice_tokens:
+            return SlicedPasses(*common, slice_tokens=slice_tokens, seq_len=self.settings.seq_len)
+        return Passes(*common)
 
     def head(self, batch: Batch, step: int) -> Head:
         seed = (self.settings.seed, step)

@@ -5,13 +5,13 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from megatrain.batch import IGNORED, Batch, MicroBatch, computed_length, split_for
+from megatrain.batch import IGNORED, Batch, MicroBatch, Tokens, computed_length, split_for
 from megatrain.hardware.ranks import Ranks
 from megatrain.kernels.attention.tree import describe_tree
 from megatrain.model.attention import packed_arguments
@@ -21,6 +21,9 @@ from megatrain.planning.plan import Policy
 from megatrain.programs.prefixes import Line, Tree
 from megatrain.runtime.routes import Group
 from megatrain.settings import Settings
+
+if TYPE_CHECKING:
+    from megatrain.programs.images import Seen
 
 T = TypeVar("T")
 
@@ -51,6 +54,7 @@ class InFlight:
     attended: dict[tuple[int, int], list[Tensor]] = field(default_factory=dict)  # by layer and start of a slice
     line: Line | None = None  # if its rows share prefixes. `positions` and `targets` then hold each distinct pair once
     merged: Tensor | None = None  # the line's, on the device
+    seen: "Seen | None" = None  # its images, from the tower's stem on
     links: Links = field(init=False)
     real: Tensor = field(init=False)  # (tokens,): how many rows hold each, which is 0 for padding
     gradient: Tensor = field(init=False)  # of the loss, at the output of the next layer to go backward
@@ -77,9 +81,18 @@ class InFlight:
         micro.packing = {"position_ids": position_ids, "prefix_tree": describe_tree(line.places, line.added, device)}
         return micro
 
+    def places(self, lengths: list[int]) -> list[Tokens]:
+        """For each of its rows, where the tokens lie, counted across rows. `lengths` are those of the whole batch."""
+        if self.line:
+            return self.line.places
+        own, (lines, width) = [lengths[row] for row in self.rows], self.input_ids.shape
+        starts = np.arange(lines) * width if lines > 1 else np.cumsum([0, *own[:-1]])
+        return [start + np.arange(length) for start, length in zip(starts, own, strict=True)]
+
     def release(self) -> None:
         """After its last pass."""
         self.inputs.clear()
+        self.seen = None
         for name in ("arguments", "links", "gradient"):
             vars(self).pop(name, None)
 

@@ -1,6 +1,6 @@
 """What happens to one micro-batch while the embedding or a layer is on the compute device."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -16,7 +16,7 @@ from megatrain.runtime.activations import OffloadedInputs
 from megatrain.runtime.compiling import Kernels
 from megatrain.runtime.direct_sums import add_gradients
 from megatrain.runtime.gradients import Add
-from megatrain.runtime.routes import Bound
+from megatrain.runtime.routes import Bound, Visit
 from megatrain.runtime.slots import SlotMisuse
 
 _EMBEDDING = -1  # its place among the layer numbers, for seeding
@@ -38,6 +38,13 @@ class Passes:
         self._router_loss = router_loss
         self._kernels = kernels
         self._seed = seed
+
+    def before_embedding(self, saves: bool) -> Iterator[Visit]:
+        """The visits that prepare the rows' images, if the model takes any. It `saves` what their backward needs."""
+        return iter(())
+
+    def after_embedding_backward(self) -> Iterator[Visit]:
+        return iter(())
 
     @torch.no_grad()
     def embed(self, micro: InFlight, unit: Bound) -> None:

@@ -23,6 +23,7 @@ def log_probabilities(executor: Executor, batch: Batch) -> list[Tensor]:
 
 def forward_route(decoder: Decoder, passes: Passes) -> Iterator[Visit]:
     """Up to the last layer's output, saving nothing."""
+    yield from passes.before_embedding(saves=False)
     yield Visit(decoder.embedding, passes.embed)
     for layer, unit in enumerate(decoder.layers):
         yield Visit(unit, passes.forward_dropping_input, layer)
@@ -30,7 +31,7 @@ def forward_route(decoder: Decoder, passes: Passes) -> Iterator[Visit]:
 
 def score_with(head: Head, executor: Executor, division: Division) -> Head:
     decoder = executor.model.decoder
-    route = [*forward_route(decoder, executor.passes(step=0)), Visit(decoder.head, head.score)]
+    route = [*forward_route(decoder, executor.passes(division.batch, step=0)), Visit(decoder.head, head.score)]
     executor.runtime.run(route, division.steps(), executor.watch)
     return head
 

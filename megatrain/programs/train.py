@@ -24,6 +24,7 @@ def route(decoder: Decoder, policy: Policy, passes: Passes, at_head: list[Visit]
     blocks = [checkpointed[first : first + interval] for first in range(0, len(checkpointed), interval)]
 
     # Forward. Only a block's first layer saves its input, on the GPU or on the host.
+    yield from passes.before_embedding(saves=True)
     yield Visit(decoder.embedding, passes.embed)
     for layer in range(decoder.lowest_trained):
         yield Visit(layers[layer], passes.forward_dropping_input, layer)
@@ -47,6 +48,7 @@ def route(decoder: Decoder, policy: Policy, passes: Passes, at_head: list[Visit]
             yield Visit(layers[layer], passes.backward, layer, is_backward=True)
     if decoder.embedding_trains:
         yield Visit(decoder.embedding, passes.embed_backward, is_backward=True)
+    yield from passes.after_embedding_backward()
 
 
 def backward(executor: Executor, batch: Batch, step: int, loss: Loss | None) -> StepResult:
@@ -74,7 +76,7 @@ def backward_through(
 ) -> StepResult:
     """One attempt at `backward`, with this head."""
     runtime, decoder, router_loss = executor.runtime, executor.model.decoder, executor.router_loss
-    batch, passes = division.batch, executor.passes(step)
+    batch, passes = division.batch, executor.passes(division.batch, step)
     steps = division.steps_of_whole_groups() if loss else division.steps()
     own = OwnLoss(loss, head) if loss else None
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from megatrain.config.adapter_folder import ADAPTER_CONFIG, ADAPTER_WEIGHTS
@@ -63,7 +63,7 @@ class AdapterFiles:
         (folder / "README.md").write_text(card.replace("library_name: transformers", "library_name: peft"), "utf-8")
 
     def write(self, folder: Path, weights: Iterable[tuple[str, Tensor]]) -> None:
-        own = {entry.names[0] for entry in self._adapted.entries}
+        own = {entry.names[0] for entry in (*self._adapted.entries, *self._adapted.whole)}
         tensors = {name: tensor.to("cpu", torch.float32).contiguous() for name, tensor in weights if name in own}
         for name, restarted in self._restarted.items():
             trained = list(tensors.get(name + TOKEN_ROWS, ()))
@@ -82,6 +82,7 @@ class AdapterFiles:
         optional = {
             "revision": revision,
             "target_parameters": self._shortest([each.name for each in stacks]),
+            "modules_to_save": self._whole_modules(),
             "trainable_token_indices": self._tokens,
             "use_rslora": adapters.use_rslora,
             "rank_pattern": adapters.rank_pattern,
@@ -100,6 +101,15 @@ class AdapterFiles:
             "target_modules": self._shortest([each.name for each in modules]),
             **{key: value for key, value in optional.items() if value},
         }
+
+    def _whole_modules(self) -> list[str]:
+        """The outermost modules in which every parameter trains as it is. PEFT cannot wrap a list of modules."""
+        whole, found = {entry.placeholder for entry in self._adapted.whole}, list[str]()
+        for name, module in self._decoder.model.named_modules() if whole else ():
+            own, is_inside = set(module.parameters()), any(name.startswith(f"{outer}.") for outer in found)
+            if own and own <= whole and not is_inside and not isinstance(module, nn.ModuleList):
+                found.append(name)
+        return found
 
     def _shortest(self, names: list[str]) -> list[str]:
         """The shortest ends of these names that name nothing else.

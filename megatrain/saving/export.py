@@ -43,6 +43,7 @@ class Origin:
     stop_tokens: list[int] = field(default_factory=list)  # the tokens that end a reply in the rows
     has_tokenizer: bool = False
     adapters: dict[str, Any] | None = None  # the fields of `Adapters`
+    vision: str | None = None  # what trained of the vision tower, or None if that was left out
 
     def __post_init__(self) -> None:
         self.weights, self.tokenizer = (

@@ -73,7 +73,7 @@ def _as_saved(checkpoint: Checkpoint, config: Config) -> tuple[Decoder, Origin]:
     if (asked := config.model.new_tokens) and not {*asked} <= {token.text for token in new_tokens(model)}:
         raise InputError(f"{checkpoint.path} was not trained with these model.new_tokens. Leave them out.")
     adapters = Adapters(**origin.adapters) if origin.adapters else None
-    return Decoder(model, DTYPES[origin.dtype], adapters=adapters), origin
+    return Decoder(model, DTYPES[origin.dtype], adapters=adapters, vision=origin.vision), origin
 
 
 def _as_given(config: Config) -> tuple[Decoder, Origin]:

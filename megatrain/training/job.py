@@ -35,7 +35,7 @@ from megatrain.settings import Settings
 from megatrain.training.batches import KEEPS_TOGETHER, keeps_together, read_batches
 from megatrain.training.objective import Objective
 from megatrain.training.objectives import find_objective
-from megatrain.training.opening import open_decoder, open_model, pinned, usual_length
+from megatrain.training.opening import open_before_rows, open_decoder, open_model, pinned, usual_length
 from megatrain.training.replies import Questions, stop_tokens, text_of
 from megatrain.training.rewards import Rewards
 from megatrain.training.teachers import open_teacher
@@ -128,7 +128,7 @@ def prepare(config: Config, tell: Tell) -> Job:
     check_gpu(device, DTYPES[dtype])
     seq_len = usual_length(config, model)
     asked, config = config, replace(config, train=replace(train, seq_len=seq_len, dtype=dtype))
-    decoder = open_decoder(model, config.settings())
+    decoder = open_before_rows(model, config.settings())
     check_settings(config.settings())
     if config.system.fp8:
         fp8_products.check_available(device)
@@ -163,7 +163,7 @@ def prepare(config: Config, tell: Tell) -> Job:
         optim=replace(config.optim, lr=lr),
     )
     settings = replace(batches.fitted(config.settings()), dropout=objective.dropout)
-    if batches.longest > seq_len:  # longer rows may need another attention kernel
+    if batches.longest > seq_len or settings.tower or decoder.tower:  # longer rows may need another attention kernel
         decoder = open_decoder(model, settings)
     if config.system.name == "megatrain":
         settings = batches.with_sharing(settings, decoder, device)
@@ -171,7 +171,8 @@ def prepare(config: Config, tell: Tell) -> Job:
         settings = teacher.budgeted(settings)
     prompts = [each if isinstance(each, PromptRows) else None for each in [rows, *filter(None, [eval_rows])]]
     rewards = Rewards(train.reward, prompts, batches.steps) if train.reward else None
-    origin, tokenizer = replace(_origin(config, dtype, rows, encoder), adapters=decoder.adapter_fields), None
+    origin = replace(_origin(config, dtype, rows, encoder), adapters=decoder.adapter_fields, vision=settings.tower)
+    tokenizer = None
     if config.exports and origin.has_tokenizer:
         with suppress(InputError):  # a model that trains on ready ids need not have one
             tokenizer = encoder.tokenizer

@@ -1,5 +1,6 @@
 """Opens the model that a run names, without its weights."""
 
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -10,11 +11,10 @@ from megatrain.data.encoding import Encoder
 from megatrain.data.locations import CHATML
 from megatrain.data.new_tokens import extend
 from megatrain.data.tokenizer import load_tokenizer, read_template
-from megatrain.errors import InputError, first_line
+from megatrain.errors import InputError, Unsupported, first_line
 from megatrain.hardware.devices import DTYPES
 from megatrain.model import routers
-from megatrain.model.adapters import Adapters, added_tokens, own_tokenizer
-from megatrain.model.adapting import check_source
+from megatrain.model.adapters import added_tokens, own_tokenizer
 from megatrain.model.decoder import Decoder
 from megatrain.model.hub import commit_of, is_local
 from megatrain.model.skeleton import load_config, with_depth
@@ -75,11 +75,17 @@ def pinned(config: Config) -> Config:
 
 def open_decoder(model: PreTrainedConfig, settings: Settings) -> Decoder:
     assert settings.dtype is not None
-    rows = (settings.seq_len, settings.pack, bool(settings.slice_tokens))
-    decoder = Decoder(model, DTYPES[settings.dtype], *rows, settings.freeze, settings.ranks, Adapters.of(settings))
-    check_source(decoder.adapted)
-    decoder.check_length(settings.seq_len)
-    return decoder
+    return Decoder.of(model, DTYPES[settings.dtype], settings)
+
+
+def open_before_rows(model: PreTrainedConfig, settings: Settings) -> Decoder:
+    """Before it is known whether the rows have images. What names the tower's parameters is valid only if they do."""
+    try:
+        return open_decoder(model, settings)
+    except InputError as for_text:
+        with suppress(InputError, Unsupported):
+            return open_decoder(model, replace(settings, image_share=1))
+        raise for_text
 
 
 def open_untrained(config: Config, model: PreTrainedConfig) -> tuple[Untrained, Config]:

@@ -56,8 +56,8 @@ def print_plan(config: Config) -> None:
     if teacher := open_teacher(config, decoder, encoder, replace(sharing, pack=False), torch.device("cuda")):
         sharing = teacher.budgeted(sharing)
     estimates = list(engine_estimates(decoder.size(), sharing, resources, rates))
-    engine_alone = settings.fold or settings.freeze or settings.has_adapters or settings.ranks or objective.needs_engine
-    if settings.optimizer == "adamw" and not engine_alone:
+    engine_alone = settings.fold or settings.freeze or settings.has_adapters or settings.ranks or settings.tower
+    if settings.optimizer == "adamw" and not (engine_alone or objective.needs_engine):
         estimates += baseline_estimates(decoder, settings, resources, rates, config.system.offload_ratio)
     rows = [_cells(estimate, tokens) for estimate in estimates]
     if batches and (teacher or config.train.samples):

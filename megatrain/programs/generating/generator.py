@@ -78,7 +78,7 @@ class Generator:
             needs = partial(sizing.paged, key_shapes=self._key_shapes)
         else:
             needs = partial(sizing.own_cache, use=self._cache_use)
-        weights = {unit: holding_bytes(runtime, self._model, unit) for unit in self._model.decoder.units}
+        weights = {unit: holding_bytes(runtime, self._model, unit) for unit in self._model.decoder.text_units}
         return sizing.divide(free_bytes, weights, needs)
 
     @cached_property
