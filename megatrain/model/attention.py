@@ -157,6 +157,26 @@ def _attend(
     attention_mask: Window | None,
     dropout: float = 0.0,
     scaling: float | None = None,
+    two_way_blocks: list[Tensor] | None = None,
+    **others: Any,
+) -> tuple[Tensor, None]:
+    """Arguments have the names under which transformers passes them."""
+    output, _ = _attend_causally(module, query, key, value, attention_mask, dropout, scaling, **others)
+    if two_way_blocks is None:
+        return output, None
+    query, key, value = (part.to(value.dtype).transpose(1, 2).flatten(0, 1) for part in (query, key, value))
+    rule = (scaling, attention_mask.size if attention_mask is not None else 0, dropout)
+    return with_two_way_blocks(output.flatten(0, 1), query, key, value, two_way_blocks, *rule).view(output.shape), None
+
+
+def _attend_causally(
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Window | None,
+    dropout: float = 0.0,
+    scaling: float | None = None,
     softcap: float | None = None,
     s_aux: Tensor | None = None,
     cu_seq_lens_q: Tensor | None = None,
@@ -164,18 +184,10 @@ def _attend(
     past_slices: Past | None = None,
     prefix_tree: list[Tensor] | None = None,
     pages: Pages | None = None,
-    two_way_blocks: list[Tensor] | None = None,
     **_: Any,
 ) -> tuple[Tensor, None]:
-    """Arguments have the names under which transformers passes them."""
     window, sinks, bounds = attention_mask.size if attention_mask is not None else 0, s_aux, cu_seq_lens_q
     rows, _heads, length, size = query.shape
-    if two_way_blocks is not None:
-        bounded = {"cu_seq_lens_q": bounds, "max_length_q": max_length_q, "prefix_tree": prefix_tree}
-        causal = _attend(module, query, key, value, attention_mask, dropout, scaling, **bounded)[0]  # type: ignore[arg-type]
-        parts = (part.to(value.dtype).transpose(1, 2).flatten(0, 1) for part in (query, key, value))
-        output = with_two_way_blocks(causal.flatten(0, 1), *parts, two_way_blocks, scaling, window, dropout)
-        return output.view(causal.shape), None
     is_unbounded = bounds is None and prefix_tree is None and pages is None
     if is_unbounded and module.config._attn_implementation == PACKED:  # type: ignore[union-attr]
         raise Unsupported(f"{type(module).__name__} is not told where packed rows start.")

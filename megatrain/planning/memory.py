@@ -202,8 +202,8 @@ def device_bytes(work: Workload, policy: Policy) -> int:
         in_head += element * head
     elif not size.head:
         in_head += min(element * head, _TIED_HEAD_BYTES)
-    working = max(in_layer, in_head, _tower_block_bytes(work, policy))
-    working = max(working, element * trained.embedding)  # the last is the embedding's gradient, if dense
+    in_embedding = element * trained.embedding  # its gradient, if that is dense
+    working = max(in_layer, in_head, in_embedding, _tower_block_bytes(work, policy))
     if work.layout.whole_tensors:  # about five fp32 temporaries
         working = max(working, 20 * min(WHOLE_TENSOR_BLOCK, trained.streamed(0)[1]))
     # The allocator's rounding spares the resident state, which lies in a few large blocks.
