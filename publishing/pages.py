@@ -1,25 +1,36 @@
 """Fills the tables of a page. Each stands between `<!-- table: NAME -->` and `<!-- end -->`."""
 
 import re
+from collections.abc import Iterable
 from pathlib import Path
 
-from publishing import capabilities, comparisons, front_page, models, reruns, scaling, tables
+from megatrain.bench.report.cells import COMMIT
+from publishing import capabilities, comparisons, front_page, models, scaling, tables
 from publishing.records import ROOT
 
-PAGES = [ROOT / "README.md", *(ROOT / f"docs/{name}.md" for name in ("results", "baselines", "models", "several-gpus"))]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
-_MAKERS = (tables, comparisons, capabilities, front_page, scaling, models, reruns)
+_MAKERS = (tables, comparisons, capabilities, front_page, scaling, models)
 _TABLE = re.compile(r"(<!-- table: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
+_BY_MACHINE = ("against_the_baselines", "whole_7b")  # each of their machines ran at a commit of its own
 
 
 def with_current_tables(page: Path) -> str:
-    return _TABLE.sub(lambda found: f"{found[1]}{_markdown(found[2])}\n{found[3]}", page.read_text())
+    def filled(found: re.Match[str]) -> str:
+        make = next(getattr(module, found[2]) for module in _MAKERS if hasattr(module, found[2]))
+        return f"{found[1]}{markdown(found[2], make())}\n{found[3]}"
+
+    return _TABLE.sub(filled, page.read_text())
 
 
-def _markdown(name: str) -> str:
-    rows = list(next(getattr(module, name) for module in _MAKERS if hasattr(module, name))())
-    lines = [
-        "|" + "".join(f" {cell} |" if cell else " |" for cell in cells)
-        for cells in (rows[0], *([row.get(heading) for heading in rows[0]] for row in rows))
-    ]
-    return "\n".join([lines[0], "|---" * len(rows[0]) + "|", *lines[1:], ""])
+def markdown(name: str, cells: Iterable[dict[str, str]]) -> str:
+    """A table of measurements is one snapshot, and its commit stands below it."""
+    rows = list(cells)
+    commits = {row[COMMIT] for row in rows if COMMIT in row}
+    if len(commits) > 1 and name not in _BY_MACHINE:
+        raise ValueError(f"The table {name} mixes the commits {', '.join(sorted(commits))}. Replace it whole.")
+    headings = [heading for heading in rows[0] if heading != COMMIT or len(commits) > 1]
+    lines = [headings, *([row.get(heading, "") for heading in headings] for row in rows)]
+    header, *body = ("|" + "".join(f" {cell} |" if cell else " |" for cell in line) for line in lines)
+    caption = ["", f"Measured at {commits.pop()}."] if len(commits) == 1 else []
+    return "\n".join([header, "|---" * len(headings) + "|", *body, *caption, ""])

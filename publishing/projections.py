@@ -9,6 +9,7 @@ import torch
 
 from megatrain.bench.forecasts.peers import PEERS
 from megatrain.config.parsing import parse_config
+from megatrain.config.schema import Config
 from megatrain.launch.rates import rates
 from megatrain.model.decoder import Decoder
 from megatrain.optim.formats import layout_for
@@ -33,22 +34,26 @@ class Projected(NamedTuple):
 
 
 def engine_runs() -> dict[str, Record]:
-    """The engine's one-process runs of dense models on full random rows, with nothing frozen, apart from reruns."""
-    others = records_in("families*") | records_in("reruns") | records_in("same-machine")
-    return {name: record for name, record in records_in("*").items() if name not in others and _is_plain(record)}
+    """The engine's one-process runs of dense models on full random rows, with nothing frozen."""
+    return {name: record for name, record in records_in("*").items() if _is_plain(record)}
 
 
 def _is_plain(record: Record) -> bool:
     config = parse_config(record["config"])
     is_special = config.data.path or config.data.lengths != "full" or config.model.freeze or config.parallel.ranks
-    is_special = is_special or config.model.lora_rank or config.model.name == "120b"
-    return record["status"] == "ok" and not is_special and "weights" in record["plan"]
+    if is_special or config.model.lora_rank or record["status"] != "ok" or "weights" not in record["plan"]:
+        return False
+    return not _decoder(config).has_experts
+
+
+def _decoder(config: Config) -> Decoder:
+    return Decoder(open_model(config)[0], torch.bfloat16, config.settings().seq_len)
 
 
 def project_engine(record: Record) -> Projected:
     config, plan = parse_config(record["config"]), Plan.from_record(record["plan"])
     settings = replace(config.settings(), share_update=plan.shares_update)
-    size = Decoder(open_model(config)[0], torch.bfloat16, settings.seq_len).size()
+    size = _decoder(config).size()
     work, policy = Workload(size, settings, layout_for(settings, "bf16"), has_gpu=True), plan.policy
     # A run with `lend_state` had the GPU update its first units, and with every layer checkpointed it reserved more.
     lent = record["plan"].get("lent_units", 0) * size.largest_layer
@@ -79,7 +84,7 @@ def baseline_runs() -> dict[str, Record]:
 def project_baseline(record: Record) -> float:
     """The projected step over the measured one."""
     config = parse_config(record["config"])
-    decoder = Decoder(open_model(config)[0], torch.bfloat16, config.train.seq_len)
+    decoder = _decoder(config)
     uncheckpointed = record["plan"].get("uncheckpointed_layers", 0)
     micro_batches = math.ceil(config.train.batch_size / record["plan"]["micro_batch_size"])
     parts = PEERS[config.system.name].step_seconds(

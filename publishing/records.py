@@ -9,7 +9,7 @@ import pandas as pd
 
 from megatrain.bench.report.headline import leads_over_offloading
 from megatrain.bench.report.pooling import pooled
-from megatrain.bench.report.runs import find_files, read_runs
+from megatrain.bench.report.runs import find_files, host_label, read_runs
 from megatrain.config.migration import migrated
 from megatrain.config.parsing import parse_config
 
@@ -17,13 +17,13 @@ ROOT = Path(__file__).parents[1]
 PUBLISHED = ROOT / "results/published"
 SUPPORTING = ROOT / "results/supporting"  # runs that the docs cite, and that would only crowd the report
 
-_HOSTS = {"307200 KB": "faster", "107520 KB": "slower"}  # the two kinds, told apart by their cache
+HOSTS = {"Intel Xeon, 300 MiB cache": "faster", "Intel Xeon, 105 MiB cache": "slower"}
 
 Record = dict[str, Any]
 
 
 def host_of(record: Record) -> str:
-    return _HOSTS[record["environment"]["cpu_cache"]]
+    return HOSTS[host_label(record["environment"])]
 
 
 def gpu_of(record: Record) -> str:
@@ -55,9 +55,8 @@ def runs_under(*folders: Path) -> pd.DataFrame:
 
 @cache
 def runs() -> pd.DataFrame:
-    """The runs as the report sees them, each with its `record`. One that only checks an older commit is left out."""
-    folders = [folder for folder in sorted(SUPPORTING.iterdir()) if folder.name != "reruns"]
-    found, records = pooled(runs_under(PUBLISHED, *folders)), records_in("*")
+    """The runs as the report sees them, each with its `record`."""
+    found, records = pooled(runs_under(PUBLISHED, SUPPORTING)), records_in("*")
     return found.assign(record=[records[name[-11:-5]] for name in found["file"]])
 
 

@@ -6,7 +6,7 @@ from importlib.resources import files
 
 import pandas as pd
 
-from megatrain.bench.report.cells import EMPTY, Table, number, system_order
+from megatrain.bench.report.cells import COMMIT, EMPTY, Table, commit_cell, number, system_order
 from megatrain.bench.report.plots import loss_plot
 from megatrain.bench.report.pooling import pooled
 from megatrain.bench.report.runs import UNTUNED
@@ -18,7 +18,7 @@ _NOTE = (
     "Exact match of the final answer in greedy replies to held-out rows, with its standard error. The final loss is "
     "on those rows, and is compared with the engine's under equal settings. The paper tuned on 70% of MetaMathQA."
 )
-_STAND_IN = " A scaled-down stand-in has another model, other data or fewer rows. It shows only whether systems agree."
+_STAND_IN = " A scaled-down stand-in has another model, other data or fewer rows."
 
 
 def is_accuracy(runs: pd.DataFrame) -> pd.Series:
@@ -27,7 +27,7 @@ def is_accuracy(runs: pd.DataFrame) -> pd.Series:
 
 def accuracy_table(all_runs: pd.DataFrame) -> Table:
     runs = pooled(all_runs[is_accuracy(all_runs) | all_runs["scored_rows"].notna()])
-    runs = runs.assign(test=runs["settings"].map(_test)).sort_values(
+    runs = runs.assign(test=runs["settings"].map(scored_on)).sort_values(
         "system", key=lambda systems: systems.map(lambda name: (name != UNTUNED, system_order(name)))
     )
     rows, panels = [], []
@@ -54,16 +54,17 @@ def accuracy_table(all_runs: pd.DataFrame) -> Table:
                     "Steps": f"{len(run.losses):,} x {number(run.batch)} rows" if trained else EMPTY,
                     "Final loss": EMPTY if math.isnan(run.eval_loss) or not trained else f"{run.eval_loss:.4f}",
                     "Gap to the engine": EMPTY if math.isnan(gap) or not trained else f"{abs(gap):.3%}",
+                    COMMIT: commit_cell([run.commit]),
                 }
             )
         panels.append((f"{group['model'].iloc[0]}, {group['data'].iloc[0]}", group))
-    note = _NOTE + _STAND_IN * any("(stand-in)" in row["Source"] for row in rows)
+    note = _NOTE + (_STAND_IN if any("(stand-in)" in row["Source"] for row in rows) else "")
     if not rows:
         note = f"There are no runs of this yet: python run.py -m experiment={NAME}"
     return Table(NAME, _TITLE, f"{note} {_paper()}", pd.DataFrame(rows), 4, loss_plot(panels))
 
 
-def _test(settings: dict[str, object]) -> str:
+def scored_on(settings: dict[str, object]) -> str:
     """A key that is equal for runs that are scored on the same rows."""
     return json.dumps({key: value for key, value in settings.items() if key.startswith("data.")}, sort_keys=True)
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import pandas as pd
 
-from megatrain.bench.report.cells import EMPTY, Table, labelled, metric_cells, number, system_order
+from megatrain.bench.report.cells import COMMIT, EMPTY, Table, commit_cell, labelled, metric_cells, number, system_order
 from megatrain.bench.report.pooling import pooled
 from megatrain.launch.record import RESULTS
 
@@ -32,7 +32,7 @@ def _rows(runs: pd.DataFrame) -> Iterator[dict[str, str]]:
             row = {"Machine": f"{source}{caps}", "System": system, "Exact": "yes" if own["exact"].all() else "no"}
             finished = own[own["status"] == "ok"].sort_values("parameters", kind="stable")
             if finished.empty:
-                yield row | {"Largest model": "none"}
+                yield row | {"Largest model": "none", COMMIT: commit_cell(own["commit"])}
                 continue
             *_, run = finished.itertuples()
             is_limit = ((own["status"] == "out_of_memory") & ~(own["parameters"] <= run.parameters)).any()
@@ -43,6 +43,7 @@ def _rows(runs: pd.DataFrame) -> Iterator[dict[str, str]]:
                 **metric_cells(run, ("tokens_per_second", "host_gb", "gpu_gb")),
                 "Disk GB": number(run.on_disk_gb) if run.on_disk_gb else EMPTY,
                 "Exact state, GB": number(_EXACT_BYTES * run.parameters / 1e9),
+                COMMIT: commit_cell(own["commit"]),
             }
 
 

@@ -1,7 +1,9 @@
 """How runs are named, ordered, compared and written in a table."""
 
 import math
-from dataclasses import dataclass
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import pandas as pd
@@ -15,6 +17,7 @@ EMPTY = "-"
 PAPER = "paper, second-hand"
 PROJECTED = "projected"
 LACKED_CORES = "lacked cores"
+COMMIT = "Commit"  # the heading of a column that `with_its_commit` may move into the note
 GROUP = ["machine", "workload"]  # ratios are formed only among runs that agree on these
 
 HEADINGS = {
@@ -26,7 +29,6 @@ HEADINGS = {
     "host_gb": "Host GB",
     "gpu_gb": "GPU GB",
     "micro_batch": "Micro-batch",
-    "relative_step": "Time of a step, against the engine's (shorter is faster)",
 }
 _ALWAYS_SHOWN = (
     "model.width",
@@ -53,6 +55,24 @@ class Table:
     cells: pd.DataFrame  # of text
     label_columns: int  # how many of the first columns say what a row is
     plot: Plot | None = None
+
+
+def commit_cell(commits: Iterable[str]) -> str:
+    """Each hash is shortened, and keeps any mark that follows it."""
+    return ", ".join(sorted({commit[:7] + commit[40:] for commit in commits if commit})) or EMPTY
+
+
+def with_its_commit(table: Table) -> Table:
+    """A table from one commit names it once, in its note. Any other keeps the commits of each row."""
+    if COMMIT not in table.cells or table.cells[COMMIT].nunique() > 1:
+        return table
+    commit, cells = table.cells[COMMIT].iloc[0], table.cells.drop(columns=COMMIT)
+    note = table.note if commit == EMPTY else f"The runs are from commit {commit}. {table.note}"
+    return replace(table, note=note, cells=cells, label_columns=min(table.label_columns, cells.shape[1]))
+
+
+def short_gpu(hardware: str) -> str:
+    return re.sub(r" \d+GB HBM\w*$", "", hardware)
 
 
 def number(value: float) -> str:
@@ -99,7 +119,7 @@ def step_spread(run: Any, metric: str) -> tuple[float, float] | None:
     """The metric at the pace of the run's fastest and slowest timed step, the lower first."""
     if math.isnan(run.fastest_step) or metric.endswith("_gb"):
         return None
-    if metric in ("step_seconds", "relative_step"):
+    if metric == "step_seconds":
         return run.fastest_step, run.slowest_step
     work = getattr(run, metric) * run.step_seconds
     return work / run.slowest_step, work / run.fastest_step
@@ -145,7 +165,7 @@ def ratio(value: float) -> str:
 
 
 def ratio_with_range(values: pd.Series) -> str:
-    spread = f" ({values.min():.2f} to {values.max():.2f}; {len(values)} runs)" if len(values) > 1 else ""
+    spread = f" ({values.min():.2f} to {values.max():.2f}; {len(values)} runs)" if len(values) > 1 else " (1 run)"
     return ratio(values.median()) + spread
 
 

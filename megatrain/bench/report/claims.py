@@ -1,166 +1,166 @@
-"""The paper's claims, each with the verdict that the records allow."""
+"""The paper's claims. Each has a rule that turns runs into findings, from which its verdict follows."""
 
+import math
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
 import pandas as pd
 
-from megatrain.bench.report.accuracy import is_accuracy, is_stand_in
-from megatrain.bench.report.cells import Table, median_speed_ups, number, ratio, system_order
-from megatrain.bench.report.paper import OTHER_WORKLOADS
-from megatrain.bench.report.pooling import pooled
-from megatrain.bench.report.runs import UNTUNED
+from megatrain.bench.report.cells import COMMIT, EMPTY, Table, commit_cell, number, ratio_with_range, speed_ups
+from megatrain.bench.report.equal_accuracy import accuracy_findings
+from megatrain.bench.report.headline import fastest_peer, offloads_everything
+from megatrain.bench.report.paper import OTHER_WORKLOADS, PARAMETERS, SPEED_UP, paper_values
+from megatrain.bench.report.pooling import current, pooled
+from megatrain.bench.report.verdicts import Finding, Scope, nearest_first, scope_of, verdict
 
 NAME = "claims"
 
 _NOTE = (
-    "A claim counts as reproduced only at the paper's size, unfolded, and with full-precision AdamW whose state is all "
-    "on the host. "
-    "Smaller or folded runs are given as evidence."
+    "Only a run at the paper's size, unfolded and with full-precision AdamW, can reproduce a claim. Otherwise the "
+    "nearest evidence decides, and the verdict names its scope."
 )
-_UNTESTABLE = "not testable here"
-_NOT_RUN = ("not run", "There is no record of it yet.")
-
-# For each claim: the host memory that task=plan gives its hungriest run, rounded up, and the command.
-_SETTLING = (
-    ("330", "-m experiment=throughput model=14b system=megatrain,zero3"),
-    ("1,650", "model=120b system.placement=host"),
-    ("130", "-m experiment=long_context train.seq_len=524288"),
-    ("700", "-m experiment=depth system=megatrain"),
-    ("330", "-m experiment=accuracy"),
-)
-
-Finding = tuple[str, str]  # the verdict, and why
+_LEAST_STEPS_TO_LEARN = 10  # over fewer, a sound run's loss may rise by chance
 
 
-def claims_table(all_runs: pd.DataFrame) -> Table:
-    runs = pooled(all_runs.assign(speed_up=median_speed_ups(all_runs)))
-    runs = runs.assign(
-        whole=[run.layers == run.settings.get("model.shape.num_hidden_layers") for run in runs.itertuples()],
-        engine=runs["system"].str.startswith("megatrain host") & (runs["on_disk_gb"] == 0),
-    ).astype({"whole": bool})
-    shapes, on_any_data = (
-        runs[[not keys.keys() & others for keys in runs["settings"]]]
-        for others in (OTHER_WORKLOADS, OTHER_WORKLOADS - {"data.path"})
-    )
-    findings = {
-        "1.84x ZeRO-3 at 14B": _speed_up(shapes),
-        "120B on one GPU": _largest(shapes, on_any_data),
-        "7B at 512K tokens": _runs_at_all(shapes[(shapes["model"] == "7b") & (shapes["seq_len"] >= 2**19)], "512K"),
-        "Flat throughput with depth": _depth(shapes[shapes["experiment"] == "depth"]),
-        "Equal accuracy": _accuracy(runs[is_accuracy(runs) & (runs["system"] != UNTUNED) & (runs["status"] == "ok")]),
-    }
-    rows = [
-        (
-            claim,
-            verdict,
-            why
-            if "reproduced" in verdict
-            else f"{why} With about {gb} GB of RAM, this settles it: python run.py {command}",
+class _Claim(NamedTuple):
+    title: str
+    rule: Callable[[pd.DataFrame], Iterator[Finding]]
+    host_gb: int  # that task=plan gives the command's hungriest run, rounded up
+    overrides: str  # of the command that settles it
+
+
+class _Setting(NamedTuple):
+    """What the paper trained, and the machine that it used."""
+
+    model: str
+    seq_len: int
+    gpu_gb: int
+    host_gb: int
+
+
+def claims_table(runs: pd.DataFrame) -> Table:
+    on_gpus = runs[runs["hardware"] != "CPU"]
+    rows = []
+    for claim in _CLAIMS:
+        findings = nearest_first(claim.rule(runs if claim.rule is accuracy_findings else on_gpus))
+        is_settled = bool(findings) and findings[0].scope is Scope.PAPER
+        command = f"With about {claim.host_gb:,} GB of RAM: python run.py {claim.overrides}"
+        rows.append(
+            {
+                "Claim": claim.title,
+                "Verdict": verdict(findings),
+                "Evidence": " ".join(finding.evidence for finding in findings) or "No run bears on it yet.",
+                "To settle it": EMPTY if is_settled else command,
+                COMMIT: commit_cell(commit for finding in findings for commit in finding.commits),
+            }
         )
-        for (claim, (verdict, why)), (gb, command) in zip(findings.items(), _SETTLING, strict=True)
-    ]
-    cells = pd.DataFrame(rows, columns=["Claim", "Verdict", "Why"])
-    return Table(NAME, "The paper's claims", _NOTE, cells, label_columns=3)
+    return Table(NAME, "The paper's claims", _NOTE, pd.DataFrame(rows), label_columns=5)
 
 
-def _verdict(holds: bool) -> str:
-    return "reproduced" if holds else "not reproduced"
+def _of_model(runs: pd.DataFrame, model: str, allowed: frozenset[str] = frozenset()) -> pd.DataFrame:
+    """The runs of one of the paper's shapes. Those with all its layers and parameters are marked `whole`."""
+    is_plain = runs["settings"].map(lambda keys: not keys.keys() & (OTHER_WORKLOADS - allowed)).astype(bool)
+    runs = runs[is_plain & (runs["model"] == model)]
+    depths = runs["settings"].map(lambda keys: keys.get("model.shape.num_hidden_layers"))
+    return runs.assign(whole=(runs["layers"] == depths) & ~(runs["parameters"] < PARAMETERS[model]))
 
 
-def _speed_up(shapes: pd.DataFrame) -> Finding:
-    runs = shapes[(shapes["model"] == "14b") & (shapes["seq_len"] == 1024)]
-    runs = runs.assign(
-        clipping=[" without clipping" if values.get("optim.clip") == 0 else "" for values in runs["settings"]]
+def _speed_up(all_runs: pd.DataFrame) -> Iterator[Finding]:
+    """The median lead over stock ZeRO-3 at the greatest depth, to the two decimals that the paper gives."""
+    runs = current(_of_model(all_runs, "14b"))
+    is_free = runs["settings"].map(lambda keys: not any(key.startswith(("memory.", "optim.clip")) for key in keys))
+    runs = runs[is_free.astype(bool) & (runs["batch"] == 96) & (runs["seq_len"] == 1024) & (runs["layers"] <= 48)]
+    runs = runs.assign(lead=speed_ups(runs, "host"))
+    peers = runs[runs["lead"].notna() & ~runs["system"].str.startswith("megatrain") & offloads_everything(runs)]
+    stock = peers[peers["system"] == "zero3"]
+    for index, ((whole, layers), own) in enumerate(reversed(list(stock.groupby(["whole", "layers"])))):
+        holds = round(own["lead"].median(), 2) >= SPEED_UP
+        evidence = f"With {number(layers)} of 48 layers at batch 96, the lead is {ratio_with_range(own['lead'])}."
+        if holds and round(own["lead"].min(), 2) < SPEED_UP:
+            evidence += " Some runs fall short of the claim."
+        best = fastest_peer(peers[(peers["whole"] == whole) & (peers["layers"] == layers)])
+        if (system := best["system"].iloc[0]) != "zero3":
+            evidence += f" Over the faster {system} it is {ratio_with_range(best['lead'])}."
+        scope = Scope.PAPER if whole else Scope.SMALLER
+        yield Finding(None if index else scope, holds, evidence, frozenset([*own["commit"], *best["commit"]]))
+
+
+def _largest(runs: pd.DataFrame) -> Iterator[Finding]:
+    return _trains(runs, _Setting("120b", 1024, gpu_gb=141, host_gb=1500))
+
+
+def _longest(runs: pd.DataFrame) -> Iterator[Finding]:
+    paper = paper_values("long_context").iloc[-1]
+    for finding in _trains(runs[runs["seq_len"] >= 2**19], _Setting("7b", 2**19, gpu_gb=96, host_gb=480)):
+        beside = f" The paper's takes {number(paper['step_seconds'])} seconds and {number(paper['gpu_gb'])} GB."
+        yield finding._replace(evidence=finding.evidence + beside) if finding.holds else finding
+
+
+def _trains(all_runs: pd.DataFrame, paper: _Setting) -> Iterator[Finding]:
+    """In each scope, one sound run shows that it can be done. Without one, a run that had its chance speaks against."""
+    runs = pooled(_of_model(all_runs, paper.model, allowed=frozenset({"data.path"})))
+    runs = runs[runs["whole"] & runs["system"].str.startswith("megatrain")].sort_values("tokens_per_second")
+    for scope in Scope:
+        own: list[Any] = [run for run in runs.itertuples() if scope_of(run, is_full_size=True) is scope]
+        finished = [run for run in own if run.status == "ok" and run.losses]
+        if sound := [run for run in finished if _is_sound(run)]:
+            yield Finding(scope, True, _described(sound[-1]), frozenset([sound[-1].commit]))
+        elif finished:
+            yield Finding(scope, False, _described(finished[-1]), frozenset([finished[-1].commit]))
+        elif too_large := [run for run in own if run.status == "out_of_memory" and _had_the_room(run, paper)]:
+            evidence = f"It ran out of memory on a machine as large as the paper's: {too_large[-1].error}"
+            yield Finding(scope, False, evidence, frozenset([too_large[-1].commit]))
+
+
+def _is_sound(run: Any) -> bool:
+    """Random tokens teach nothing, so only on a data set must the loss fall."""
+    must_fall = run.data and run.kind != "folded" and len(run.losses) >= _LEAST_STEPS_TO_LEARN
+    return run.losses[-1] < run.losses[0] if must_fall else math.isfinite(run.losses[-1])
+
+
+def _had_the_room(run: Any, paper: _Setting) -> bool:
+    is_capped = bool(run.settings.keys() & {"memory.gpu_gb", "memory.host_gb"})
+    is_as_large = run.machine_gpu_gb >= paper.gpu_gb and run.machine_host_gb >= paper.host_gb
+    return is_as_large and not is_capped and run.seq_len <= paper.seq_len
+
+
+def _described(run: Any) -> str:
+    text = (
+        f"{'Folded, a' if run.kind == 'folded' else 'A'} step of {number(run.batch)} x {number(run.seq_len)} tokens "
+        f"takes {number(run.step_seconds)} seconds and {number(run.gpu_gb)} GB on one {run.hardware} ({run.system})."
     )
-    compared = runs[runs["system"].isin(["zero3", "zero3_tuned", "reflow"]) & runs["speed_up"].notna()]
-    compared = compared.drop_duplicates(["hardware", "workload", "system"])
-    compared = compared.sort_values("system", key=lambda systems: systems.map(system_order))
-    evidence = " ".join(
-        f"With {number(layers)} layers at batch {number(batch)}{clipping}, the engine is "
-        + " and ".join(_leads(on_gpu) for _, on_gpu in group.groupby("hardware"))
-        + "."
-        for (clipping, layers, batch), group in compared.groupby(["clipping", "layers", "batch"])
-    )
-    stock = "system == 'zero3' and whole"
-    if not (judged := compared.query(stock)).empty:
-        return _verdict(judged["speed_up"].median() >= 1.84), evidence
-    if (runs.query(stock)["status"] == "out_of_memory").any():
-        return _UNTESTABLE, f"ZeRO-3 runs out of memory at full 14B. {evidence}".strip()
-    return (_NOT_RUN[0], evidence) if evidence else _NOT_RUN
+    if run.data or not _is_sound(run):
+        text += f" In {len(run.losses):,} steps the loss goes from {run.losses[0]:.2f} to {run.losses[-1]:.2f}."
+    return text
 
 
-def _leads(on_gpu: pd.DataFrame) -> str:
-    ratios = ", ".join(f"{ratio(run.speed_up)} {run.system}" for run in on_gpu.itertuples())
-    return f"{ratios} ({on_gpu['hardware'].iloc[0]})"
+def _depth(all_runs: pd.DataFrame) -> Iterator[Finding]:
+    """From the shallowest run of a sweep to the deepest, the engine keeps as much of its TFLOPS as the paper does."""
+    paper = paper_values("depth").query("system == 'megatrain host'").astype({"case": int})
+    runs = pooled(_of_model(all_runs[all_runs["experiment"] == "depth"], "7b"))
+    runs = runs[runs["system"].str.startswith("megatrain host") & (runs["tflops_paper"] > 0) & ~runs["lacked_cores"]]
+    in_range = runs["layers"].between(paper["case"].min(), paper["case"].max())
+    runs = runs[in_range & (runs["status"] == "ok")].sort_values("layers")
+    but_for_depth = runs["settings"].map(lambda keys: repr(sorted(i for i in keys.items() if i[0] != "model.layers")))
+    for _, sweep in runs.groupby([runs["machine"], runs["commit"], runs["system"], but_for_depth]):
+        first, last = sweep.iloc[0], sweep.iloc[-1]
+        if first["layers"] == last["layers"]:
+            continue
+        kept = last["tflops_paper"] / first["tflops_paper"]
+        shallow, deep = np.interp([first["layers"], last["layers"]], paper["case"], paper["tflops_paper"])
+        evidence = (
+            f"From {number(first['layers'])} layers to {number(last['layers'])}, {last['kind']} runs keep {kept:.0%} "
+            f"of their TFLOPS on one {last['hardware']} ({last['system']}). The paper keeps {deep / shallow:.0%}."
+        )
+        scope = scope_of(last, is_full_size=first["whole"] and last["layers"] == paper["case"].max())
+        yield Finding(scope, kept >= deep / shallow, evidence, frozenset([last["commit"]]))
 
 
-def _largest(shapes: pd.DataFrame, on_any_data: pd.DataFrame) -> Finding:
-    verdict, why = _runs_at_all(shapes[shapes["model"] == "120b"], "120B")
-    real = on_any_data.query("whole and status == 'ok' and kind != 'folded' and system.str.startswith('megatrain')")
-    real = real.sort_values(["parameters", "exact", "tokens_per_second"])
-    if verdict == _verdict(True) or real.empty:
-        return verdict, why
-    why += f" The largest model that really trained is {_with_rate(real.iloc[-1])}."
-    if not real["exact"].iloc[-1]:
-        why += " That is not the paper's full-precision AdamW."
-        if real["exact"].any():
-            why += f" The largest exact run is {_with_rate(real[real['exact']].iloc[-1])}."
-    return verdict, why
-
-
-def _with_rate(run: pd.Series) -> str:
-    return f"{run['model']}, at {number(run['tokens_per_second'])} tokens a second ({run['system']})"
-
-
-def _runs_at_all(shapes: pd.DataFrame, what: str) -> Finding:
-    runs = shapes[shapes["whole"] & shapes["engine"] & (shapes["exact"] | (shapes["kind"] == "folded"))]
-    finished = runs[runs["status"] == "ok"].sort_values("kind", kind="stable")  # folded ones first
-    if finished.empty:
-        too_large = runs[runs["status"] == "out_of_memory"]
-        return _NOT_RUN if too_large.empty else (_UNTESTABLE, too_large["error"].iloc[-1])
-    run = finished.iloc[-1]
-    figures = (
-        f"a step of {number(run['batch'])} x {number(run['seq_len'])} tokens takes {number(run['step_seconds'])} "
-        f"seconds and {number(run['gpu_gb'])} GB on one {run['hardware']} ({run['system']})."
-    )
-    if run["kind"] == "folded":
-        return _UNTESTABLE, f"No run held the whole state of {what} in host memory. Folded, {figures}"
-    return _verdict(True), figures[0].upper() + figures[1:]
-
-
-def _depth(shapes: pd.DataFrame) -> Finding:
-    """The paper keeps 227 of its 284 TFLOPS from 28 layers to 180."""
-    runs = shapes[shapes["engine"] & (shapes["status"] == "ok") & (shapes["model"] == "7b") & ~shapes["lacked_cores"]]
-    alike = (
-        group.sort_values("layers") for _, group in runs.groupby(["machine", "system", "kind", "batch", "seq_len"])
-    )
-    widest = max(alike, key=lambda group: group["layers"].max() - group["layers"].min(), default=runs)
-    if widest["layers"].nunique() < 2:
-        return _NOT_RUN
-    first, last = widest.iloc[0], widest.iloc[-1]
-    kept = last["tflops_paper"] / first["tflops_paper"]
-    why = (
-        f"At {number(last['layers'])} layers, {last['kind']} throughput is {kept:.0%} of that at "
-        f"{number(first['layers'])}. The paper keeps 80% from 28 layers to 180."
-    )
-    in_full = last["kind"] != "folded" and first["layers"] <= 28 and last["layers"] >= 180
-    return _verdict(kept >= 227 / 284) if in_full else _UNTESTABLE, why
-
-
-def _accuracy(runs: pd.DataFrame) -> Finding:
-    """The paper's systems lie within 0.2 points of each other."""
-    runs = runs[runs["scored_rows"].notna() & runs["exact"]]
-    groups = [
-        group
-        for _, group in runs.groupby("workload")
-        if len(group) > 1 and group["system"].str.startswith("megatrain").any()
-    ]
-    if not groups:
-        return _NOT_RUN
-    in_full = [group for group in groups if not is_stand_in(group["model"].iloc[0], group["settings"].iloc[0])]
-    group = (in_full or groups)[-1]
-    shares = 100 * group["correct"] / group["scored_rows"]
-    spread, losses = shares.max() - shares.min(), group["eval_loss"]
-    why = (
-        f"On {group['model'].iloc[0]}, {', '.join(group['system'])} lie within {spread:.2f} points of exact match "
-        f"(at {shares.mean():.1f}%), and their final losses between {losses.min():.4f} and {losses.max():.4f}."
-    )
-    return (_verdict(spread <= 0.2), why) if in_full else (_UNTESTABLE, f"Only a scaled-down stand-in has run. {why}")
+_CLAIMS = (
+    _Claim(f"{SPEED_UP}x ZeRO-3 at 14B", _speed_up, 330, "-m experiment=throughput model=14b system=megatrain,zero3"),
+    _Claim("120B on one GPU", _largest, 1650, "model=120b system.placement=host"),
+    _Claim("7B at 512K tokens", _longest, 130, "-m experiment=long_context train.seq_len=524288"),
+    _Claim("Flat throughput with depth", _depth, 700, "-m experiment=depth system=megatrain"),
+    _Claim("Equal accuracy", accuracy_findings, 330, "-m experiment=accuracy"),
+)

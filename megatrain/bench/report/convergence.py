@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import pandas as pd
 
-from megatrain.bench.report.cells import EMPTY, Table, number, system_order
+from megatrain.bench.report.cells import COMMIT, EMPTY, Table, commit_cell, number, system_order
 from megatrain.bench.report.plots import loss_plot
 from megatrain.bench.report.pooling import pooled
 
@@ -56,6 +56,7 @@ def _rows(best: pd.DataFrame, group: pd.DataFrame) -> Iterator[dict[str, str]]:
             "Final loss": f"{run.eval_loss:.4f}",
             "Gap to native": EMPTY if math.isnan(gap) or run.system == "native" else f"{gap:+.2%}",
             "Spread between seeds": f"{seeds.max() / seeds.min() - 1:.2%}" if len(seeds) > 1 else EMPTY,
+            COMMIT: commit_cell(own["commit"]),
         }
 
 

@@ -1,46 +1,60 @@
 """The engine's lead over its peers, in the experiments that compare them."""
 
-import math
 from collections.abc import Iterator
 
 import pandas as pd
 
-from megatrain.bench.report.cells import EMPTY, Table, labelled, number, ratio_with_range, speed_ups
-from megatrain.bench.report.plots import headline_plot
+from megatrain.bench.report.cells import (
+    COMMIT,
+    EMPTY,
+    Table,
+    commit_cell,
+    labelled,
+    number,
+    ratio_with_range,
+    speed_ups,
+)
+from megatrain.bench.report.paper_plots import lead_plot
 from megatrain.bench.report.pooling import current, drifted
 
 NAME = "headline"
 AUTO_NAME = "headline_auto"
+ROW = ["hardware", "host", "workload"]  # a lead depends on the host, so kinds of host are never pooled
 
 _EXPERIMENTS = (NAME, "chat", "agent", "moe")
 _NOTE = (
-    "How many times as fast the exact engine is, with all state on the host, as stock zero3 and as the fastest peer "
-    "that also offloads all its optimizer state."
+    "How many times as fast the exact engine is, with all state on the host, as the fastest peer that also offloads "
+    "all its optimizer state, and as stock zero3, which keeps all state on the host."
 )
 _RECOMPUTED = " A smaller train.micro_batch_size would let a peer recompute fewer layers, which may narrow the lead."
 _OLDER = " Some peers' records are from a release in which they always recomputed every layer."
-_AUTO_NOTE = "The same with placement=auto, against the fastest of all peers, some of which keep state on the GPU too."
+_AUTO_NOTE = (
+    "The same with placement=auto, against the fastest of all peers. A unit is a layer, the embedding or the head, "
+    "and whatever is not named stays on the host."
+)
 
 
 def headline_table(all_runs: pd.DataFrame) -> Table:
     runs = leads_over_offloading(all_runs)
-    panels = [
-        (f"{group['setting'].iloc[0]}\n{group['hardware'].iloc[0]}", _bars(group))
-        for _, group in runs.groupby(["hardware", "workload"], sort=False)
-    ]
-    note = _NOTE + _caveat(runs)
-    return Table(NAME, "The engine against its peers", note, pd.DataFrame(_rows(runs)), 3, headline_plot(panels))
+    cells = pd.DataFrame(_rows(runs)).drop(columns="The engine's state", errors="ignore")
+    plot = lead_plot([(group, fastest_peer(group)) for _, group in runs.groupby(ROW, sort=False)])
+    return Table(NAME, "The engine against its peers", _NOTE + _caveat(runs), cells, 5, plot)
 
 
 def auto_table(all_runs: pd.DataFrame) -> Table:
     runs = leads(all_runs, "auto")
     cells = pd.DataFrame(_rows(runs)).drop(columns="zero3", errors="ignore")
-    return Table(AUTO_NAME, "With state in spare GPU memory", _AUTO_NOTE + _caveat(runs), cells, 3)
+    return Table(AUTO_NAME, "With state in spare GPU memory", _AUTO_NOTE + _caveat(runs), cells, 6)
+
+
+def offloads_everything(runs: pd.DataFrame) -> pd.Series:
+    """Whether each run of a peer kept all its optimizer state off the GPU."""
+    return ~runs["system"].str.contains("native|offload_ratio")
 
 
 def leads_over_offloading(all_runs: pd.DataFrame) -> pd.DataFrame:
     runs = leads(all_runs, "host")
-    return runs[~runs["system"].str.contains("native|offload_ratio")]
+    return runs[offloads_everything(runs)]
 
 
 def fastest_peer(group: pd.DataFrame) -> pd.DataFrame:
@@ -51,22 +65,23 @@ def fastest_peer(group: pd.DataFrame) -> pd.DataFrame:
 def leads(all_runs: pd.DataFrame, placement: str) -> pd.DataFrame:
     """Each finished run of a peer, with the `lead` that the engine's median on the same machine has over it."""
     runs = current(all_runs[all_runs["experiment"].isin(_EXPERIMENTS) & all_runs["step_seconds"].notna()])
-    runs = runs[(runs["system"] == f"megatrain {placement}") | ~runs["system"].str.startswith("megatrain")]
+    is_engine = runs["system"] == f"megatrain {placement}"
+    engines = runs[is_engine].groupby(["machine", "workload"])[["state", "commit"]].last().add_prefix("engine_")
+    runs = runs[is_engine | ~runs["system"].str.startswith("megatrain")]
     peers = runs.assign(lead=speed_ups(runs, placement), drifted=runs["machine"].isin(drifted(all_runs)))
     peers = peers[peers["lead"].notna()].reset_index(drop=True)
     if peers.empty:
         return peers
     # Labels must tell workloads apart across machines too.
-    setting = labelled(peers.assign(machine=peers["hardware"]))["setting"]
-    peers = peers.assign(setting=setting, changed=peers["settings"].map(len))
-    return peers.sort_values(["hardware", "model", "layers", "changed", "batch"])
+    setting = labelled(peers.assign(machine=""))["setting"]
+    peers = peers.assign(setting=setting, changed=peers["settings"].map(len)).join(engines, on=["machine", "workload"])
+    return peers.sort_values(["model", "layers", "changed", "batch", "hardware", "host"])
 
 
 def _caveat(runs: pd.DataFrame) -> str:
     tunable = runs[runs["system"] != "zero3"]  # which stays as the paper ran it
-    workloads = tunable.groupby(["hardware", "workload"])
-    recomputes = any(_most_recomputed(fastest_peer(group)) > 0 for _, group in workloads)
-    return _RECOMPUTED * recomputes + _OLDER * any(tunable["recomputed_all"])
+    recomputes = any(_most_recomputed(fastest_peer(group)) > 0 for _, group in tunable.groupby(ROW))
+    return (_RECOMPUTED if recomputes else "") + (_OLDER if any(tunable["recomputed_all"]) else "")
 
 
 def _most_recomputed(runs: pd.DataFrame) -> float:
@@ -74,28 +89,23 @@ def _most_recomputed(runs: pd.DataFrame) -> float:
 
 
 def _rows(runs: pd.DataFrame) -> Iterator[dict[str, str]]:
-    for _, group in runs.groupby(["hardware", "workload"], sort=False):
+    for _, group in runs.groupby(ROW, sort=False):
         best = fastest_peer(group)
         yield {
-            "GPU": group["hardware"].iloc[0],
             "Workload": group["setting"].iloc[0],
+            "GPU": group["hardware"].iloc[0],
+            "Host": group["host"].iloc[0] or EMPTY,
+            "The engine's state": " or ".join(best["engine_state"].unique()),
             "Fastest peer": best["system"].iloc[0],
+            "Its state": " or ".join(best["state"].unique()),
             "Layers it recomputed": f"{number(_most_recomputed(best))} of {number(best['layers'].iloc[0])}",
-            "Lead over it": _lead(best),
-            "zero3": _lead(group[group["system"] == "zero3"]),
+            "Lead over it": lead_cell(best),
+            "zero3": lead_cell(group[group["system"] == "zero3"]),
+            COMMIT: commit_cell([*group["commit"], *group["engine_commit"]]),
         }
 
 
-def _lead(runs: pd.DataFrame) -> str:
+def lead_cell(runs: pd.DataFrame) -> str:
     if runs.empty:
         return EMPTY
     return ratio_with_range(runs["lead"]) + (", drifted" if runs["drifted"].any() else "")
-
-
-def _bars(group: pd.DataFrame) -> pd.DataFrame:
-    """The runs with the columns that a plot reads. Times are relative to the engine's step."""
-    bars = group.groupby("system")["lead"].agg(relative_step="median", fastest_step="min", slowest_step="max")
-    bars.loc["megatrain host"] = [1.0, math.nan, math.nan]
-    bars = bars.assign(step_seconds=bars["relative_step"], status="ok", source="").sort_values("relative_step")
-    bars.loc[bars["fastest_step"] == bars["slowest_step"], "fastest_step"] = math.nan
-    return bars.reset_index()

@@ -8,7 +8,6 @@ from typing import Any
 import pandas as pd
 
 from megatrain.bench.forecasts.peers import host_gb
-from megatrain.bench.report.cells import PAPER, PROJECTED
 from megatrain.bench.report.runs import UNTUNED
 
 CITATION = (
@@ -16,6 +15,7 @@ CITATION = (
     "et al., arXiv 2604.05091). Its values here are second-hand: they come from published summaries. Unless noted, "
     "they are from a GH200."
 )
+SPEED_UP = 1.84  # over ZeRO-3 at 14B
 # With any of these keys, a run is not one of the paper's shapes on full rows and one GPU.
 OTHER_WORKLOADS = {
     "model.path",
@@ -26,7 +26,7 @@ OTHER_WORKLOADS = {
     "data.lengths",
     "parallel.ranks",
 }
-_MODELS = {  # and their parameters
+PARAMETERS = {
     "7b": 7_615_616_512,
     "14b": 14_770_033_664,
     "32b": 32_763_876_352,
@@ -69,14 +69,12 @@ def paper_values(experiment: str) -> pd.DataFrame:
     """The paper's figures, with the columns that tables read from our own runs."""
     with files("megatrain.bench.report").joinpath("paper.csv").open() as file:
         values = pd.read_csv(file, dtype={"case": str})
-    values = values[values["experiment"] == experiment]
-    return values.assign(source=values["hardware"] + f" ({PAPER})")
+    return values[values["experiment"] == experiment]
 
 
-def projected_host_memory() -> pd.DataFrame:
-    """The projected host memory, with the columns that tables read from our own runs."""
-    figures = [(case, *figure) for case, parameters in _MODELS.items() for figure in host_gb(parameters).items()]
-    return pd.DataFrame(figures, columns=["case", "system", "host_gb"]).assign(status="ok", source=PROJECTED)
+def projected_host_gb() -> dict[tuple[str, str], float]:
+    """For each model and system."""
+    return {(case, system): gb for case, count in PARAMETERS.items() for system, gb in host_gb(count).items()}
 
 
 def _is_plain_shape(run: Any, capped: bool) -> bool:
@@ -85,7 +83,7 @@ def _is_plain_shape(run: Any, capped: bool) -> bool:
     if changed or ("memory.gpu_gb" in settings) != capped:
         return False
     full_depth = run.layers == settings.get("model.shape.num_hidden_layers")
-    return not run.experiment and run.model in _MODELS and full_depth and run.seq_len == 1024
+    return not run.experiment and run.model in PARAMETERS and full_depth and run.seq_len == 1024
 
 
 def _switched(run: Any) -> str:

@@ -1,10 +1,9 @@
-"""Plots, as SVG and PDF. The paper's values are hatched or dashed, and whiskers span a figure's range."""
+"""Plots of our own runs, and what every plot shares. Each is drawn as SVG and PDF."""
 
 import io
 import math
 import textwrap
 import warnings
-from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,14 +13,13 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.transforms import Bbox
 
-from megatrain.bench.report.cells import HEADINGS, PAPER, PROJECTED, Plot, number, step_spread
-from megatrain.bench.report.paper import Shape
+from megatrain.bench.report.cells import HEADINGS, Plot, number, step_spread
 from megatrain.hardware.lanes import LANES
 
 MOST_PANELS = 12
 MOST_BARS = 60
 
-_STYLE: Any = {
+STYLE: Any = {
     "font.size": 9,
     "axes.spines.top": False,
     "axes.spines.right": False,
@@ -45,62 +43,45 @@ _STORING_COLOURS = {
     ("weights=bf16",): "#7b5cd6",
     ("fp8=True",): "#c9b800",
 }
-_MARKERS = "os^DvP<X>ph*"  # for lines that would otherwise look alike, one for each of MOST_PANELS
 _LANE_COLOURS = ("#0b62b8", "#d55e00", "#e69f00", "#009e73", "#56b4e9", "#7b5cd6", "#cc79a7")
 
 Panel = tuple[str, list[str], pd.DataFrame]  # a title, a label for each bar, and its runs
 
 
-@matplotlib.rc_context(_STYLE)
+@matplotlib.rc_context(STYLE)
 def comparison_plot(groups: Sequence[pd.DataFrame]) -> Plot | None:
     panels = []
     for runs in groups:
         first = runs.iloc[0]
-        title = f"{first['setting']}\n{'folded, ' if first['kind'] == 'folded' else ''}{first['source']}"
+        title = f"{first['setting']}\n{first['source']}"
         panels.append((title, list(runs["system"]), runs))
-    return _bars(panels, "tokens_per_second", same_scale=False)
+    return _bars(panels, "tokens_per_second")
 
 
-@matplotlib.rc_context(_STYLE)
-def headline_plot(groups: Sequence[tuple[str, pd.DataFrame]]) -> Plot | None:
-    return _bars([(title, list(runs["system"]), runs) for title, runs in groups], "relative_step", same_scale=True)
-
-
-@matplotlib.rc_context(_STYLE)
-def experiment_plot(runs: pd.DataFrame, shape: Shape) -> Plot | None:
-    runs = runs.assign(source=runs["source"].where(runs["kind"] != "folded", "folded, " + runs["source"]))
-    if shape.numeric:
-        return _lines(runs, shape)
-    panels, batches_differ = [], runs.loc[runs["ours"], "batch"].nunique() > 1
-    for source, group in runs.sort_values("ours", ascending=False, kind="stable").groupby("source", sort=False):
-        labels = list(group["case"] if shape.experiment == "ablation" else group["case"] + "  " + group["system"])
-        if group["ours"].all() and (batches_differ or len(set(labels)) < len(labels)):
-            details = group["setting"].str.partition(", ")[2].str.replace(", folded", "")  # the title has the rest
-            labels = [f"{label}, {detail}" for label, detail in zip(labels, details, strict=True)]
-        panels.append((str(source), labels, group))
-    return _bars(panels, shape.metrics[0], same_scale=True)
-
-
-@matplotlib.rc_context(_STYLE)
+@matplotlib.rc_context(STYLE)
 def loss_plot(groups: Sequence[tuple[str, pd.DataFrame]]) -> Plot | None:
     """Curves that agree hide each other, so each is drawn thinner than the one below it."""
     groups = [(title, runs[runs["losses"].map(bool)]) for title, runs in groups if runs["losses"].map(bool).any()]
     groups = groups[:MOST_PANELS]
     if not groups:
         return None
-    figure = Figure(figsize=(10, 3.2 * len(groups)), layout="constrained")
+    figure = Figure(figsize=(9, 3.6 * len(groups)), layout="constrained")
     for axes, (title, runs) in zip(figure.subplots(len(groups), squeeze=False)[:, 0], groups, strict=True):
         for index, run in enumerate(runs.head(MOST_PANELS).itertuples()):
             steps = [run.first_step + number for number in range(1, len(run.losses) + 1)]
-            style: dict[str, Any] = {"linewidth": 6 * 0.55**index + 0.3, "label": _fitted(run.system, 90)}
-            axes.plot(steps, run.losses, color=_colour(run.system), **style)
+            style: dict[str, Any] = {"linewidth": 6 * 0.55**index + 0.3, "label": fitted(run.system, 90)}
+            axes.plot(steps, run.losses, color=colour(run.system), **style)
         axes.set(xlabel="Step", ylabel="Training loss")
-        axes.set_title(_fitted(title, 100), loc="left", fontsize=9, weight="bold")
+        losses = runs.loc[runs["eval_loss"] > 0, "eval_loss"]
+        outcome = ""
+        if len(losses) > 1:
+            outcome = f"The held-out losses end within {losses.max() / losses.min() - 1:.2%} of each other\n"
+        axes.set_title(outcome + fitted(title, 100), loc="left", fontsize=11, weight="bold")
         axes.legend(frameon=False)
-    return _drawn(figure)
+    return drawn(figure)
 
 
-@matplotlib.rc_context(_STYLE)
+@matplotlib.rc_context(STYLE)
 def timeline_plot(timelines: Sequence[tuple[str, list[tuple[str, float, float]]]]) -> Plot | None:
     """Each has a title, and spans of a lane, a start and an end. A lane's spans alternate in shade."""
     timelines = timelines[:MOST_PANELS]
@@ -114,41 +95,37 @@ def timeline_plot(timelines: Sequence[tuple[str, list[tuple[str, float, float]]]
             axes.broken_barh(bars, (place - 0.4, 0.8), facecolors=[colour, f"{colour}99"], linewidth=0)
         axes.set_yticks(range(len(LANES)), LANES)
         axes.set(xlabel="Seconds", xlim=(0, None), ylim=(len(LANES) - 0.4, -0.6))
-        axes.set_title(_fitted(title, 110), loc="left", fontsize=9, weight="bold")
+        axes.set_title(fitted(title, 110), loc="left", fontsize=9, weight="bold")
         axes.tick_params(axis="y", length=0)
-    return _drawn(figure)
+    return drawn(figure)
 
 
-def _bars(panels: list[Panel], metric: str, same_scale: bool) -> Plot | None:
+def _bars(panels: list[Panel], metric: str) -> Plot | None:
     panels = [panel for panel in panels if (panel[2]["status"] == "ok").any()][:MOST_PANELS]
     if not panels:
         return None
     rows = [panels[first : first + 2] for first in range(0, len(panels), 2)]
     slots = [min(MOST_BARS, max(len(labels) for _, labels, _ in row)) for row in rows]
-    figure = Figure(figsize=(5.5 * len(rows[0]), sum(0.3 * count + 1 for count in slots)), layout="constrained")
+    figure = Figure(figsize=(6 * len(rows[0]), sum(0.3 * count + 1 for count in slots)), layout="constrained")
     grid = figure.add_gridspec(len(rows), len(rows[0]), height_ratios=slots)
     for index, (title, labels, runs) in enumerate(panels):
         axes = figure.add_subplot(grid[divmod(index, 2)])
         ends = [_bar(axes, place, run, metric) for place, run in enumerate(runs.head(MOST_BARS).itertuples())]
-        longest = max(panel[2][metric].max() for panel in panels) if same_scale else 0
-        wrapped = [textwrap.fill(label, 32, max_lines=2, placeholder="...") for label in labels[:MOST_BARS]]
+        wrapped = [textwrap.fill(label, 42, max_lines=2, placeholder="...") for label in labels[:MOST_BARS]]
         axes.set_yticks(range(len(ends)), wrapped, linespacing=1)
-        axes.set(
-            ylim=(slots[index // 2] - 0.4, -0.6), xlim=(0, 1.2 * max(*ends, longest) or 1), xlabel=HEADINGS[metric]
-        )
+        axes.set(ylim=(slots[index // 2] - 0.4, -0.6), xlim=(0, 1.2 * max(ends) or 1), xlabel=HEADINGS[metric])
         axes.set_title(
-            "\n".join(_fitted(line, 60) for line in title.splitlines()), loc="left", fontsize=9, weight="bold"
+            "\n".join(fitted(line, 60) for line in title.splitlines()), loc="left", fontsize=9, weight="bold"
         )
         axes.tick_params(axis="y", length=0)
-    return _drawn(figure)
+    return drawn(figure)
 
 
 def _bar(axes: Axes, place: int, run: Any, metric: str) -> float:
-    """Draw one run, and return where its bar ends."""
+    """Draw one run with a whisker for its range, and return where its bar ends."""
     value, end, text = getattr(run, metric), 0.0, run.status.replace("_", " ")
     if run.status == "ok" and not math.isnan(value):
-        hatch = "///" if PAPER in run.source else "..." if run.source == PROJECTED else None
-        axes.barh(place, value, color=_colour(run.system), hatch=hatch, edgecolor="white", linewidth=0)
+        axes.barh(place, value, color=colour(run.system))
         end, text = value, number(value)
         if spread := step_spread(run, metric):
             axes.plot(spread, [place, place], color="#222222", linewidth=1, marker="|", markersize=5)
@@ -157,45 +134,18 @@ def _bar(axes: Axes, place: int, run: Any, metric: str) -> float:
     return end
 
 
-def _lines(runs: pd.DataFrame, shape: Shape) -> Plot | None:
-    metric = shape.metrics[0]
-    runs = runs[(runs["status"] == "ok") & runs[metric].notna()]
-    if runs.empty:
-        return None
-    figure = Figure(figsize=(10, 3.4), layout="constrained")
-    axes = figure.add_subplot()
-    drawn: Counter[tuple[str, bool]] = Counter()
-    for (source, system), series in list(runs.groupby(["source", "system"], sort=False))[:MOST_PANELS]:
-        places = series["case"].astype(float)
-        style: dict[str, Any] = {"linestyle": "--", "markerfacecolor": "white"} if PAPER in source else {}
-        look = (_colour(system), PAPER in source)
-        style |= {"color": _colour(system), "marker": _MARKERS[drawn[look]]}
-        drawn[look] += 1
-        axes.plot(places, series[metric], label=_fitted(f"{system}, {source}", 70), **style)
-        for place, run in zip(places, series.itertuples(), strict=True):
-            if spread := step_spread(run, metric):
-                axes.vlines(place, *spread, color="#222222", linewidth=1)
-    if shape.experiment == "long_context":
-        axes.set_xscale("log", base=2)
-    ticks = sorted(set(runs["case"].astype(float)))
-    axes.set_xticks(ticks, [number(tick) for tick in ticks])
-    axes.set(xlabel=shape.axis, ylabel=HEADINGS[metric], ylim=(0, None))
-    figure.legend(loc="outside right upper", frameon=False)
-    return _drawn(figure)
-
-
-def _colour(system: str) -> str:
+def colour(system: str) -> str:
     storing = (colour for words, colour in _STORING_COLOURS.items() if all(word in system for word in words))
     return next(storing, None) or next(
         (colour for name, colour in _COLOURS.items() if system.startswith(name)), "#888888"
     )
 
 
-def _fitted(text: str, most: int) -> str:
+def fitted(text: str, most: int) -> str:
     return text if len(text) <= most else text[: most - 3] + "..."
 
 
-def _drawn(figure: Figure) -> Plot:
+def drawn(figure: Figure) -> Plot:
     svg, pdf = io.BytesIO(), io.BytesIO()
     with warnings.catch_warnings(action="ignore", category=UserWarning):  # about glyphs that the font lacks
         figure.draw_without_rendering()

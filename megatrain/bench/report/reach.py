@@ -5,7 +5,18 @@ from typing import Any
 
 import pandas as pd
 
-from megatrain.bench.report.cells import MISSING, Table, cell, labelled, number, ratio, speed_ups, system_order
+from megatrain.bench.report.cells import (
+    COMMIT,
+    MISSING,
+    Table,
+    cell,
+    commit_cell,
+    labelled,
+    number,
+    ratio,
+    speed_ups,
+    system_order,
+)
 from megatrain.bench.report.pooling import pooled
 from megatrain.launch.record import RESULTS
 
@@ -37,6 +48,7 @@ def _rows(runs: pd.DataFrame) -> Iterator[dict[str, str]]:
             "Context": number(first["seq_len"]),
             **dict.fromkeys(systems, MISSING),
             **{str(run.system): _speed(run) for run in group.itertuples()},
+            COMMIT: commit_cell(group["commit"]),
         }
 
 

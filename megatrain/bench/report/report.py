@@ -7,7 +7,7 @@ from pathlib import Path
 import pandas as pd
 
 from megatrain.bench.report import accuracy, capacity, claims, convergence, headline, profiles, reach, writers
-from megatrain.bench.report.cells import Table
+from megatrain.bench.report.cells import Table, with_its_commit
 from megatrain.bench.report.comparison import comparison_table, groups, problems_table
 from megatrain.bench.report.paper import CITATION, SHAPES
 from megatrain.bench.report.plots import comparison_plot
@@ -28,7 +28,7 @@ _BUSY = (
 )
 _FOLDED = "A folded run does all the work of a step, but its layers share their host state, so it learns nothing."
 _MOST_ROWS = 16  # of a comparison that report.md shows
-_MOST_CELLS = 20  # of a further table that report.md shows. It only links to a larger one
+_MOST_CELLS = 32  # of a further table that report.md shows. It only links to a larger one
 
 
 def write_report(results_dir: Path) -> Path:
@@ -100,7 +100,8 @@ def _tables(runs: pd.DataFrame) -> tuple[list[Table], list[Table]]:
         else:
             further.append(comparison)
         further.append(profiles.split_table(timed))
-    return main, _unless_empty(*further, problems_table(runs))
+    further = _unless_empty(*further, problems_table(runs))
+    return list(map(with_its_commit, main)), list(map(with_its_commit, further))
 
 
 def _timed(runs: pd.DataFrame) -> pd.DataFrame:
@@ -135,7 +136,7 @@ def _print(runs: pd.DataFrame) -> None:
         if current(timed)["lacked_cores"].any():
             print(f"\n{_BUSY}")
     if convergence.has_final_loss(runs).any():
-        print(f"\n{convergence.convergence_table(runs).cells.to_string(index=False)}")
+        print(f"\n{with_its_commit(convergence.convergence_table(runs)).cells.to_string(index=False)}")
     if accuracy.is_accuracy(runs).any():
-        print(f"\n{accuracy.accuracy_table(runs).cells.to_string(index=False)}")
+        print(f"\n{with_its_commit(accuracy.accuracy_table(runs)).cells.to_string(index=False)}")
     print()

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 import statistics
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -134,9 +135,13 @@ def _row(record: dict[str, Any]) -> dict[str, Any]:
         "experiment": plain_text(config.get("experiment") or ""),
         "machine": plain_text(record["machine_id"]),
         "hardware": plain_text(environment["gpu"] or "CPU").removeprefix("NVIDIA "),
+        "host": host_label(environment),
+        "machine_gpu_gb": _number(environment.get("gpu_memory_gb")),
+        "machine_host_gb": _number(environment.get("host_memory_gb")),
         "commit": plain_text(environment.get("commit") or ""),
         "kind": settings["kind"],
         "system": UNTUNED if scores else label,
+        "state": _where_state_was(system, plan, uses_disk),
         "computed_share": _computed_share(record),
         "options": options,
         "exact": "optim.name" not in options
@@ -212,6 +217,33 @@ def _system_label(name: str, options: dict[str, Any], micro_batch_size: Any, use
     title = f"{name} {options.get('placement', 'auto')}" if name == "megatrain" else name
     disk = ["disk"] if name == "megatrain" and uses_disk else []
     return plain_text(", ".join([title, *(f"{key}={value}" for key, value in by_hand.items()), *disk]))
+
+
+def host_label(environment: dict[str, Any]) -> str:
+    """The kind of host. A cloud's processors often share one name, and only their caches tell them apart."""
+    name = " ".join(re.sub(r"\((R|TM)\)|Processor|CPU", "", plain_text(environment.get("cpu") or "")).split())
+    cache = re.fullmatch(r"(\d+) KB", environment.get("cpu_cache") or "")
+    return ", ".join(filter(None, [name, cache and f"{int(cache[1]) / 1024:g} MiB cache"]))
+
+
+def _where_state_was(system: dict[str, Any], plan: dict[str, Any], uses_disk: bool) -> str:
+    """The weights and optimizer state that were not on the host."""
+    name, away = system["name"], []
+    if name.startswith("native"):
+        return "all on the GPU"
+    if name == "megatrain":
+        if resident := _number(plan.get("resident_units", 0)):
+            away.append(f"{resident:g} of {_number(plan.get('units')):g} units on the GPU")
+        if uses_disk:
+            away.append("part on disk")
+    zero = plan.get("deepspeed", {}).get("zero_optimization")
+    if name == "reflow" or (zero and "offload_param" not in zero):
+        away.append("weights on the GPU")
+    if name == "zero3_tuned" and (offloaded := _number(system.get("offload_ratio", 1))) < 1:
+        away.append(f"{1 - offloaded:.0%} of the optimizer on the GPU")
+    if name == "infinity":
+        away.append("optimizer on disk")
+    return ", ".join(away) or "all on the host"
 
 
 def plain_text(value: Any) -> str:

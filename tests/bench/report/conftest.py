@@ -11,4 +11,4 @@ def drawing():
 @pytest.fixture(autouse=True)
 def _skip_drawing(request, monkeypatch):
     if "drawing" not in request.fixturenames:
-        monkeypatch.setattr(plots, "_drawn", lambda figure: None)
+        monkeypatch.setattr(plots, "drawn", lambda figure: None)

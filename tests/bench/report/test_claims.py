@@ -1,3 +1,5 @@
+"""Each claim's verdict follows from the records, and contrary records change it."""
+
 import re
 
 import pytest
@@ -5,61 +7,84 @@ import pytest
 from megatrain.bench.report.claims import claims_table
 from megatrain.bench.report.report import write_report
 from megatrain.bench.report.runs import find_files, read_runs
+from publishing.records import PUBLISHED, runs_under
 from tests.bench.report.test_report import TFLOPS, store, table
 
 HOST = "system.placement=host"
+SPEED, LARGEST, LONGEST, DEPTH, ACCURACY = range(5)
+NO_EVIDENCE, FAILS = "no evidence", "does not hold at the paper's size"
+LARGE_MACHINE = {"gpu": "NVIDIA H200", "gpu_memory_gb": 150, "host_memory_gb": 2000}
 
 
-def verdicts(folder):
-    return {
-        claim: (verdict, why) for claim, verdict, why in claims_table(read_runs(find_files(folder))[0]).cells.to_numpy()
-    }
+def claim(folder, index):
+    return claims_table(read_runs(find_files(folder))[0]).cells.iloc[index]
 
 
-@pytest.mark.parametrize(("seconds", "verdict"), [(3.7, "reproduced"), (3.6, "not reproduced")])
-def test_the_speed_up_is_judged_at_full_depth(tmp_path, seconds, verdict):
-    store(tmp_path, HOST)
-    store(tmp_path, "system=zero3", seconds=(seconds,))
-    assert verdicts(tmp_path)["1.84x ZeRO-3 at 14B"][0] == verdict
+def verdict(folder, index):
+    return claim(folder, index)["Verdict"]
 
 
-def test_a_shallow_or_folded_run_is_evidence_and_no_reproduction(tmp_path):
-    store(tmp_path, HOST, "model.layers=12")
-    store(tmp_path, "system=zero3", "model.layers=12", seconds=(9,))
-    store(tmp_path, "system=zero3", status="out_of_memory")
-    store(tmp_path, "model=120b", "model.fold=2", kind="folded")
-    store(tmp_path, HOST, "model=7b", "model.layers=2", "train.seq_len=524288")
-    found = verdicts(tmp_path)
-    assert [verdict for verdict, _ in found.values()] == ["not testable here"] * 2 + ["not run"] * 3
-    assert "4.50x zero3" in found["1.84x ZeRO-3 at 14B"][1]
-    store(tmp_path, HOST, "model=120b")
-    assert verdicts(tmp_path)["120B on one GPU"][0] == "reproduced"
+def store_lead(folder, lead, *overrides, **fields):
+    store(folder, HOST, *overrides, **fields)
+    store(folder, "system=zero3", *overrides, seconds=(2 * lead,), **fields)
 
 
-def test_a_larger_model_that_is_not_exact_stands_beside_the_fastest_exact_one(tmp_path):
-    store(tmp_path, "model=120b", "system=megatrain_adafactor_bf16", "data.path=books.txt", parameters=10**11)
-    store(tmp_path, seconds=(4,), parameters=10**10)
-    store(tmp_path, "memory.gpu_gb=24", seconds=(8,), parameters=10**10)
-    verdict, why = verdicts(tmp_path)["120B on one GPU"]
-    assert verdict != "reproduced"
-    assert "really trained is 120b, at 500 tokens" in why
-    assert "not the paper's full-precision AdamW. The largest exact run is 14b, at 250 tokens" in why
+def store_depths(folder, layers, kept, *overrides, **fields):
+    store(folder, "experiment=depth", "model=7b", *overrides, **fields)
+    store(folder, "experiment=depth", "model=7b", f"model.layers={layers}", *overrides, seconds=(2 / kept,), **fields)
 
 
-def test_evidence_names_each_peer_once_and_says_when_clipping_is_off(tmp_path):
-    for machine, seconds in (("aaaaaaaa", 9), ("bbbbbbbb", 3)):
-        store(tmp_path, HOST, machine=machine)
-        store(tmp_path, "system=reflow", seconds=(seconds,), machine=machine)
-    store(tmp_path, HOST, "optim.clip=0")
-    store(tmp_path, "system=reflow", "optim.clip=0", seconds=(2.5,))
-    assert verdicts(tmp_path)["1.84x ZeRO-3 at 14B"][1].startswith(
-        "With 48 layers at batch 96, the engine is 3.00x reflow (H100). "
-        "With 48 layers at batch 96 without clipping, the engine is 1.25x reflow (H100). With about 330 GB of RAM"
-    )
+def store_score(folder, system, correct, model="Qwen/Qwen2.5-7B", seed=0, **fields):
+    overrides = ("experiment=accuracy", f"model.path={model}", f"system={system}", f"train.seed={seed}")
+    store(folder, *overrides, exact_match={"correct": correct, "rows": 1000}, eval_losses=[0.1], **fields)
+
+
+def test_contrary_records_overturn_each_published_verdict(tmp_path):
+    store_lead(tmp_path, 1.5)
+    for overrides in (["model=120b"], ["model=7b", "train.seq_len=524288"]):
+        store(tmp_path, HOST, *overrides, status="out_of_memory", error="No room.", environment=LARGE_MACHINE)
+    store_depths(tmp_path, 180, 0.7)
+    for system, correct in (("untuned", 330), ("megatrain", 850), ("zero3", 890)):
+        store_score(tmp_path, system, correct)
+    assert list(claims_table(runs_under(PUBLISHED)).cells["Verdict"]) == [
+        "holds at a smaller size",
+        "holds with leaner state",
+        "reproduced",
+        "holds as a folded timing",
+        NO_EVIDENCE,
+    ]
+    # A run that finished at 512K has shown that it can be done, so the contrary one must take its place.
+    others = (folder for folder in PUBLISHED.iterdir() if folder.name not in ("long-context", "report"))
+    assert list(claims_table(runs_under(*others, tmp_path)).cells["Verdict"]) == [FAILS] * 5
+
+
+def test_without_runs_on_a_gpu_each_claim_has_no_evidence_and_the_command_that_settles_it(tmp_path):
+    store_lead(tmp_path, 2, environment={"gpu": None})
+    cells = claims_table(read_runs(find_files(tmp_path))[0]).cells
+    assert set(cells["Verdict"]) == {NO_EVIDENCE}
+    assert cells["To settle it"].str.fullmatch(r"With about [\d,]+ GB of RAM: python run\.py .+").all()
+
+
+@pytest.mark.slow
+def test_the_lead_at_the_greatest_depth_decides_and_the_others_are_shown(tmp_path):
+    for other in ("train.batch_size=16", "optim.clip=0", "memory.gpu_gb=24"):
+        store_lead(tmp_path, 3, other)
+    assert verdict(tmp_path, SPEED) == NO_EVIDENCE
+    store_lead(tmp_path, 1.83, "model.layers=6")
+    assert verdict(tmp_path, SPEED) == "does not hold at a smaller size"
+    store_lead(tmp_path, 1.84, "model.layers=12")
+    store(tmp_path, "system=reflow", "model.layers=12", seconds=(2.5,))
+    assert list(claim(tmp_path, SPEED)[["Verdict", "Evidence"]]) == [
+        "holds at a smaller size",
+        "With 12 of 48 layers at batch 96, the lead is 1.84x (1 run). Over the faster reflow it is 1.25x (1 run). "
+        "With 6 of 48 layers at batch 96, the lead is 1.83x (1 run).",
+    ]
+    store_lead(tmp_path, 1.85)
+    assert list(claim(tmp_path, SPEED)[["Verdict", "To settle it"]]) == ["reproduced", "-"]
 
 
 @pytest.mark.parametrize("experiment", ["headline", "throughput"])
-def test_the_claim_and_the_tables_give_one_lead_for_each_gpu(tmp_path, experiment):
+def test_the_tables_give_one_lead_for_each_gpu_and_the_claim_their_range(tmp_path, experiment):
     def store_both(machine, gpu, *peer_seconds):
         place = {"machine": machine, "environment": {"gpu": f"NVIDIA {gpu}"}}
         store(tmp_path, f"experiment={experiment}", HOST, **place)
@@ -70,32 +95,73 @@ def test_the_claim_and_the_tables_give_one_lead_for_each_gpu(tmp_path, experimen
     store_both("bbbbbbbb", "H100", 3, 3.2)  # the median of the two machines would be 1.78
     store_both("cccccccc", "H200", 5)
     write_report(tmp_path)
-    assert "the engine is 1.60x zero3 (H100) and 2.50x zero3 (H200)." in table(tmp_path, "claims")[0]["Why"]
+    assert "the lead is 1.80x (1.50 to 2.50; 4 runs)." in table(tmp_path, "claims")[SPEED]["Evidence"]
     column = "zero3" if experiment == "headline" else TFLOPS
     cells = " ".join(row[column] for row in table(tmp_path, experiment))
     assert re.findall(r"[\d.]+x", cells) == ["1.60x", "2.50x"]
 
 
-@pytest.mark.parametrize(
-    ("layers", "seconds", "verdict"),
-    [(180, 2.4, "reproduced"), (180, 2.6, "not reproduced"), (42, 2, "not testable here")],
-)
-def test_depth_is_judged_over_the_papers_range(tmp_path, layers, seconds, verdict):
-    store(tmp_path, "experiment=depth", "model=7b")
-    store(tmp_path, "experiment=depth", "model=7b", f"model.layers={layers}", seconds=(seconds,))
-    assert verdicts(tmp_path)["Flat throughput with depth"][0] == verdict
+@pytest.mark.slow
+def test_the_largest_model_takes_the_scope_of_its_nearest_run(tmp_path):
+    store(tmp_path, HOST, "model=120b", status="out_of_memory", environment={**LARGE_MACHINE, "host_memory_gb": 135})
+    store(tmp_path, "model=120b", "model.layers=2")
+    store(tmp_path, "model=120b", parameters=10**9)  # a narrower shape under the same name
+    assert verdict(tmp_path, LARGEST) == NO_EVIDENCE
+    store(tmp_path, "model=120b", "model.fold=2", kind="folded")
+    assert verdict(tmp_path, LARGEST) == "holds as a folded timing"
+    lean = ("model=120b", "system=megatrain_adafactor_bf16", "data.path=books.txt")
+    store(tmp_path, *lean, seconds=[2] * 10)  # its loss stays at 1
+    assert verdict(tmp_path, LARGEST) == "does not hold with leaner state"
+    store(tmp_path, *lean, seconds=[2] * 10, losses=[5], machine="bbbbbbbb")
+    assert verdict(tmp_path, LARGEST) == "holds with leaner state"
+    store(tmp_path, HOST, "model=120b")
+    assert verdict(tmp_path, LARGEST) == "reproduced"
+
+
+def test_the_longest_context_needs_the_whole_model_and_the_whole_row(tmp_path):
+    store(tmp_path, "model=7b", "model.layers=2", "train.seq_len=524288")
+    store(tmp_path, "model=7b", "train.seq_len=262144")
+    store(tmp_path, "model=7b", "train.seq_len=1048576", status="out_of_memory", environment=LARGE_MACHINE)
+    assert verdict(tmp_path, LONGEST) == NO_EVIDENCE
+    store(tmp_path, "model=7b", "train.seq_len=524288")
+    assert verdict(tmp_path, LONGEST) == "reproduced"
 
 
 @pytest.mark.parametrize(
-    ("model", "correct", "verdict"),
+    ("layers", "kept", "kind", "expected"),
     [
-        ("Qwen/Qwen2.5-7B", 889, "reproduced"),
-        ("Qwen/Qwen2.5-7B", 880, "not reproduced"),
-        ("a/b", 890, "not testable here"),
+        (180, 0.8, "measured", "reproduced"),
+        (180, 0.79, "measured", FAILS),
+        (180, 0.79, "folded", "does not hold as a folded timing"),
+        (42, 0.96, "measured", "holds at a smaller size"),
+        (42, 0.95, "measured", "does not hold at a smaller size"),
+        (42, 1, "folded", NO_EVIDENCE),
     ],
 )
-def test_accuracy_is_judged_on_the_papers_model_and_data(tmp_path, model, correct, verdict):
-    for system, count in (("megatrain", 890), ("zero3", correct)):
-        scores = {"exact_match": {"correct": count, "rows": 1000}, "eval_losses": [0.1]}
-        store(tmp_path, "experiment=accuracy", f"model.path={model}", f"system={system}", **scores)
-    assert verdicts(tmp_path)["Equal accuracy"][0] == verdict
+def test_depth_is_judged_against_the_paper_over_the_same_layers(tmp_path, layers, kept, kind, expected):
+    store_depths(tmp_path, layers, kept, kind=kind)
+    assert verdict(tmp_path, DEPTH) == expected
+
+
+@pytest.mark.parametrize(
+    ("untuned", "ours", "theirs", "expected"),
+    [(330, 888, 890, "reproduced"), (330, 887, 890, FAILS), (330, 330, 890, FAILS), (20, 10, 10, NO_EVIDENCE)],
+)
+def test_accuracy_counts_only_where_the_model_learned(tmp_path, untuned, ours, theirs, expected):
+    store_score(tmp_path, "megatrain", ours)
+    store_score(tmp_path, "zero3", theirs)
+    assert verdict(tmp_path, ACCURACY) == NO_EVIDENCE
+    store_score(tmp_path, "untuned", untuned)
+    assert verdict(tmp_path, ACCURACY) == expected
+
+
+@pytest.mark.slow
+def test_a_smaller_test_of_accuracy_is_judged_by_the_spread_between_a_peers_seeds(tmp_path):
+    for system, correct in (("untuned", 100), ("megatrain", 600), ("zero3", 610)):
+        store_score(tmp_path, system, correct, "a/b")
+    store_score(tmp_path, "megatrain", 500, "a/b", seed=1)
+    assert verdict(tmp_path, ACCURACY) == NO_EVIDENCE
+    store_score(tmp_path, "zero3", 615, "a/b", seed=2)
+    assert verdict(tmp_path, ACCURACY) == "does not hold at a smaller size"
+    store_score(tmp_path, "zero3", 630, "a/b", seed=3)
+    assert verdict(tmp_path, ACCURACY) == "holds at a smaller size"

@@ -1,6 +1,8 @@
 import pytest
 
+from megatrain.bench.report.headline import auto_table
 from megatrain.bench.report.report import write_report
+from publishing.records import runs_under
 from tests.bench.report.test_report import store, table
 
 
@@ -10,7 +12,10 @@ def run(folder, system, seconds, *overrides, **fields):
 
 def leads(folder, name="headline"):
     write_report(folder)
-    return [list(row.values())[1:] for row in table(folder, name)]
+    shown = ("Workload", "Fastest peer", "Layers it recomputed", "Lead over it", "zero3")
+    return [
+        [row[heading].removesuffix(" (1 run)") for heading in shown if heading in row] for row in table(folder, name)
+    ]
 
 
 @pytest.mark.usefixtures("drawing")
@@ -22,6 +27,19 @@ def test_a_row_pools_machines_but_each_ratio_stays_on_its_own(tmp_path):
     run(tmp_path, "zero3", 50, machine="without the engine")
     assert leads(tmp_path) == [["14b, 96 x 1,024 tokens", "fsdp", "48 of 48", "1.60x (1.50 to 2.00; 3 runs)", "2.50x"]]
     assert (tmp_path / "report/headline.svg").exists()
+
+
+def test_each_kind_of_host_has_its_own_lead_with_its_runs_and_both_sides_state(tmp_path):
+    for cache_mib, seconds in ((105, 4), (300, 3)):
+        host = {"gpu": "NVIDIA H100", "cpu": "Intel(R) Xeon(R) Processor", "cpu_cache": f"{cache_mib * 1024} KB"}
+        place = {"machine": str(cache_mib), "environment": host}
+        run(tmp_path, "megatrain_auto", 2, plan={"resident_units": 7, "units": 30}, **place)
+        run(tmp_path, "reflow", seconds, **place)
+    cells = auto_table(runs_under(tmp_path)).cells
+    assert cells[["Host", "The engine's state", "Its state", "Lead over it"]].to_numpy().tolist() == [
+        ["Intel Xeon, 105 MiB cache", "7 of 30 units on the GPU", "weights on the GPU", "2.00x (1 run)"],
+        ["Intel Xeon, 300 MiB cache", "7 of 30 units on the GPU", "weights on the GPU", "1.50x (1 run)"],
+    ]
 
 
 def test_auto_placement_meets_the_peer_that_comes_closest_on_its_own_machine(tmp_path):

@@ -6,9 +6,10 @@ import pandas as pd
 import pytest
 
 from megatrain.bench.report.report import write_report
-from publishing.comparisons import against_the_baselines, median_leads
-from publishing.pages import PAGES, with_current_tables
-from publishing.records import PUBLISHED
+from megatrain.bench.report.runs import find_files, read_runs
+from publishing.comparisons import against_the_baselines
+from publishing.pages import PAGES, markdown, with_current_tables
+from publishing.records import PUBLISHED, ROOT, SUPPORTING
 from tests.bench.report.test_headline import run
 
 
@@ -28,30 +29,37 @@ def test_the_published_tables_are_current(tmp_path):
 
 def test_the_published_report_is_short_and_no_table_of_it_is_mostly_empty():
     assert len((PUBLISHED / "report/report.md").read_text().split()) < 3000
+    assert len((ROOT / "docs/results.md").read_text().split()) < 2500
     for file in (PUBLISHED / "report").glob("*.tex"):
         cells = pd.read_csv(file.with_suffix(".csv"), dtype=str)
         assert cells.isin(["-", "not run"]).to_numpy().mean() < 0.3, file.name
 
 
-def test_the_table_of_baselines_pools_each_gpus_machines_that_ran_both_sides(tmp_path):
-    seconds = {
-        "aaaaaaaa": [("megatrain", 2), ("zero3", 5)],
-        "bbbbbbbb": [("megatrain", 4), ("zero3", 6), ("zero3", 8), ("native", 1)],
-        "without a peer": [("megatrain", 50)],
-        "without the engine": [("zero3", 50)],
-    }
-    for machine, pairs in seconds.items():
+def test_every_published_record_opens_and_they_name_few_clean_commits():
+    runs, skipped = read_runs([*find_files(PUBLISHED), *find_files(SUPPORTING)])
+    assert not skipped
+    assert runs["commit"].str.fullmatch("[0-9a-f]{40}").all()
+    # docs/results.md says that d855025 is not in the history. Its leads have no other record.
+    assert len(set(runs.query("hardware != 'CPU'")["commit"].str[:7]) - {"d855025"}) <= 12
+
+
+def test_a_table_of_the_docs_is_one_snapshot():
+    rows = [{"Rate": "1", "Commit": "aaaaaaa"}, {"Rate": "2", "Commit": "aaaaaaa"}]
+    assert markdown("rates", rows) == "| Rate |\n|---|\n| 1 |\n| 2 |\n\nMeasured at aaaaaaa.\n"
+    with pytest.raises(ValueError, match="rates mixes the commits aaaaaaa, bbbbbbb"):
+        markdown("rates", [*rows, {"Rate": "3", "Commit": "bbbbbbb"}])
+
+
+def test_the_table_of_baselines_has_the_clipped_leads_of_each_kind_of_host(tmp_path):
+    def store_runs(cache_mib, *pairs, clip=1):
+        host = {"gpu": "NVIDIA H100", "cpu": "Intel(R) Xeon(R) Processor", "cpu_cache": f"{cache_mib * 1024} KB"}
         for pair in pairs:
-            run(tmp_path, *pair, "model.layers=12", machine=machine)
-    for pair in [("megatrain", 1), ("zero3", 4)]:
-        run(tmp_path, *pair, "model.layers=12", machine="cccccccc", environment={"gpu": "NVIDIA H200"})
+            run(tmp_path, *pair, "model.layers=12", f"optim.clip={clip}", machine=str(cache_mib), environment=host)
+
+    store_runs(105, ("megatrain", 4), ("zero3", 8), ("zero3", 8.4), ("native", 1))
+    store_runs(300, ("megatrain", 2), ("reflow", 3))
+    store_runs(300, ("megatrain", 1), ("zero3", 9), clip=0)
     assert [list(row.values())[:4] for row in against_the_baselines(tmp_path)] == [
-        ["H200", "`megatrain host`", "1", ""],
-        ["H200", "`zero3`", "4", "4.00x"],
-        ["H100", "`megatrain host`", "3 (2 to 4; 2 runs)", ""],
-        ["H100", "`zero3`", "6 (5 to 8; 3 runs)", "2.00x (1.50 to 2.50; 3 runs)"],
+        ["96", "H100, slower", "-", "2.05x (2.00 to 2.10; 2 runs)"],
+        ["96", "H100, faster", "1.50x (1 run)", "-"],
     ]
-    for pair in [("megatrain", 1), ("zero3", 9)]:
-        run(tmp_path, *pair, "model.layers=12", "optim.clip=0")
-    (over_all_gpus,) = median_leads(tmp_path)
-    assert list(over_all_gpus.values()) == ["`zero3`", "96", "2.25x (1.50 to 4.00; 4 runs)", "3"]

@@ -11,10 +11,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from megatrain import InputError
+from megatrain.bench.report.cells import with_its_commit
+from megatrain.bench.report.paper import SHAPES
 from megatrain.bench.report.report import write_report
-from megatrain.bench.report.runs import find_files, read_runs
+from megatrain.bench.report.reproduction import paper_table
+from megatrain.bench.report.runs import find_files
 from megatrain.launch.record import Record
-from publishing.records import PUBLISHED
+from publishing.records import runs_under
 from tests.command import ROOT, composed
 
 TFLOPS, THEIRS = "TFLOPS (paper's count)", "The paper's (second-hand)"
@@ -70,11 +73,11 @@ def test_bars_name_their_batch_where_batches_differ(tmp_path, monkeypatch):
         labels.extend(label.get_text() for axes in figure.axes for label in axes.get_yticklabels())
         return
 
-    monkeypatch.setattr("megatrain.bench.report.plots._drawn", read_labels)
+    monkeypatch.setattr("megatrain.bench.report.plots.drawn", read_labels)
     store(tmp_path, "memory.gpu_gb=24")
     store(tmp_path, "memory.gpu_gb=24", "train.batch_size=3", machine="bbbbbbbb")
     write_report(tmp_path)
-    assert {f"14b  megatrain auto, batch {rows}, 24 GB" for rows in (3, 96)} <= {
+    assert {f"14b  megatrain auto H100, batch {rows}, 24 GB" for rows in (3, 96)} <= {
         label.replace("\n", " ") for label in labels
     }
 
@@ -88,11 +91,11 @@ def test_no_two_lines_of_a_plot_look_alike(tmp_path, monkeypatch):
                 looks[line.get_label()] = (line.get_color(), line.get_marker(), line.get_linestyle())
         return
 
-    monkeypatch.setattr("megatrain.bench.report.plots._drawn", read_lines)
+    monkeypatch.setattr("megatrain.bench.report.plots.drawn", read_lines)
     for difference in ({}, {"kind": "folded"}, {"environment": {"gpu": "NVIDIA H200"}, "machine": "bbbbbbbb"}):
         store(tmp_path, "experiment=width", **difference)
     write_report(tmp_path)
-    assert len(looks) == len(set(looks.values())) == 6  # with the paper's three systems
+    assert len(looks) == len(set(looks.values())) == 4  # with the paper's engine
 
 
 @pytest.mark.mostly_slow(7)
@@ -275,10 +278,15 @@ def test_an_empty_folder_says_what_to_run(tmp_path):
         write_report(tmp_path / "missing")
 
 
-def test_every_published_record_opens_and_names_a_clean_commit():
-    runs, skipped = read_runs(find_files(PUBLISHED))
-    assert not skipped
-    assert runs["commit"].str.fullmatch("[0-9a-f]{40}").all()
+def test_a_table_names_its_one_commit_or_that_of_each_row(tmp_path):
+    def depths(layers, commit):
+        store(tmp_path, "experiment=depth", f"model.layers={layers}", environment={"commit": commit})
+        return paper_table(next(shape for shape in SHAPES if shape.experiment == "depth"), runs_under(tmp_path))
+
+    one = with_its_commit(depths(28, "a" * 40))
+    assert one.note.startswith("The runs are from commit aaaaaaa.")
+    assert "Commit" not in one.cells
+    assert list(with_its_commit(depths(42, "b" * 40 + "-dirty")).cells["Commit"]) == ["aaaaaaa", "bbbbbbb-dirty"]
 
 
 @pytest.mark.usefixtures("drawing")
@@ -286,7 +294,7 @@ def test_the_first_records_of_format_1_still_give_their_report(tmp_path):
     """They lack every field and key that was added since. ZeRO-3's timed its second step, which is left out."""
     shutil.copytree(ROOT / "tests/bench/report/format_1", tmp_path / "records")
     write_report(tmp_path)
-    assert [row["zero3"] for row in table(tmp_path, "headline")] == ["1.90x"]
+    assert [row["zero3"] for row in table(tmp_path, "headline")] == ["1.90x (1 run)"]
     assert [row["Tokens/s"] for row in table(tmp_path, "comparison")] == ["9,039", "4,758"]
 
 

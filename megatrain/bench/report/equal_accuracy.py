@@ -1,0 +1,95 @@
+"""The rule for the paper's claim that the engine and the baselines train to the same exact match."""
+
+import json
+import math
+from collections.abc import Iterator
+
+import pandas as pd
+
+from megatrain.bench.report.accuracy import is_accuracy, is_stand_in, scored_on
+from megatrain.bench.report.convergence import has_final_loss
+from megatrain.bench.report.pooling import pooled
+from megatrain.bench.report.runs import UNTUNED
+from megatrain.bench.report.verdicts import Finding, Scope
+
+_PAPERS_GAP_POINTS = 0.2  # between its best system and its worst
+_LEAST_GAIN_POINTS = 10  # over the untuned model. Systems that learn nothing agree whatever their faults
+
+
+def accuracy_findings(all_runs: pd.DataFrame) -> Iterator[Finding]:
+    runs = pooled(all_runs[(is_accuracy(all_runs) | has_final_loss(all_runs)) & all_runs["exact"]])
+    runs = runs[(runs["status"] == "ok") & (runs["kind"] != "folded")]
+    runs = runs.assign(points=100 * runs["correct"] / runs["scored_rows"], test=runs["settings"].map(scored_on))
+    untuned, tuned = runs[runs["system"] == UNTUNED], runs[runs["system"] != UNTUNED]
+    for _, group in tuned.groupby(tuned["settings"].map(_but_for_the_seed)):
+        first = group.iloc[0]
+        if not _beside_a_peer(scored := group[group["points"].notna()]).empty:
+            before = untuned[(untuned["model"] == first["model"]) & (untuned["test"] == first["test"])]
+            yield _from_exact_match(scored, before["points"].max())
+        elif not _beside_a_peer(evaluated := group[group["eval_loss"] > 0]).empty:
+            yield _from_losses(evaluated)
+
+
+def _from_exact_match(runs: pd.DataFrame, untuned_points: float) -> Finding:
+    """A smaller test is noisier, so there a gap may be as large as that between two seeds of one system."""
+    compared, first = _beside_a_peer(runs), runs.iloc[0]
+    gap, between_seeds = _widest_range(compared, "workload", "points"), _between_seeds(runs, "points")
+    evidence = (
+        f"On {first['model']}, {_systems(compared)} reach an exact match of up to {compared['points'].max():.1f}% "
+        f"and differ by {gap:.2f} points."
+    )
+    if not math.isnan(between_seeds):
+        evidence += f" Seeds differ by {between_seeds:.2f}."
+    is_smaller = is_stand_in(first["model"], first["settings"])
+    obstacle = None
+    if math.isnan(untuned_points):
+        obstacle = "No run scores the untuned model, so nothing shows that they learned."
+    elif compared["points"].max() < untuned_points + _LEAST_GAIN_POINTS:
+        obstacle = f"The untuned model has {untuned_points:.1f}%, so they learned too little to tell."
+    elif (compared["hardware"] == "CPU").any():
+        obstacle = "A CPU does not run the GPU's kernels."
+    elif is_smaller and math.isnan(between_seeds):
+        obstacle = "Without a second seed, nothing tells a gap from noise."
+    if obstacle:
+        return Finding(None, False, f"{evidence} {obstacle}", frozenset(runs["commit"]))
+    allowed = max(_PAPERS_GAP_POINTS, between_seeds) if is_smaller else _PAPERS_GAP_POINTS
+    holds = round(gap, 6) <= round(allowed, 6)
+    return Finding(Scope.SMALLER if is_smaller else Scope.PAPER, holds, evidence, frozenset(runs["commit"]))
+
+
+def _from_losses(runs: pd.DataFrame) -> Finding:
+    """A loss is not an accuracy, so this decides nothing."""
+    compared, first = _beside_a_peer(runs), runs.iloc[0]
+    loss, between_seeds = compared["eval_loss"].min(), _between_seeds(runs, "eval_loss")
+    seeds = "" if math.isnan(between_seeds) else f", and seeds by {between_seeds / loss:.2%}"
+    evidence = (
+        f"In held-out loss, which is not accuracy, {_systems(compared)} differ by "
+        f"{_widest_range(compared, 'workload', 'eval_loss') / loss:.2%}{seeds} ({first['model']}, {first['hardware']})."
+    )
+    return Finding(None, True, evidence, frozenset(runs["commit"]))
+
+
+def _beside_a_peer(runs: pd.DataFrame) -> pd.DataFrame:
+    """The runs of those seeds that both the engine and a peer ran."""
+    sides = runs.assign(is_engine=runs["system"].str.startswith("megatrain")).groupby("workload")["is_engine"]
+    return runs[sides.transform("nunique") == 2]
+
+
+def _between_seeds(runs: pd.DataFrame, figure: str) -> float:
+    """Only the peers' seeds count, or an erratic engine would widen its own allowance."""
+    peers = runs[~runs["system"].str.startswith("megatrain")]
+    return _widest_range(peers[peers.groupby("system")["workload"].transform("nunique") > 1], "system", figure)
+
+
+def _widest_range(runs: pd.DataFrame, key: str, figure: str) -> float:
+    values = runs.groupby(key)[figure]
+    return (values.max() - values.min()).max()
+
+
+def _systems(runs: pd.DataFrame) -> str:
+    *others, last = runs["system"].unique()
+    return f"{', '.join(others)} and {last}"
+
+
+def _but_for_the_seed(settings: dict[str, object]) -> str:
+    return json.dumps({key: value for key, value in settings.items() if key != "train.seed"}, sort_keys=True)
