@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
-from transformers import AutoModelForCausalLM, DynamicCache
+from transformers import AutoModelForCausalLM, AutoModelForMultimodalLM, DynamicCache
 
 from megatrain import DoesNotFit, InputError, MegaTrainError, SpeedWarning
 from megatrain.model.families import FAMILIES
@@ -18,16 +18,15 @@ from tests.reference import VOCABULARY, cpu_engine, saved_model, small_config, u
 
 PROMPTS = uneven_prompts()
 QUICK = ("llama", "qwen2", "gpt_oss", "qwen3_5_text", "bloom")  # dense, windowed, a mixture with sinks, hybrid, other
-OTHERS = sorted(
-    {*FAMILIES, "mamba", "bamba", "jamba", "roberta", "openai-gpt"} - {*QUICK, "qwen3_vl_text", "qwen3_vl_moe_text"}
-)
+OTHERS = sorted({*FAMILIES, "mamba", "bamba", "jamba", "roberta", "openai-gpt"} - {*QUICK})
 
 
 def model_of(folder, family):
     if family in ("llama", "qwen2", "gpt_oss", "bloom", "gemma2"):
         return saved_model(folder, family)
     torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(small_whole(family), experts_implementation="eager")
+    auto = AutoModelForMultimodalLM if "_vl_" in family else AutoModelForCausalLM
+    model = auto.from_config(small_whole(family), experts_implementation="eager")
     with torch.no_grad():
         for parameter in model.parameters():
             parameter.add_(0.05 * torch.randn_like(parameter))
