@@ -1,22 +1,26 @@
 """Runs every command and example of the README and the docs.
 
 A command is parsed and checked as it is written. Each of its jobs then shrinks to a tiny model and a few short rows.
-Folders with the names of hub models stand in for them. Plain PyTorch stands in for the baselines that have a library,
-which tests/baselines runs. Ranks and fp8 are left to their own tests too.
+Folders with the names of hub models stand in for them, and a file or a model that an earlier command wrote is used as
+it is. Plain PyTorch stands in for the baselines that have a library, which tests/baselines runs. Ranks and fp8 are left
+to their own tests too.
 """
 
 import re
 import shlex
+import tomllib
 from contextlib import chdir
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
+import megatrain
 from megatrain import Batch
 from megatrain.cli import main as cli
-from megatrain.config.schema import AGENT_OPENING_TOKENS, SystemConfig
+from megatrain.config.schema import AGENT_OPENING_TOKENS, OPTIONS, SystemConfig
 from tests.command import ROOT, command_in_process, composed, read_records, write_rows
 from tests.data.loading import tokenizer_for
 from tests.reference import assert_same_gradients, cpu_engine, saved_model, uneven_batch
@@ -34,8 +38,46 @@ def blocks(page, language):
 
 def commands(page):
     lines = (line for block in blocks(page, "sh") for line in block.replace("\\\n", " ").splitlines())
-    parts = (part.strip() for line in lines for part in line.partition(" #")[0].split("&&"))
-    return [shlex.split(part) for part in parts if part and not part.startswith(SETTING_UP)]
+    parts = (part.strip() for line in lines for part in re.sub(r"(^| )#.*", "", line).split("&&"))
+    in_sentences = re.findall(r"`(python run\.py [^`]+)`", PAGES[page])
+    return [shlex.split(part) for part in (*parts, *in_sentences) if part and not part.startswith(SETTING_UP)]
+
+
+def test_every_key_and_public_name_is_documented():
+    code = " ".join(re.findall(r"`[^`\n]+`", "".join(PAGES.values())))
+    assert [name for name in (*OPTIONS, *megatrain.__all__) if not re.search(rf"\b{re.escape(name)}\b", code)] == []
+
+
+def test_every_extra_that_the_docs_install_exists():
+    extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
+    named = re.findall(r'pip install (?:-e )?"\.\[([\w,]+)\]"', "".join(PAGES.values()))
+    assert "dev" in named
+    assert set(",".join(named).split(",")) <= set(extras)
+
+
+def test_the_readme_is_short_and_leads_to_every_page():
+    assert len(PAGES["README.md"].split()) < 1000
+    assert [page for page in PAGES if page != "README.md" and f"(docs/{page})" not in PAGES["README.md"]] == []
+
+
+def prose(path):
+    return re.sub(r"```.*?```", "", path.read_text(), flags=re.DOTALL)
+
+
+def anchors(path):
+    headings = re.findall(r"^#+ (.+)", prose(path), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def test_every_link_leads_somewhere():
+    broken = []
+    for path in [ROOT / "README.md", ROOT / "CHANGELOG.md", *ROOT.glob("docs/*.md")]:
+        for link in re.findall(r"\]\((?!https://)([^)]+)\)", prose(path)):
+            file, _, anchor = link.partition("#")
+            target = path.parent / file if file else path
+            if not target.exists() or (anchor and anchor not in anchors(target)):
+                broken.append(f"{path.name}: {link}")
+    assert broken == []
 
 
 @pytest.fixture
@@ -55,17 +97,23 @@ def folder(tmp_path, monkeypatch):
     return tmp_path
 
 
+def present_or(path, stand_in):
+    return path if isinstance(path, str) and Path(path).exists() else path and stand_in
+
+
 def shrunk(config, tiny):
     model, data, train = config.model, config.data, config.train
     rows = "pairs.jsonl" if train.loss == "dpo" else "train.jsonl"
-    teacher = train.teacher and (MODEL if model.path else "tiny")
+    teacher = present_or(train.teacher, MODEL if model.path else "tiny")
+    path, eval_path = present_or(data.path, rows), present_or(data.eval_path, rows)
+    real_model = replace(model, path=present_or(model.path, MODEL), layers=None)
     seq_len = 64 + AGENT_OPENING_TOKENS * (data.lengths == "agent")
     is_engine = config.system.name == "megatrain"
     return replace(
         config,
         system=replace(config.system, fp8=False) if is_engine else SystemConfig("native"),
-        model=replace(model, path=MODEL, layers=None) if model.path else replace(tiny, fold=model.fold),
-        data=replace(data, path=data.path and rows, eval_path=data.eval_path and rows, subset=None, tokenizer=None),
+        model=real_model if model.path else replace(tiny, fold=model.fold),
+        data=replace(data, path=path, eval_path=eval_path, subset=None, tokenizer=None),
         train=replace(
             train, steps=2, epochs=None, batch_size=2, seq_len=seq_len, micro_batch_size=None, seed=0, teacher=teacher
         ),
@@ -87,11 +135,15 @@ def test_every_command_runs(folder, monkeypatch, page):
         (folder / text.splitlines()[0].removeprefix("# ")).write_text(text)
     for words in commands(page):
         arguments = words[words.index("run.py") + 1 :]
+        if arguments == ["experiment=paper"] and page != "README.md":  # it is long, and the README's run covers it
+            assert words in commands("README.md")
+            continue
         if words[0] == "torchrun" or "hydra/launcher=slurm" in arguments:  # tests/hardware/parallel starts such runs
             composed(*(word for word in arguments if word != "-m"))
             continue
         records = map(str, folder.glob("results/records/*.json"))
-        printed = command_in_process(folder, *(next(records) if "RECORD" in word else word for word in arguments))
+        arguments = [next(records) if "RECORD" in word else word for word in arguments]
+        printed = command_in_process(folder, *arguments, exit_code=0 if "--help" in arguments else None)
         assert printed, words
         failed = [record["error"] for record in read_records(folder) if record["status"] not in ("ok", "unsupported")]
         assert not failed, words
