@@ -252,6 +252,7 @@ class Engine:
         self._require_open()
         self._model.optimizer.abandon()
         self.flush()
+        self._runtime.prefetcher.forget()
         with self._model.updating():
             parts.load_parts(self._states, read, self._saves_frozen)
         self._batches_seen, self._model.optimizer.steps, self._pending = steps, updates, None

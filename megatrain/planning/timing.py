@@ -81,7 +81,10 @@ def step_time(work: Workload, policy: Policy, rates: Rates, deferred: float = 0)
     )
     uploads = size.backward_layers / depth + _refilled(work, policy)  # of each layer, in backward
     uploads -= policy.cached_layers / depth
-    forward_link, backward_link = max(weights, offloaded), weights * uploads + offloaded
+    # After an update in backward on the device, the slots still hold the first units that stream.
+    is_kept = layout.whole_tensors and settings.update_in_backward
+    kept = settings.weight_slots * work.element_bytes * size.largest_layer / rates.link_bytes if is_kept else 0
+    forward_link, backward_link = max(weights - kept, offloaded), weights * uploads + offloaded
     forward_link *= _ONE_WAY if layout.whole_tensors else 1  # no update shares the link or the host's memory with it
     gathered, summed = (each.streamed(0)[0] * (1 - 1 / work.ranks) / rates.peer_bytes for each in work.sizes)
     forward_link = max(forward_link, work.element_bytes * gathered)

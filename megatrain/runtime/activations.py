@@ -72,4 +72,4 @@ class OffloadedInputs:
         hidden = torch.empty_like(place, device=self._streams.device)
         # Queued kernels may still use the memory that the allocator has just handed out again.
         after = (stored, self._streams.computed())
-        return hidden, self._streams.upload(hidden, place, *after, name=f"input of layer {layer}")
+        return hidden, self._streams.upload(hidden, place, *after, name=f"input of layer {layer}", urgent=True)

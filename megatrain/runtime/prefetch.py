@@ -42,6 +42,7 @@ class Prefetcher:
         self._waiting: deque[_Booking] = deque()  # not yet uploaded
         self._issued: deque[_Booking] = deque()  # uploaded or on their way, and not yet released
         self._is_written = False
+        self._updated_in: dict[Slot, Unit] = {}  # slots that still hold weights which were updated there
 
     def add(self, states: States, optimizer: Optimizer | None = None, cached: Sequence[Unit] = ()) -> None:
         """Take on a model's units. The `cached` ones have a slot each, so a step uploads them once."""
@@ -51,6 +52,7 @@ class Prefetcher:
         self._in_place |= {unit for unit, state in states.items() if state.resident and not self._ranks.is_joined}
         streamed = [unit for unit in states if unit not in self._in_place]
         if self.growth_bytes(streamed):
+            self.forget()
             count, self._slots, self._slot_size = len(self._slots), [], max(unit.size for unit in streamed)
             self._slots = make_slots(count, self._slot_size, self._dtype, self._streams)
         for unit in set(cached).intersection(streamed):
@@ -65,10 +67,11 @@ class Prefetcher:
         """Book a slot for every visit of a step.
 
         A unit takes the slot used longest ago, unless a slot still holds it. A visit that uses a saved graph gets the
-        slot that the graph points into, whatever came between.
+        slot that the graph points into, whatever came between. Weights that were updated in a slot stay for the next
+        route, whose first units are the ones that an update in backward reached last.
         """
         self._waiting.clear()
-        holds: dict[Slot, Unit | None] = dict.fromkeys(self._slots)  # least recently used first
+        holds = {slot: self._updated_in.get(slot) for slot in self._slots}  # least recently used first
         saved_in: dict[Unit, Slot] = {}
         uploaded: set[Unit] = set()
         for unit, graph in order:
@@ -84,7 +87,12 @@ class Prefetcher:
                 self._waiting.append(_Booking(unit, slot, upload=holds.pop(slot) is not unit))
                 holds[slot] = unit
 
+    def forget(self) -> None:
+        """Before weights change anywhere but in a slot."""
+        self._updated_in.clear()
+
     def close(self) -> None:
+        self.forget()
         for held in (self._states, self._optimizers, self._slots, self._own, self._waiting, self._issued):
             held.clear()
 
@@ -128,6 +136,8 @@ class Prefetcher:
         if self._is_written:
             target, source = self._states[unit].weights, slot.for_compute(unit.size)
             last_reader = self._streams.download(target, source, last_reader, name=f"weights of {unit.name}")
+            self._updated_in = {each: held for each, held in self._updated_in.items() if held is not unit}
+            self._updated_in[slot] = unit
         self._is_written = False
         slot.release(last_reader)
 
@@ -138,6 +148,8 @@ class Prefetcher:
             if slot.in_use or not self._is_ready(unit):
                 return
             slot.take()
+            if upload:
+                self._updated_in.pop(slot, None)
             if upload and self._ranks.is_joined:
                 slot.gather(unit, self._states[unit], self._ranks)
             elif upload:

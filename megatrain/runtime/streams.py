@@ -1,4 +1,4 @@
-"""The three CUDA streams and their events. On a CPU every copy in memory is immediate, and has no event."""
+"""The CUDA streams and their events. On a CPU every copy in memory is immediate, and has no event."""
 
 from collections.abc import Callable
 from functools import partial
@@ -15,7 +15,7 @@ Event = torch.cuda.Event | Pending | None
 
 
 class Streams:
-    """Arithmetic runs on the caller's current stream. Uploads and downloads have a stream each.
+    """Arithmetic runs on the caller's current stream. Uploads, urgent uploads and downloads have a stream each.
 
     A copy's `name` is for the timeline.
     """
@@ -25,13 +25,18 @@ class Streams:
         self.timeline = Timeline(device)
         self._cuda = device.type == "cuda"
         self._uploads = torch.cuda.Stream(device) if self._cuda else None
+        self._urgent_uploads = torch.cuda.Stream(device) if self._cuda else None
         self._downloads = torch.cuda.Stream(device) if self._cuda else None
         self._disk: DiskCopies | None = None
 
-    def upload(self, target: Tensor, source: Tensor | DiskArray, *after: Event, name: str = "") -> Event:
+    def upload(
+        self, target: Tensor, source: Tensor | DiskArray, *after: Event, name: str = "", urgent: bool = False
+    ) -> Event:
+        """An `urgent` one passes those that were queued before it, which may wait for a download to free their slot."""
         if isinstance(source, DiskArray):
             return self._disk_copies().copy(source, target, after, to_disk=False)
-        return self._copy(self._uploads, target, source, self._in_memory(after), (UPLOAD, name))
+        stream = self._urgent_uploads if urgent else self._uploads
+        return self._copy(stream, target, source, self._in_memory(after), (UPLOAD, name))
 
     def download(self, target: Tensor | DiskArray, source: Tensor, *after: Event, name: str = "") -> Event:
         if isinstance(target, DiskArray):
