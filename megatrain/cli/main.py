@@ -6,6 +6,7 @@ import signal
 import sys
 import traceback
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 
 import hydra
@@ -32,6 +33,7 @@ _INTERRUPTED = 130
 _PAPER = ("throughput", "host_memory", "ablation", "depth", "width", "long_context", "small_gpu", "accuracy")
 
 
+@cache
 def register_schema() -> None:
     schema = hydra_schema()
     schema.system.placement = "${if_set:${model.fold},host,auto}"

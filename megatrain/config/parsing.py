@@ -1,6 +1,7 @@
 """Turns the values that a user gave into a checked `Config`, with the defaults that depend on the kind of run."""
 
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -33,12 +34,15 @@ def hydra_schema() -> DictConfig:
     return schema
 
 
+_schema_to_merge = cache(hydra_schema)  # merging copies it
+
+
 def parse_config(values: Any) -> Config:
     """Check a nested mapping against the schema, and fill in the defaults that depend on the kind of model."""
     try:
         # A fresh schema also catches the keys that Hydra lets a user add with "+".
         plain: Any = OmegaConf.to_container(values, resolve=True) if OmegaConf.is_config(values) else values
-        config = OmegaConf.to_object(OmegaConf.merge(hydra_schema(), plain))
+        config = OmegaConf.to_object(OmegaConf.merge(_schema_to_merge(), plain))
     except ConfigKeyError as error:
         raise InputError(f"Bad setting {error.full_key}: {unknown_key(str(error.full_key))}") from error
     except OmegaConfBaseException as error:

@@ -6,7 +6,7 @@ import itertools
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 
 from megatrain.hardware.machine import Resources
 from megatrain.model.size import SMALLEST_SLICE
@@ -42,6 +42,7 @@ class Search:
     def __init__(self, work: Workload, resources: Resources) -> None:
         self.work = work
         self._settings = settings = work.settings
+        self._device_bytes = cache(partial(device_bytes, work))  # a search asks about most policies several times
         self._is_one_memory = resources.is_unified or not work.has_gpu
         self._most_tokens = 32768 if work.has_gpu else 4096  # more at once is no faster
         self._most_targets = 8192 if work.has_gpu else 512
@@ -110,13 +111,14 @@ class Search:
                 yield from (replace(policy, checkpoint_interval=interval) for interval in intervals)
 
     def needs(self, policy: Policy) -> Needs:
-        on_device, on_host = device_bytes(self.work, policy), host_bytes(self.work, policy)
-        on_host += int(_WORKER_BYTES) if self.work.has_gpu else 0
-        return on_device, on_host + (on_device if self._is_one_memory else 0)
+        return self._device_bytes(policy), self._host_bytes(policy)
+
+    def _host_bytes(self, policy: Policy) -> int:
+        on_host = host_bytes(self.work, policy) + (int(_WORKER_BYTES) if self.work.has_gpu else 0)
+        return on_host + (self._device_bytes(policy) if self._is_one_memory else 0)
 
     def fits(self, policy: Policy) -> bool:
-        on_device, on_host = self.needs(policy)
-        is_within = on_device <= self._device_budget and on_host <= self._host_budget
+        is_within = self._host_bytes(policy) <= self._host_budget and self._device_bytes(policy) <= self._device_budget
         return is_within and disk_bytes(self.work, policy) <= self._disk_budget
 
     def closest(self) -> Needs:
@@ -190,22 +192,22 @@ class Search:
         """Send as few saved inputs to the host as make the rest fit the GPU."""
         work, layers = self.work, self._settings.offloaded_layers
         if layers is None:
-            if not work.has_gpu or device_bytes(work, policy) <= self._device_budget:
+            if not work.has_gpu or self._device_bytes(policy) <= self._device_budget:
                 return policy
-            excess = device_bytes(work, replace(policy, offloaded_layers=1)) - self._device_budget
+            excess = self._device_bytes(replace(policy, offloaded_layers=1)) - self._device_budget
             layers = (1 + max(0, math.ceil(excess / input_bytes(work, policy)))) * policy.checkpoint_interval
         return replace(policy, offloaded_layers=min(layers, work.size.backward_layers - policy.uncheckpointed_layers))
 
     def _spilling(self, policy: Policy) -> Policy:
         """Send as little to disk as makes the rest fit the host, or else as much as the disk takes."""
-        if not self._disk_budget or self.needs(policy)[1] <= self._host_budget:
+        if not self._disk_budget or self._host_bytes(policy) <= self._host_budget:
             return policy
         streamed = self.work.size.units - policy.resident_units
 
         def spilling(count: int) -> Policy:
             return replace(policy, optimizer_on_disk=min(count, streamed), weights_on_disk=max(0, count - streamed))
 
-        too_few = largest(2 * streamed, lambda count: self.needs(spilling(count))[1] > self._host_budget)
+        too_few = largest(2 * streamed, lambda count: self._host_bytes(spilling(count)) > self._host_budget)
         most = largest(2 * streamed, lambda count: disk_bytes(self.work, spilling(count)) <= self._disk_budget)
         return spilling(min(too_few + 1, most))
 

@@ -14,7 +14,7 @@ def write_shards(folder: Path, tensors: Iterable[tuple[str, Tensor]], shard_byte
     """A shard is closed once it has `shard_bytes`. No tensor may change before this returns."""
     contents: list[list[str]] = []
     shard: dict[str, Tensor] = {}
-    total_bytes = 0
+    total_bytes = closed_bytes = 0
 
     def close_shard() -> None:
         contents.append(list(shard))
@@ -25,8 +25,9 @@ def write_shards(folder: Path, tensors: Iterable[tuple[str, Tensor]], shard_byte
             total_bytes += tensor.nbytes
             shard[key] = tensor
             del tensor  # before the next is made
-            if sum(held.nbytes for held in shard.values()) >= shard_bytes:
+            if total_bytes - closed_bytes >= shard_bytes:
                 close_shard()
+                closed_bytes = total_bytes
         if shard:
             close_shard()
 
