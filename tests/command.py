@@ -1,18 +1,24 @@
 """Runs the real command line, and the same run inside the test's process."""
 
+import copy
 import io
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
 import tempfile
+import time
 from contextlib import chdir, redirect_stdout
 from dataclasses import asdict, replace
+from functools import cache
 from pathlib import Path
 from unittest.mock import patch
 
 from hydra import compose, initialize_config_module
+from hydra._internal.config_loader_impl import ConfigLoaderImpl
+from hydra.core.override_parser.overrides_parser import OverridesParser
 
 from megatrain.cli import main as cli
 from megatrain.config.parsing import parse_config
@@ -21,6 +27,7 @@ from megatrain.launch.record import Record
 
 ROOT = Path(__file__).parents[1]
 QUICK = ("train.steps=3", "train.batch_size=4", "train.seq_len=32")
+_GROUPS = {folder.name for folder in (ROOT / "conf").iterdir() if folder.is_dir()}
 
 
 def command(*overrides):
@@ -66,6 +73,14 @@ def assert_compared(printed):
     assert "Speed-up" in printed or "lacked their cores" in printed
 
 
+def wait_for(find):
+    for _ in range(3000):
+        if found := find():
+            return found
+        time.sleep(0.1)
+    raise AssertionError("it never happened")
+
+
 def read_records(folder):
     def refuse(constant):
         raise AssertionError(f"{constant} is not JSON")
@@ -74,10 +89,20 @@ def read_records(folder):
     return [json.loads(file.read_text(), parse_constant=refuse) for file in files]
 
 
-def composed(*overrides):
+@cache
+def _with_groups(*choices):
     cli.register_schema()
     with initialize_config_module("megatrain.conf", version_base="1.3"):
-        return parse_config(compose("config", list(overrides)))
+        return compose("config", list(choices))
+
+
+def composed(*overrides):
+    """Reading the files takes longer than most runs do. So it is done once, and only Hydra's last step is repeated."""
+    choices = [each for each in overrides if re.match(rf"[+~]*(hydra\b|({'|'.join(_GROUPS)})=)", each)]
+    values = OverridesParser.create().parse_overrides([each for each in overrides if each not in choices])
+    config = copy.deepcopy(_with_groups(*choices))
+    ConfigLoaderImpl._apply_overrides_to_config(values, config)
+    return parse_config(config)
 
 
 def run_in_process(*overrides):

@@ -7,6 +7,7 @@ import pytest
 import torch
 import transformers
 from hypothesis import settings
+from torch._inductor import config as inductor
 
 from tests.command import run_in_process, write_rows
 from tests.reference import saved_model, uneven_batch
@@ -20,6 +21,10 @@ if "PYTEST_XDIST_WORKER" in os.environ:  # the workers already fill the cores
     os.environ["OMP_NUM_THREADS"] = "1"
     torch.set_num_threads(1)
 
+# The compiler's probing for vector units takes up to a minute, here and in each child process.
+os.environ["TORCHINDUCTOR_VEC_ISA_OK"] = "0"
+inductor.cpp.vec_isa_ok = False
+gc.set_threshold(100_000)  # the default searches for garbage so often that it slows every test
 transformers.logging.disable_progress_bar()
 signal.signal(signal.SIGHUP, signal.SIG_DFL)  # under nohup, the runs that tests hang up on would ignore it
 
@@ -41,6 +46,24 @@ def pytest_collection_finish():
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA GPU")
+
+
+@pytest.fixture(autouse=True)
+def steady_disk(monkeypatch):
+    """Whether a plan takes the local disk must not depend on how busy that disk is."""
+    monkeypatch.setattr("megatrain.hardware.disks._measure", lambda _: 2e9)
+
+
+@pytest.fixture
+def without_ladder(monkeypatch):
+    """The advice below the table takes many more searches than the table itself. tests/planning checks it."""
+    monkeypatch.setattr("megatrain.bench.forecasts.table._ladder", lambda *_: "")
+
+
+@pytest.fixture
+def without_remedies(monkeypatch):
+    """A refusal's remedies take many more searches than the refusal itself."""
+    monkeypatch.setattr("megatrain.planning.planner.Planner._remedies", lambda *_: ([], []))
 
 
 @pytest.fixture

@@ -65,7 +65,7 @@ def test_fp32_losses_and_norms_equal_the_engines(tmp_path):
         )
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive  # the next test compares the same systems from a random start
 def test_a_random_start_is_the_same_for_every_system(tmp_path):
     untied = ("model.shape.tie_word_embeddings=false", "train.dtype=fp32", "train.seq_len=80")
     assert_compared(command_in_process(tmp_path, "-m", "system=megatrain,zero3,fsdp,native", *TRAINING, *untied))
@@ -80,7 +80,9 @@ def test_every_system_trains_a_mixture_from_the_same_random_start(tmp_path):
     shape |= {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 8, "vocab_size": 320}
     small = ("model=qwen3_30b_a3b", *(f"model.shape.{key}={value}" for key, value in shape.items()))
     systems = "system=megatrain,zero3,fsdp,native"
-    command_in_process(tmp_path, "-m", systems, *small, *TRAINING, "train.dtype=fp32", "train.seq_len=16")
+    assert_compared(
+        command_in_process(tmp_path, "-m", systems, *small, *TRAINING, "train.dtype=fp32", "train.seq_len=16")
+    )
     engine, *others = read_records(tmp_path)
     assert len(others) == 3
     assert_agree(engine, others, loss=2e-6, norm=2e-5)

@@ -118,7 +118,7 @@ def training(folder, *overrides):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("stop", [signal.SIGINT, pytest.param(signal.SIGHUP, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("stop", [signal.SIGINT, pytest.param(signal.SIGHUP, marks=pytest.mark.exhaustive)])
 def test_stopping_a_run_leaves_a_record_and_no_process(tmp_path, stop):
     with training(tmp_path) as (parent, child):
         parent.send_signal(stop)

@@ -79,6 +79,7 @@ def test_a_bad_file_is_refused_with_its_cause(tmp_path, text, message):
     ],
 )
 @pytest.mark.slow
+@pytest.mark.usefixtures("without_ladder")
 def test_each_recipe_fits_its_machine(tmp_path, recipe, machine):
     printed = command_in_process(tmp_path, "task=plan", f"recipe={recipe}", "model.path=null", *machine)
     assert next(line for line in printed.splitlines() if line.startswith("megatrain auto  ")).split()[2] == "yes"

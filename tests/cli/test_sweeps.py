@@ -7,6 +7,7 @@ import re
 import subprocess
 from datetime import datetime, timedelta
 
+import psutil
 import pytest
 
 from megatrain.cli.sweep import ONLY_FITTING
@@ -21,6 +22,7 @@ from tests.command import (
     composed,
     read_records,
     run_command,
+    wait_for,
     write_rows,
 )
 
@@ -146,13 +148,18 @@ def test_a_sweep_with_one_bad_job_starts_none(tmp_path, capsys, override):
 
 @pytest.mark.slow
 def test_a_sweep_survives_a_timeout_and_a_memory_limit_and_a_rerun_skips_them(tmp_path):
-    sweep = ("-m", *QUICK, "system=native", "memory.host_gb=0.1,null", "measure.timeout_seconds=0,null")
-    assert run_command(tmp_path, *sweep).returncode == 0
-    assert [record["status"] for record in read_records(tmp_path)] == ["timeout", "out_of_memory", "timeout", "ok"]
-    assert "above memory.host_gb=0.1" in read_records(tmp_path)[1]["error"]
-    again = run_command(tmp_path, *sweep, "skip_done=true")
-    assert again.stdout.count("Already done") == len(read_records(tmp_path)) == 4
-    assert "Tokens/s" in again.stdout
+    """No job has both limits, since either could then be met first."""
+    sweeps = [
+        ("-m", *QUICK, "system=native", each) for each in ("memory.host_gb=0.1,null", "measure.timeout_seconds=0,null")
+    ]
+    assert [run_command(tmp_path, *sweep, "skip_done=true").returncode for sweep in sweeps] == [0, 0]
+    assert [record["status"] for record in read_records(tmp_path)] == ["out_of_memory", "ok", "timeout"]
+    assert "above memory.host_gb=0.1" in read_records(tmp_path)[0]["error"]
+    for sweep in sweeps:
+        again = command_in_process(tmp_path, *sweep, "skip_done=true")
+        assert again.count("Already done") == 2
+        assert "Tokens/s" in again
+    assert len(read_records(tmp_path)) == 3
 
 
 def test_a_child_is_stopped_before_the_machine_runs_out_of_memory(tmp_path, monkeypatch):
@@ -195,8 +202,17 @@ def test_runs_that_share_a_gpu_wait_for_each_other(tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", f"{tmp_path}{os.pathsep}{os.environ['PATH']}")
     monkeypatch.setenv("TMPDIR", str(tmp_path))
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
-    runs = [subprocess.Popen(command(*QUICK), cwd=tmp_path, stdout=subprocess.PIPE, text=True) for _ in range(2)]
-    assert sum("Waiting for another run" in run.communicate(timeout=300)[0] for run in runs) == 1
+    start = functools.partial(psutil.Popen, command(*QUICK), cwd=tmp_path, stdout=subprocess.PIPE, text=True)
+    first = start()
+    wait_for(lambda: list(tmp_path.rglob(".scratch-*")))
+    first.suspend()  # so that it still holds the GPU, however long the second takes to start
+    try:
+        second = start()
+        assert any("Waiting for another run" in line for line in second.stdout)
+    finally:
+        first.resume()
+    assert "Waiting for another run" not in first.communicate(timeout=300)[0]
+    second.communicate(timeout=300)
     assert_one_after_the_other(read_records(tmp_path))
 
 

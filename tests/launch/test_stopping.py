@@ -5,7 +5,6 @@ import os
 import shlex
 import signal
 import subprocess
-import time
 
 import psutil
 import pytest
@@ -15,7 +14,7 @@ from megatrain import InputError
 from megatrain.launch import process, supervisor
 from megatrain.training.metrics import Metrics
 from tests.cli.test_cli import training
-from tests.command import QUICK, command, command_in_process, composed, read_records
+from tests.command import QUICK, command, command_in_process, composed, read_records, wait_for
 
 
 def assert_saved(folder):
@@ -27,7 +26,8 @@ def assert_saved(folder):
 @pytest.mark.parametrize(
     "stop",
     [
-        *(pytest.param(each, marks=pytest.mark.slow) for each in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)),
+        *(pytest.param(each, marks=pytest.mark.slow) for each in (signal.SIGINT, signal.SIGTERM)),
+        pytest.param(signal.SIGHUP, marks=pytest.mark.exhaustive),  # the next test saves at a hangup
         signal.SIGUSR1,
     ],
 )
@@ -64,7 +64,7 @@ def test_a_hangup_without_a_checkpoint_dir_prints_a_command_that_resumes(tmp_pat
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("with_ctrl_c", [pytest.param(False, marks=pytest.mark.slow), True])
+@pytest.mark.parametrize("with_ctrl_c", [False, True])
 def test_a_closed_output_saves(tmp_path, with_ctrl_c):
     with training(tmp_path, "checkpoint.dir=saves") as (parent, _):
         parent.stdout.close()
@@ -75,12 +75,15 @@ def test_a_closed_output_saves(tmp_path, with_ctrl_c):
     assert_saved(tmp_path)
 
 
-def wait_for(find):
-    for _ in range(1200):
-        if found := find():
-            return found
-        time.sleep(0.1)
-    pytest.fail("it never happened")
+DAWDLING = """
+import glob, time
+from megatrain.training.objectives.sft import Supervised
+
+class Dawdling(Supervised):
+    def step(self, batch, lr):
+        time.sleep(0 if glob.glob("saves/step-*") else 1)  # the run cannot end before the signal comes
+        return super().step(batch, lr)
+"""
 
 
 @pytest.mark.slow
@@ -88,7 +91,9 @@ def test_at_submitits_time_limit_a_job_saves_is_requeued_and_goes_on(tmp_path):
     def steps_shown():
         return sum(log.read_text().count("\nstep ") for log in tmp_path.rglob("*_log.out"))
 
-    sweep = command("-m", "hydra/launcher=submitit_local", *QUICK, "train.steps=150", "checkpoint.dir=saves")
+    (tmp_path / "own.py").write_text(DAWDLING)
+    job = (*QUICK, "train.steps=150", "checkpoint.dir=saves", f"train.loss={tmp_path / 'own.py'}:Dawdling")
+    sweep = command("-m", "hydra/launcher=submitit_local", *job)
     with subprocess.Popen(sweep, cwd=tmp_path, stdout=subprocess.DEVNULL) as launcher:
         wait_for(steps_shown)
         below = psutil.Process(launcher.pid).children(recursive=True)

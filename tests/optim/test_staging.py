@@ -46,10 +46,17 @@ def test_training_does_not_depend_on_who_takes_which_part(monkeypatch, device):
                 engine.step(uneven_batch(step))
             return whole_state(engine), {span.lane for span in engine.timeline()}
 
-    update = adamw_cpu.update
-    monkeypatch.setattr(adamw_cpu, "update", lambda *given: time.sleep(0.005) or update(*given))  # leaves parts over
+    def after_staging(*given):
+        assert has_staged.wait(60)
+        time.sleep(0.005)  # leaves the GPU's threads more than their first parts
+        update(*given)
+
     monkeypatch.setattr(optimizer, "CHUNK", 1024)
-    (alone, lanes_alone), (shared, lanes_shared) = trained(False), trained(True)
+    alone, lanes_alone = trained(False)
+    has_staged, stage, update = threading.Event(), Staging.update, adamw_cpu.update
+    monkeypatch.setattr(Staging, "update", lambda *given: has_staged.set() or stage(*given))
+    monkeypatch.setattr(adamw_cpu, "update", after_staging)
+    shared, lanes_shared = trained(True)
     assert lanes_shared - lanes_alone == {lanes.GPU_UPDATE}
     assert torch.equal(shared, alone)
 

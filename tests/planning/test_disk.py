@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from megatrain import DoesNotFit
-from megatrain.hardware.disks import LocalDisk, find_local_disk
+from megatrain.hardware.disks import LocalDisk, _measure, find_local_disk
 from megatrain.hardware.machine import Resources
 from megatrain.optim.formats import layout_for
 from megatrain.planning import memory
@@ -37,6 +37,7 @@ def test_14b_on_an_h100_puts_a_small_part_on_the_disk_and_can_be_replayed():
     [({"model": "32b", "free_bytes": 10**12}, {}), ({"free_bytes": 10**9}, {}), ({}, {"disk_gb": 0})],
 )
 @pytest.mark.slow
+@pytest.mark.usefixtures("without_remedies")
 def test_no_disk_is_taken_for_much_state_without_room_or_when_it_is_forbidden(machine, changes):
     with pytest.raises(DoesNotFit):
         planner(**machine).plan(replace(SETTINGS, **changes))
@@ -73,6 +74,12 @@ def test_only_a_local_disk_is_taken(tmp_path, monkeypatch, mount, is_taken):
     (tmp_path / "mounts").write_text(f"rootfs / ramfs rw\n{mount.format(tmp_path)} rw\n")
     disk = find_local_disk(tmp_path / "mounts")
     assert (disk and disk.folder) == (str(tmp_path) if is_taken else None)
+
+
+def test_a_disks_rate_is_measured_and_leaves_no_file(tmp_path, monkeypatch):
+    monkeypatch.setattr("megatrain.hardware.disks._PROBE_BLOCK_BYTES", 2**16)
+    assert _measure(str(tmp_path)) > 1  # which stands for a disk that failed
+    assert not list(tmp_path.iterdir())
 
 
 def test_an_engine_says_what_it_put_on_the_disk_keeps_the_bits_and_leaves_no_file(tmp_path, monkeypatch):

@@ -14,7 +14,15 @@ DISK_BYTES = 60 * 10**9
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("name", "machine"), [("14b", H100), ("32b", H200), ("72b", H200), ("120b", H200)])
+@pytest.mark.parametrize(
+    ("name", "machine"),
+    [
+        ("14b", H100),
+        pytest.param("32b", H200, marks=pytest.mark.exhaustive),
+        pytest.param("72b", H200, marks=pytest.mark.exhaustive),
+        ("120b", H200),
+    ],
+)
 def test_a_refusal_lists_settings_that_really_fit_with_the_exact_ones_first(name, machine):
     planning = planner(decoder(name).size(), replace(machine, disk_bytes=DISK_BYTES))
     settings = replace(REFERENCE, batch_size=32)
@@ -39,6 +47,7 @@ def test_adamw_comes_first_where_only_the_disk_lets_it_fit(name, machine, weight
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("without_remedies")
 def test_the_disk_takes_only_what_fits_nowhere_else_and_moments_before_weights():
     size, settings = decoder("14b").size(), replace(REFERENCE, disk_dir="offload")
     plan = planner(size, replace(H100, disk_bytes=DISK_BYTES)).plan(settings)

@@ -47,9 +47,9 @@ def force_policy(monkeypatch, **changes):
 
 
 def combinations():
-    """By default every pair of a family, a policy and a placement runs, and for a few families every triple."""
+    """By default every pair of a family, a policy and a placement runs, and for Llama every triple."""
     for (f, family), (p, policy), (r, placement) in product(*map(enumerate, (FAMILIES, POLICIES, RESIDENT_UNITS))):
-        is_default = family in ("llama", "qwen2", "mixtral") or (f + p) % len(RESIDENT_UNITS) == r
+        is_default = family == "llama" or (f + p) % len(RESIDENT_UNITS) == r
         yield pytest.param(family, policy, placement, marks=[] if is_default else pytest.mark.exhaustive)
 
 

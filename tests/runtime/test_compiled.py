@@ -3,7 +3,6 @@
 import pytest
 import torch
 from torch._dynamo.utils import counters
-from torch._inductor import config as inductor
 
 from megatrain import Batch, Settings
 from megatrain.model.decoder import Decoder
@@ -30,8 +29,6 @@ from tests.reference import (
 def fresh_compiler():
     torch._dynamo.reset()
     counters.clear()
-    with inductor.patch({"cpp.vec_isa_ok": False}):  # probing for vector units takes up to a minute
-        yield
 
 
 @pytest.fixture
@@ -50,6 +47,7 @@ def full_batch(step):
     return Batch(torch.randint(97, (ROWS, WIDTH), generator=torch.Generator().manual_seed(step)))
 
 
+@pytest.mark.mostly_slow(2)
 @pytest.mark.parametrize("selective_checkpointing", [False, True])
 def test_compiled_training_is_exact_and_all_layers_share_their_graphs(tmp_path, monkeypatch, selective_checkpointing):
     model = saved_model(tmp_path)

@@ -8,7 +8,7 @@ from megatrain.bench.forecasts.table import print_plan
 from megatrain.planning.memory import process_bytes
 from publishing.projections import baseline_runs, engine_runs, project_baseline, project_engine
 from publishing.records import records_in
-from tests.command import composed, run_command
+from tests.command import command_in_process, composed
 
 
 def rows_of(text):
@@ -17,15 +17,15 @@ def rows_of(text):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("without_ladder")
 def test_120b_fits_a_large_host_only_with_bf16_weights(tmp_path):
-    done = run_command(tmp_path, "task=plan", "model=120b", "memory.host_gb=1500", "memory.gpu_gb=141")
-    assert done.returncode == 0, done.stderr
-    rows = rows_of(done.stdout)
+    printed = command_in_process(tmp_path, "task=plan", "model=120b", "memory.host_gb=1500", "memory.gpu_gb=141")
+    rows = rows_of(printed)
     assert rows["megatrain host"][:2] == ["no: host", "1,639.1"]  # 14 bytes a parameter
     assert rows["megatrain host, weights=bf16"][:2] == ["yes", "1,405.5"]
     assert rows["megatrain host, weights=bf16"][-1] == "CPU update"
     assert (rows["zero3"][0], rows["native"][0]) == ("no: host", "no: GPU")
-    assert "projected, not measured" in done.stdout
+    assert "projected, not measured" in printed
     assert not list(tmp_path.iterdir())
 
 

@@ -17,11 +17,14 @@ from tests.model import survey
 from tests.model.small import small
 from tests.programs.test_exactness import force_policy
 from tests.programs.test_freezing import frozen_model
+from tests.programs.test_own_loss import joined, plain_log_probabilities
+from tests.programs.test_prefixes import random_tree
 from tests.reference import (
     ROWS,
     WIDTH,
     PlainTrainer,
     assert_same_gradients,
+    assert_same_loss_and_gradients,
     assert_trains_like,
     small_config,
     uneven_batch,
@@ -114,6 +117,23 @@ class Cases:
                 assert (ours.loss, ours.grad_norm) == pytest.approx((theirs.loss, theirs.grad_norm), rel=1e-4)
                 torch.testing.assert_close(ours.log_probabilities, theirs.log_probabilities, rtol=1e-4, atol=1e-5)
                 assert_same_gradients(dict(engine.named_gradients()), dict(alone.named_gradients()))
+
+    def shared_prefixes_train_like_pytorch(self):
+        """With a window, with a router's loss, and with equal rows, which leave the other ranks nothing to add."""
+        for family in ("qwen2", "mixtral"):
+            model, tree = self.saved(family), random_tree(1)
+            with self.engine(self.model, share_prefixes=True, **HOST) as engine:
+                for batch in (tree, Batch([tree.input_ids[0]] * ROWS)):
+                    assert_same_loss_and_gradients(engine, model, batch)
+                assert sum(engine.backward(tree).shared.prefixes) > 0
+                expected = plain_log_probabilities(model, tree)
+                torch.testing.assert_close(engine.log_probabilities(tree), expected)
+                if family == "qwen2":
+                    model.zero_grad()
+                    joined(range(ROWS), expected).backward()
+                    engine.backward(tree, loss=joined)
+                    gradients = {name: weight.grad for name, weight in model.named_parameters()}
+                    assert_same_gradients(dict(engine.named_gradients()), gradients)
 
     def adapters_train_and_resume_as_they_do_alone(self):
         if self.ranks.count != 3:  # importing peft takes each rank seconds, so only the slow test does

@@ -17,7 +17,7 @@ from tests.reference import cpu_engine, small_config
 @pytest.mark.parametrize(
     ("device", "counts"),
     [
-        pytest.param("cpu", [2], marks=pytest.mark.slow),
+        pytest.param("cpu", [2], marks=pytest.mark.exhaustive),
         pytest.param("cpu", [3, 1], marks=pytest.mark.slow),
         pytest.param("cuda", [2, 1], marks=pytest.mark.gpu),  # two share the card through gloo, and one has NCCL
     ],

@@ -4,6 +4,7 @@ import fcntl
 import os
 import subprocess
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from datetime import timedelta
@@ -17,6 +18,7 @@ from megatrain.errors import InputError, MegaTrainError
 from megatrain.hardware import machine, ranks, rendezvous
 from megatrain.hardware.machine import Resources
 from megatrain.launch import gpu_lock, launchers
+from tests.command import wait_for
 
 
 def launch(monkeypatch, rank, count=4, **more):
@@ -122,16 +124,30 @@ def test_a_failed_collective_keeps_its_cause(said, words, blames):
 def test_a_rank_is_awaited_for_as_long_as_it_makes_progress(tmp_path, monkeypatch, downloads):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     monkeypatch.setattr(rendezvous, "_LEAST_CORES", 100)  # the two ranks are threads of one process
-    store, ended = dist.HashStore(), threading.Event()
+    store, ended, clock = dist.HashStore(), threading.Event(), SimpleNamespace(seconds=0, threads=[])
+
+    def sleep(seconds):
+        """Time passes only as the working rank's thread looks for progress, so a busy machine changes nothing."""
+        clock.threads.append(threading.current_thread())
+        if ended.wait(0.02):
+            raise RuntimeError  # ends the thread, which would otherwise slow down every later test
+        if clock.threads[0] is threading.current_thread():
+            (tmp_path / "shard").write_bytes(bytes(4096 if downloads else 0))
+            clock.seconds += seconds
+
+    counted = SimpleNamespace(**vars(time) | {"sleep": sleep, "monotonic": lambda: clock.seconds})
+    monkeypatch.setattr(rendezvous, "time", counted)
+    patiences = [rendezvous.Patience(store, 0.4)]
+    wait_for(lambda: clock.threads)
+    patiences.append(rendezvous.Patience(store, 0.4))
 
     def rank(index):
-        group = dist.ProcessGroupGloo(store, index, 2, timedelta(seconds=30))
-        patience, total = rendezvous.Patience(store, 0.4), torch.ones(1)
-        for _ in range(60 if index == 0 else 0):
-            (tmp_path / "shard").write_bytes(bytes(4096 if downloads else 0))
-            ended.wait(0.02 if downloads else 0.2)
+        group, total = dist.ProcessGroupGloo(store, index, 2, timedelta(seconds=120)), torch.ones(1)
+        late_seconds = clock.seconds + 3
+        if index == 0:
+            wait_for(lambda: ended.is_set() or (downloads and clock.seconds > late_seconds))
         try:
-            patience.wait(group.allreduce([total]))
+            patiences[index].wait(group.allreduce([total]))
         finally:
             ended.set()
         return total.item()
@@ -140,6 +156,8 @@ def test_a_rank_is_awaited_for_as_long_as_it_makes_progress(tmp_path, monkeypatc
         _, waiting = (pool.submit(rank, index) for index in range(2))
         with nullcontext() if downloads else pytest.raises(RuntimeError, match="no rank has made progress"):
             assert waiting.result() == 2
+    for thread in set(clock.threads):
+        thread.join()
 
 
 @pytest.mark.parametrize(

@@ -131,9 +131,8 @@ def test_a_signal_to_one_rank_ends_all_and_leaves_a_whole_checkpoint(tmp_path, s
 
 
 @pytest.mark.slow
-def test_the_plan_counts_ranks_machines_and_their_links(tmp_path, monkeypatch):
-    monkeypatch.setattr("megatrain.bench.forecasts.table._ladder", lambda *_: "")  # it takes many more searches
-
+@pytest.mark.usefixtures("without_ladder")
+def test_the_plan_counts_ranks_machines_and_their_links(tmp_path):
     def host_row(*overrides):
         printed = command_in_process(
             tmp_path, "task=plan", "model=32b", "model.layers=16", "memory.host_gb=100", *overrides
