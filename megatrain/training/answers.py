@@ -19,11 +19,18 @@ def split_question(input_ids: Tokens, labels: Tokens) -> tuple[Tokens, Tokens]:
     return input_ids[:start], input_ids[start : targets[-1] + 1]
 
 
-def same_answer(reply: str, reference: str) -> bool:
-    """If the reference marks no final answer, the whole texts are compared."""
+def same_answer(reply: str, reference: str, is_cut: bool = False) -> bool:
+    """If the reference marks no final answer, the whole texts are compared.
+
+    A reply that `is_cut` must have marked its answer and finished it, since its last number is there only by chance.
+    """
     expected = _marked(reference)
     if expected is None:
         return _normal(reply) == _normal(reference)
+    if is_cut:
+        stated = _STATED.search(reply)
+        given = None if stated and stated.end() == len(reply) else _marked(reply)  # 12 may be the start of 125
+        return given is not None and _normal(given) == _normal(expected)
     given = _marked(reply) or next(reversed(_NUMBER.findall(reply)), "")  # an untuned model marks no answer
     return _normal(given) == _normal(expected)
 

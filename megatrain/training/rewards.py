@@ -157,10 +157,10 @@ def _looked_up(function: Callable[..., Any], rest: str) -> list[str]:
 def _exact_match(samples: Samples) -> list[float]:
     """A reference of one line may be the bare answer, which a reply then marks or ends with."""
     scores = []
-    for text, prompt in zip(samples.texts, samples.prompts, strict=True):
+    for text, prompt, reply in zip(samples.texts, samples.prompts, samples.replies, strict=True):
         reference = str(prompt.reference).strip()
         forms = [reference] if "\n" in reference else [reference, f"#### {reference}"]
-        scores.append(float(any(same_answer(text, form) for form in forms)))
+        scores.append(float(any(same_answer(text, form, is_cut=not reply.stopped) for form in forms)))
     return scores
 
 

@@ -13,6 +13,8 @@ from megatrain import Engine, InputError, Objective
 from megatrain.training.divergence import Start, divergence
 from megatrain.training.job import prepare
 from megatrain.training.objectives.grpo import GroupRelative, advantages_of
+from megatrain.training.rewards import Rewards
+from megatrain.training.samples import Samples
 from tests.command import composed, run_in_process, write_rows
 from tests.data.loading import real_templates, tokenizer_for
 from tests.reference import assert_same_gradients, saved_model
@@ -213,6 +215,24 @@ def test_on_a_gpu_sampling_and_training_agree_and_a_student_nears_its_teacher():
 def test_refused_before_the_model_loads(overrides, words):
     with pytest.raises(InputError, match=words):
         prepare(composed(*overrides), lambda **_: None)
+
+
+@pytest.mark.parametrize(
+    ("text", "if_stopped", "if_cut"),
+    [
+        ("First take 3, then 12", 1, 0),
+        ("So\n#### 12", 1, 0),
+        ("So\n#### 12\nNow let us check 3", 1, 1),
+        (r"So \boxed{12}. Let us check 3", 1, 1),
+        (r"So \boxed{12", 1, 0),
+        (r"So \boxed{3}. Let us check 12", 0, 0),
+        ("12", 1, 1),  # the limit was made for a bare answer
+    ],
+)
+def test_a_cut_reply_is_rewarded_only_for_an_answer_that_it_finished(text, if_stopped, if_cut):
+    replies = [SimpleNamespace(tokens=[], stopped=stopped) for stopped in (True, False)]
+    samples = Samples([SimpleNamespace(reference=12)] * 2, replies, 2, lambda _: text)
+    assert Rewards(["exact_match"], [], steps=1)(samples, 1)[0].tolist() == [if_stopped, if_cut]
 
 
 def test_a_missing_reward_is_left_out_of_its_group():
