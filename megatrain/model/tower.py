@@ -11,11 +11,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
-from transformers import PreTrainedModel
+from transformers import AttentionInterface, PreTrainedModel
 
 from megatrain.batch import Tokens
 from megatrain.errors import InputError
-from megatrain.model.hooks import require_hook
+from megatrain.kernels.attention.segments import segment_attention
+from megatrain.model.hooks import overwrite, require_hook
 from megatrain.model.skeleton import text_model
 from megatrain.model.stand_ins import Arguments, StandIns
 from megatrain.model.towers import SIGHTS
@@ -25,6 +26,7 @@ Inputs = dict[str, Tensor]  # of `get_image_features`
 
 _PROJECTORS = {"connector", "multi_modal_projector", "merger", "deepstack_merger_list"}
 _INPUTS = ("pixel_values", "pixel_attention_mask", "image_grid_thw")
+_SEGMENTS = "flash_segments"  # only an attention with "flash" in its name is given a whole line with its bounds
 
 
 class Piece(NamedTuple):
@@ -56,6 +58,9 @@ class Tower:
         self.read = {*tapped, depth - 1}
         self.levels = 1 + sum(block < depth for block in tapped)
         self.patches_per_token = _patches_per_token(config)
+        if self.sight.grid_positions:
+            AttentionInterface.register(_SEGMENTS, _attend_in_segments)
+            overwrite(self.config, "_attn_implementation", _SEGMENTS)
         for entry in entries:
             is_unused = "head" in entry.names[0].split(".")  # SigLIP's pooling
             entry.frozen = vision == "none" or is_unused or not (vision == "all" or is_projector(entry))
@@ -134,6 +139,16 @@ class Tower:
         row, grids = torch.from_numpy(input_ids)[None], torch.cat([image.inputs["image_grid_thw"] for image in images])
         kinds = (row == self.image_token).int()
         return self._owner.get_rope_index(row, mm_token_type_ids=kinds, image_grid_thw=grids)[0][:, 0].numpy()
+
+
+def _attend_in_segments(
+    _module: nn.Module, *parts: Tensor, scaling: float, dropout: float, cu_seq_lens_q: Tensor | None = None, **_: Any
+) -> tuple[Tensor, None]:
+    """Arguments have the names under which transformers passes them."""
+    require_hook(cu_seq_lens_q is not None, "the attention of Qwen's vision towers")
+    assert cu_seq_lens_q is not None
+    query, key, value = (part[0].transpose(0, 1) for part in parts)
+    return segment_attention(query, key, value, cu_seq_lens_q, scaling, dropout)[None], None
 
 
 def is_projector(entry: Entry) -> bool:

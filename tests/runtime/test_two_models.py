@@ -47,7 +47,7 @@ def weigh_by_teacher(engine, teacher, change=lambda visit: visit):
             Visit(teacher.decoder.head, weigh),
             Visit(engine._decoder.head, executor.head(BATCH, 0).loss, -1, True),
         ]
-        route = train.route(engine._decoder, executor.policy, executor.passes(0), at_head)
+        route = train.route(engine._decoder, executor.policy, executor.passes(division.batch, 0), at_head)
         executor.runtime.run([*map(change, route)], steps)
 
     executor.execute(program, BATCH)
