@@ -28,8 +28,8 @@ from tests.training.test_dpo import TEMPLATE
 
 PAGES = {path.name: path.read_text() for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-# What test_install.py and .ci/run do.
-SETTING_UP = ("pip install", "python -m pytest")
+# What test_install.py and .ci/run do, and the examples, which are no runs.
+SETTING_UP = ("pip install", "python -m pytest", "python examples/")
 
 
 def blocks(page, language):

@@ -84,6 +84,8 @@ class DataConfig:
     prompt_column: str | None = option(None, "the column of prompts")
     response_column: str | None = option(None, "the column of replies")
     lines: bool = option(False, "each line of a .txt file is a document; by default the file is one")
+    image_tokens: int | None = option(None, "shrinks each image to about this many tokens at most", range=(1, 2**20))
+    fetch_images: bool = option(False, "download the images that rows name by an http or https address")
     shuffle: bool = option(True, "a new seeded order each epoch")
     pack: bool | None = same_option(Settings, "pack", None)
     share_prefixes: bool | None = same_option(Settings, "share_prefixes", None)

@@ -6,6 +6,7 @@ from megatrain.config.schema import OPTIONS, Config, dotted, reads
 from megatrain.errors import InputError
 
 _OF_FILES = ("subset", "text_column", "messages_column", "prompt_column", "response_column", "lines")
+_OF_IMAGES = ("model.vision", "data.image_tokens", "data.fetch_images")
 _OF_ROWS = ("shuffle", "chat_template", "template")
 _OUTPUTS = ("save", "export_dir", "export_adapter", "export_mxfp4", "metrics_dir", "trackers", "checkpoint.")
 _OF_TRAINING = (
@@ -83,6 +84,11 @@ def unread_keys(config: Config, overrides: Iterable[str] = ()) -> list[str]:
         for key, need in needs.items()
         if values[key] not in (defaults[key], None)
     ]
+
+
+def unread_without_images(config: Config) -> list[str]:
+    values, defaults = dotted(config), dotted(Config())
+    return [f"{key} does not take effect: no row has an image." for key in _OF_IMAGES if values[key] != defaults[key]]
 
 
 def _unread_in_generating(config: Config, overrides: Iterable[str]) -> list[str]:

@@ -3,6 +3,8 @@
 import fcntl
 import hashlib
 import json
+import os
+import shutil
 import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
@@ -18,6 +20,7 @@ from megatrain.data.tokenizer import tokenizer_digest
 from megatrain.errors import InputError
 
 _KEPT_SECONDS = 14 * 24 * 3600  # since an entry was last used
+_STORE = ".images"
 # These change no encoded row, or are in the key by their content.
 _NOT_IN_KEY = (
     *("path", "eval_path", "tokenizer", "template"),
@@ -30,23 +33,33 @@ def cached_rows(
     parts: list[Part],
     selection: object,
     encoding: Encoding,
-    encode: Callable[[], Iterable[Chunk]],
+    encode: Callable[[Path], Iterable[Chunk]],
     tell: Callable[..., None],
 ) -> tuple[Rows, bool]:
-    """The rows, and whether an earlier run had encoded them. `selection` says which rows of `parts` they are."""
+    """The rows, and whether an earlier run had encoded them. `selection` says which rows of `parts` they are.
+
+    `encode` gets the folder for the images that have no file of their own, which all encodings of these parts share.
+    """
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        path = folder / f"{_key([_version(part, folder, tell) for part in parts], selection, encoding)}.rows"
+        versions = [_version(part, folder, tell) for part in parts]
+        store = folder.absolute() / f"{_digest(versions)}{_STORE}"
+        with suppress(FileNotFoundError):
+            os.utime(store)
+        if encoding.encoder.processor:  # the same paths mean other images in another folder
+            versions += [part.absolute() for part in parts if isinstance(part, Path)]
+        path = folder / f"{_key(versions, selection, encoding)}.rows"
         unfinished = path.with_suffix(".partial")
         with path.with_suffix(".lock").open("w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)  # the jobs of a sweep wait for the one that encodes
             with suppress(OSError, ValueError, KeyError, TypeError):
                 rows = encoding.rows_type(path)
-                path.touch()
-                return rows, True
+                if rows.pictures_are_unchanged():
+                    path.touch()
+                    return rows, True
             _remove_stale(folder)
             try:
-                write_rows(unfinished, encode())
+                write_rows(unfinished, encode(store))
                 return encoding.rows_type(unfinished.replace(path)), False
             finally:
                 unfinished.unlink(missing_ok=True)
@@ -64,6 +77,12 @@ def _key(versions: list[object], selection: object, encoding: Encoding) -> str:
     with suppress(InputError):  # rows of ids need no tokenizer, and any others will meet this error again
         facts.append(tokenizer_digest(encoder.tokenizer))
         facts.append("strftime_now" in str(encoder.tokenizer.chat_template) and encoder.today)
+    if encoder.processor:
+        facts.append(encoder.processor.digest())
+    return _digest(facts)
+
+
+def _digest(facts: list[Any]) -> str:
     return hashlib.sha256(json.dumps(facts, default=str).encode()).hexdigest()[:32]
 
 
@@ -88,5 +107,8 @@ def _version(part: Part, folder: Path, tell: Callable[..., None]) -> object:
 def _remove_stale(folder: Path) -> None:
     for path in folder.iterdir():
         with suppress(FileNotFoundError):  # another run removed it
-            if path.suffix in (".rows", ".partial", ".lock") and time.time() - path.stat().st_mtime > _KEPT_SECONDS:
+            is_stale = time.time() - path.stat().st_mtime > _KEPT_SECONDS
+            if is_stale and path.suffix in (".rows", ".partial", ".lock"):
                 path.unlink()
+            elif is_stale and path.suffix == _STORE:
+                shutil.rmtree(path)

@@ -12,7 +12,7 @@ from datetime import date
 
 from transformers import PreTrainedTokenizerBase
 
-from megatrain.data.conversations import THINK_TAGS, Call, Conversation, Turn
+from megatrain.data.conversations import THINK_TAGS, Call, Conversation, ImagePart, Turn
 from megatrain.data.dialect import Dialect, TemplateFault, example_tool
 from megatrain.data.findings import Findings
 from megatrain.data.replies import Replies, Reply
@@ -27,6 +27,7 @@ class Marked:
     text: str
     spans: list[tuple[int, int]]  # of the targets
     further: str = ""  # the later turns, which lie past the row's limit
+    images: tuple[ImagePart, ...] = ()  # one for each of the template's marks in the text
 
 
 class ChatTemplate:
@@ -67,7 +68,8 @@ class ChatTemplate:
                 spans, replies, starts = [], [], []
             else:
                 rows.pop()
-            rows.append(Marked(text, [*spans, (len(reply.prompt), len(text) - len(reply.trailer))]))
+            images = tuple(image for turn in conversation.turns[: index + 1] for image in turn.images)
+            rows.append(Marked(text, [*spans, (len(reply.prompt), len(text) - len(reply.trailer))], images=images))
             replies.append(reply._replace(prompt=""))
             starts.append(len(reply.prompt))
             if reply.end:

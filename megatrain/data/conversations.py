@@ -11,6 +11,7 @@ from megatrain.errors import InputError
 
 REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
 THINK_TAGS = ("<think>", "</think>")
+IMAGE = "\ufdd0"  # stands for an image in a turn's content. Unicode keeps it free for a program's own use
 
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 _OTHER_NAMES = {
@@ -23,7 +24,16 @@ _PARTS = {
     **dict.fromkeys(("text", "input_text", "output_text", "refusal", "tool_response", "tool_result"), "text"),
     **dict.fromkeys(("reasoning", "reasoning_text", "reasoning_content", "thinking", "think", "thought"), "reasoning"),
     **dict.fromkeys(("tool_call", "tool_use", "function_call"), "call"),
+    **dict.fromkeys(("image", "image_url", "input_image"), "image"),
 }
+_IMAGE_FIELDS = ("image", "image_url", "path", "url", "base64", "bytes", "source", "value")
+
+
+@dataclass(frozen=True)
+class ImagePart:
+    source: Any = None  # the image as the data gives it. Without one, the part stands for an entry of a column
+    index: int | None = None  # of that entry
+    unused: tuple[str, ...] = ()  # the part's other fields
 
 
 @dataclass(frozen=True)
@@ -43,6 +53,7 @@ class Turn:
     extra: dict[str, Any] = field(default_factory=dict)  # other fields, which go on to the chat template
     is_revised: bool = field(default=False, compare=False)  # masked by a mark that encoding 2 ignored
     thought: str = ""  # the reasoning with its tags, as written, if it was taken from the start of the content
+    images: tuple[ImagePart, ...] = ()  # one for each IMAGE in the content
 
     @property
     def is_empty(self) -> bool:
@@ -62,6 +73,10 @@ class Conversation:
     turns: list[Turn]
     tools: list[dict[str, Any]] = field(default_factory=list)
     options: dict[str, Any] = field(default_factory=dict)  # variables for the chat template
+
+    @property
+    def has_images(self) -> bool:
+        return any(turn.images for turn in self.turns)
 
 
 def read_turn(given: Any) -> Turn:
@@ -84,7 +99,8 @@ def read_turn(given: Any) -> Turn:
     reasoning = as_text(_take(fields, *REASONING_FIELDS), "reasoning") + "".join(parts["reasoning"])
     is_trained, is_revised = take_turn_marks(fields, role)
     calls = _read_calls(calls) + _read_calls(parts["call"])
-    turn = Turn(role, "".join(parts["text"]), reasoning, calls, is_trained, fields, is_revised)
+    text, images = "".join(parts["text"]), tuple(parts["image"])
+    turn = Turn(role, text, reasoning, calls, is_trained, fields, is_revised, images=images)
     if role != "assistant" and (turn.calls or turn.reasoning):
         raise InputError(f"a {role} turn has tool calls or reasoning, which only the assistant's can have.")
     return turn
@@ -106,8 +122,8 @@ def _take(fields: dict[str, Any], *names: str) -> Any:
 
 
 def _read_content(content: Any, role: str) -> dict[str, list[Any]]:
-    """A turn's text, its reasoning and its tool calls."""
-    parts: dict[str, list[Any]] = {"text": [], "reasoning": [], "call": []}
+    """A turn's text, its reasoning, its tool calls and its images."""
+    parts: dict[str, list[Any]] = {"text": [], "reasoning": [], "call": [], "image": []}
     is_parts = isinstance(content, list) and all(isinstance(part, dict) and _kind(part) for part in content)
     if not is_parts:
         is_data = role == "tool" and isinstance(content, dict | list)
@@ -115,7 +131,8 @@ def _read_content(content: Any, role: str) -> dict[str, list[Any]]:
     for part in content:
         if (kind := _kind(part)) not in _PARTS:
             raise InputError(
-                f"a turn holds a part of the type {kind[:50]!r}, and only text, reasoning and tool calls are trained."
+                f"a turn holds a part of the type {kind[:50]!r}, and only text, images, reasoning and tool calls are "
+                "trained."
             ).quoting(repr(kind[:50]))
         if kind in ("tool_response", "tool_result") and role != "tool":
             raise InputError(f"a {role} turn holds a tool's result. Give each result as a turn with the role tool.")
@@ -124,15 +141,28 @@ def _read_content(content: Any, role: str) -> dict[str, list[Any]]:
         value = next((part[key] for key in (kind, "text", "value", "content") if part.get(key) is not None), None)
         if _PARTS[kind] == "call":
             parts["call"].append(value or part)
+        elif _PARTS[kind] == "image":
+            parts["text"].append(IMAGE)
+            parts["image"].append(_read_image(part))
         elif value is None and part.keys() - {"type", kind, "text", "value", "content"}:
             raise InputError(f"a part of the type {kind} has no text, value or content.")
         else:  # Mistral's reasoning and Anthropic's results are lists of parts themselves
-            parts[_PARTS[kind]] += _read_content(value, role)["text"]
+            inner = _read_content(value, role)
+            parts[_PARTS[kind]] += inner["text"]
+            parts["image"] += inner["image"]
     return parts
 
 
 def _kind(part: dict[str, Any]) -> str:
-    return str(part.get("type") or ("text" if "text" in part else "")).lower()
+    """Qwen's tools give a part no type."""
+    named = (kind for kind in ("image", "video", "audio") if part.get(kind) is not None)
+    return str(part.get("type") or next(named, "text" if "text" in part else "")).lower()
+
+
+def _read_image(part: dict[str, Any]) -> ImagePart:
+    fields = {name: value for name, value in part.items() if name != "type" and not is_blank(value)}
+    source, index = _take(fields, *_IMAGE_FIELDS), fields.pop("index", None)
+    return ImagePart(source, index if isinstance(index, int) else None, tuple(map(str, fields)))
 
 
 def _read_calls(given: Any) -> tuple[Call, ...]:

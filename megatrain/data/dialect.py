@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from transformers import PreTrainedTokenizerBase
 
-from megatrain.data.conversations import REASONING_FIELDS, THINK_TAGS, Call, Conversation, Turn
+from megatrain.data.conversations import IMAGE, REASONING_FIELDS, THINK_TAGS, Call, Conversation, Turn
 from megatrain.data.tokenizer import with_date
 from megatrain.errors import InputError, first_line
 
@@ -153,6 +153,8 @@ class Dialect:
         else:
             content = turn.content.lstrip() if turn.thought else turn.content
         words: dict[str, Any] = {"content": [{"type": "text", "text": content}] if self.style.parts else content}
+        if turn.images:
+            words["content"] = _with_image_parts(content)
         if turn.calls and not content and self.style.null_content:
             words["content"] = None
         if turn.reasoning and field == "parts":
@@ -247,6 +249,11 @@ def example_tool(name: str) -> dict[str, Any]:
 
 def shared_start(first: str, second: str) -> str:
     return os.path.commonprefix([first, second])  # noqa: RUF071 (these are not paths)
+
+
+def _with_image_parts(content: str) -> list[dict[str, str]]:
+    pieces = filter(None, re.split(f"({IMAGE})", content))
+    return [{"type": "image"} if piece == IMAGE else {"type": "text", "text": piece} for piece in pieces]
 
 
 def _writes_call(text: str) -> bool:

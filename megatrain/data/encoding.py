@@ -1,35 +1,42 @@
 """Turns one row of the data into rows of tokens and labels, by its layout."""
 
 import bisect
+import copy
 import itertools
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from datetime import UTC, date, datetime
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 from transformers import PreTrainedTokenizerBase
 
-from megatrain.batch import IGNORED
+from megatrain.batch import IGNORED, Image
 from megatrain.config.schema import DataConfig
 from megatrain.data.chat import ChatTemplate, Marked
-from megatrain.data.conversations import Conversation, Turn
+from megatrain.data.conversations import Conversation
 from megatrain.data.documents import Text, divide, in_pieces
 from megatrain.data.findings import Findings
+from megatrain.data.image_tokens import NeedsProcessor, Vision, expand, stray_token
 from megatrain.data.layouts import Exchange, Layouts, Row, Segments
 from megatrain.data.new_tokens import opens_with_start_token
-from megatrain.data.token_rows import Encoded
+from megatrain.data.pictures import Finder, Picture
+from megatrain.data.processor import Processor
+from megatrain.data.token_rows import Encoded, Stretch
 from megatrain.errors import InputError
 
 _SPARE_TOKENS = 64  # past a row's limit. Cutting the text changes only the tokens of its last word
+
+Find = Callable[[Any], Picture]  # takes an image as the data gives it
 
 
 class Encoder:
     """`tokenizer` is called only when it is needed. `today` is the date that a chat template is told.
 
-    With `pairs`, each row of the data is a preference pair.
+    With `pairs`, each row of the data is a preference pair. A row with an image raises `NeedsProcessor`, unless
+    `use_processor` has been called.
     """
 
     def __init__(
@@ -38,9 +45,12 @@ class Encoder:
         tokenizer: Callable[[], PreTrainedTokenizerBase],
         today: date | None = None,
         pairs: bool = False,
+        vision: Vision | None = None,
     ) -> None:
         self.data, self.pairs = data, pairs
-        self.layouts = Layouts(data, pairs)
+        self.processor: Processor | None = None
+        self._vision = vision or Vision()
+        self.layouts = Layouts(data, pairs, lambda: not self._image_obstacle)
         self.today = today or datetime.now(UTC).date()
         self._load_tokenizer = tokenizer
         self._templates: dict[bool, ChatTemplate] = {}
@@ -49,25 +59,47 @@ class Encoder:
     def tokenizer(self) -> PreTrainedTokenizerBase:
         return self._load_tokenizer()
 
+    def use_processor(self, given: Processor | None = None, template: Any = None) -> None:
+        """From now on, every row is written with the processor's chat template, whether it has images or not."""
+        self.processor = given or self._vision.processor(self.tokenizer)
+        if template := template or self._vision.template():
+            self.tokenizer = copy.copy(self.tokenizer)
+            self.tokenizer.chat_template = template
+        self._templates.clear()
+        vars(self).pop("_end_tokens", None)
+        self.layouts.expects_images = True
+
     def encode(
-        self, columns: dict[str, Any], seq_len: int, findings: Findings, text_len: int | None = None
+        self,
+        columns: dict[str, Any],
+        seq_len: int,
+        findings: Findings,
+        text_len: int | None = None,
+        find: Find | None = None,
     ) -> list[Encoded]:
         """A conversation may make several rows, and an empty row none. Tokens far past `seq_len` are only counted.
 
         Plain text is divided into rows of `text_len` tokens, which is `seq_len` unless it is given.
         """
+        read = self.layouts.read_pair(columns, findings) if self.pairs else [self.layouts.read(columns, findings)]
+        if not self.processor and any(isinstance(row, Conversation) and row.has_images for row in read):
+            raise (InputError(self._image_obstacle) if self._image_obstacle else NeedsProcessor)
+        find = find or partial(Finder().find, part=None)
         if self.pairs:
-            return self._encode_pair(self.layouts.read_pair(columns, findings), seq_len, findings)
-        row = self.layouts.read(columns, findings)
-        if isinstance(row, Text):
-            return self._document(row, text_len or seq_len, findings)
-        return self._encode(self._for_template(row), seq_len, findings)
+            rows = self._encode_pair(read, seq_len, findings, find)
+        elif isinstance(read[0], Text):
+            rows = self._document(read[0], text_len or seq_len, findings)
+        else:
+            rows = self._encode(self._for_template(read[0]), seq_len, findings, find)
+        for row in rows if self.processor else ():
+            self._check_image_tokens(row)
+        return rows
 
-    def _encode_pair(self, read: list[Row], seq_len: int, findings: Findings) -> list[Encoded]:
+    def _encode_pair(self, read: list[Row], seq_len: int, findings: Findings, find: Find) -> list[Encoded]:
         """Both sides must follow one prompt, so the template's thinking switch is set for the pair."""
         sides = [self._for_template(side) for side in read]
         thinks = any(self._template(side).has_reasoning(side) for side in sides if isinstance(side, Conversation))
-        chosen, rejected = (self._encode(side, seq_len, findings, thinks) for side in sides)
+        chosen, rejected = (self._encode(side, seq_len, findings, find, thinks) for side in sides)
         if len(chosen) > 1 or len(rejected) > 1:
             raise InputError(
                 "chosen or rejected has several replies, and the chat template rewrites the earlier ones. Move those "
@@ -78,10 +110,9 @@ class Encoder:
     def _for_template(self, row: Row) -> Row:
         if not isinstance(row, Exchange) or row.is_empty or not self._has_template:
             return row
-        system = [Turn("system", row.system)] if row.system else []
-        return Conversation([*system, Turn("user", row.prompt), Turn("assistant", row.reply)])
+        return row.as_conversation()
 
-    def _encode(self, row: Row, seq_len: int, findings: Findings, thinks: bool = False) -> list[Encoded]:
+    def _encode(self, row: Row, seq_len: int, findings: Findings, find: Find, thinks: bool = False) -> list[Encoded]:
         if isinstance(row, Encoded):
             return [row]
         findings.used_tokenizer = True
@@ -99,21 +130,26 @@ class Encoder:
             return len(prompt) > 2 * seq_len and len(self._first_tokens(prompt, seq_len)[0]["input_ids"]) > seq_len
 
         written = self._template(row).write(row, is_too_long, findings, thinks)
-        return [self._tokenized(marked, seq_len) for marked in written]
+        return [self._tokenized(marked, seq_len, [find(part.source) for part in marked.images]) for marked in written]
 
-    def show(self, input_ids: Sequence[int], labels: Sequence[int], as_text: bool) -> str:
-        """The row as text or as ids, with its targets between [[ and ]]."""
+    def show(self, input_ids: Sequence[int], labels: Sequence[int], as_text: bool, images: Sequence[Image] = ()) -> str:
+        """The row as text or as ids, with its targets between [[ and ]], and each image's cost in its place."""
         pieces = []
+        image_at = {place: image.start for image in images for place in range(image.start, image.stop)}
         marked = (
-            (token, place > 0 and label != IGNORED)
+            (token, (place > 0 and label != IGNORED, image_at.get(place)))
             for place, (token, label) in enumerate(zip(input_ids, labels, strict=True))
         )
-        for is_target, run in itertools.groupby(marked, key=lambda pair: pair[1]):
+        for (is_target, image), run in itertools.groupby(marked, key=lambda pair: pair[1]):
             tokens = [int(token) for token, _ in run]
+            if image is not None:
+                pieces.append(f"{{{{image of {len(tokens):,} tokens}}}}")
+                continue
             text = repr(self.tokenizer.decode(tokens))[1:-1] if as_text else f" {' '.join(map(str, tokens))} "
             text = text if len(text) <= 300 else f"{text[:200]} ... {text[-80:]}"
             pieces.append(f"[[{text}]]" if is_target else text)
-        return "".join(pieces[:8]) + (" ..." if len(pieces) > 8 else "")
+        most = 8 + 2 * min(len(images), 8)
+        return "".join(pieces[:most]) + (" ..." if len(pieces) > most else "")
 
     def _document(self, document: Text, length: int, findings: Findings) -> list[Encoded]:
         findings.used_tokenizer = True
@@ -185,8 +221,17 @@ class Encoder:
         first = bisect.bisect_right(encoded["offset_mapping"], start, key=lambda offsets: offsets[1])
         return slice(first, bisect.bisect_left(encoded["offset_mapping"], end, key=lambda offsets: offsets[0]))
 
-    def _tokenized(self, marked: Marked, seq_len: int) -> Encoded:
+    def _tokenized(self, marked: Marked, seq_len: int, pictures: Sequence[Picture] = ()) -> Encoded:
         """Tokenize the text in one piece, as inference does. A token that reaches into a span is a target."""
+        stretches: list[tuple[int, int]] = []
+        if self.processor and marked.images:
+            # A processor adds the start token if the template does not write it.
+            start = (
+                self.tokenizer.bos_token if self._start and not marked.text.startswith(self.tokenizer.bos_token) else ""
+            )
+            spans = [(begin + len(start), end + len(start)) for begin, end in marked.spans]
+            text, spans, stretches = expand(start + marked.text, spans, pictures, self.processor)
+            marked = Marked(text, spans, marked.further)
         encoded, characters = self._first_tokens(marked.text, seq_len)
         text = marked.text[:characters]
         input_ids = np.array(encoded["input_ids"], dtype=np.int64)
@@ -195,7 +240,23 @@ class Encoder:
             labels[targets] = input_ids[targets]
         is_whole = len(text) == len(marked.text) and not marked.further
         further = 0 if is_whole else max(0, self._count(marked.text + marked.further) - len(input_ids))
-        return Encoded(input_ids, labels, further)
+        places = [self._reaching(encoded, text, *stretch) for stretch in stretches]
+        for place in places:
+            labels[place] = IGNORED
+        images = tuple(Stretch(place.start, place.stop, each) for place, each in zip(places, pictures, strict=True))
+        return Encoded(input_ids, labels, further, images=images)
+
+    def _check_image_tokens(self, row: Encoded) -> None:
+        assert self.processor
+        is_stray = row.input_ids == self.processor.token
+        for image in row.images:
+            is_stray[image.start : image.stop] = False
+        if is_stray.any():
+            raise stray_token(self.tokenizer.convert_ids_to_tokens(self.processor.token))
+
+    @cached_property
+    def _image_obstacle(self) -> str | None:
+        return self._vision.obstacle()
 
     @property
     def _has_template(self) -> bool:
@@ -203,6 +264,8 @@ class Encoder:
 
     def _template(self, conversation: Conversation) -> ChatTemplate:
         if not self._has_template:
+            if self.data.chat_template and not (self.processor or self._image_obstacle) and self._vision.template():
+                raise NeedsProcessor  # only the processor has one
             cause = "this tokenizer has none" if self.data.chat_template else "data.chat_template is false"
             raise InputError(f"a conversation needs a chat template, and {cause}. data.template can give one.")
         if (has_tools := bool(conversation.tools)) not in self._templates:

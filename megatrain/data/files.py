@@ -11,7 +11,7 @@ from typing import Any
 from megatrain.data.documents import PIECE_CHARACTERS, in_pieces
 from megatrain.data.locations import DOCUMENTS, TRAINING, HubData, Part, first_split, format_of
 from megatrain.data.tables import looks_like_table, read_table
-from megatrain.data.text_files import Columns, Placed, head_of, lines_of, opened
+from megatrain.data.text_files import Columns, Place, Placed, head_of, lines_of, opened
 from megatrain.data.values import read_number
 from megatrain.errors import InputError, first_line, listed
 
@@ -27,7 +27,9 @@ def read_rows(parts: Iterable[Part], layouts: Columns = (), lines: bool = False)
     With `lines`, each line of a .txt file is a document.
     """
     for part in parts:
-        for place, row in _read(part, layouts, lines):
+        for words, row in _read(part, layouts, lines):
+            place = Place(words)
+            place.part = part
             yield place, named_fields(row, f"{place}: two columns")
 
 
@@ -160,7 +162,7 @@ def _read_with_datasets(part: Part, load: Callable[[Any], Iterable[dict[str, Any
     datasets.disable_progress_bars()
     datasets.logging.set_verbosity(datasets.logging.CRITICAL)
     try:
-        for number, row in enumerate(load(datasets), start=1):
+        for number, row in enumerate(_undecoded(datasets, load(datasets)), start=1):
             yield f"{part}, row {number}", {column: _without_gaps(value) for column, value in row.items()}
     except InputError:
         raise
@@ -168,6 +170,14 @@ def _read_with_datasets(part: Part, load: Callable[[Any], Iterable[dict[str, Any
         kind = "the data file" if isinstance(part, Path) else "a file or hub data set named"
         cause = first_line(error)[:300]  # Arrow quotes the cell that it could not read
         raise InputError(f"Cannot read {kind} {part}: {cause}").quoting(cause) from error
+
+
+def _undecoded(datasets: Any, rows: Any) -> Iterable[dict[str, Any]]:
+    """Images stay the bytes or the paths of their files. Sound and video are refused later, without their decoders."""
+    features = getattr(rows, "features", None) or {}
+    if not any(map(datasets.features.features.require_decoding, features.values())):
+        return rows
+    return (rows.to_iterable_dataset() if isinstance(rows, datasets.Dataset) else rows).decode(False)
 
 
 def _without_gaps(value: Any) -> Any:

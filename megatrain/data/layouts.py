@@ -1,5 +1,6 @@
 """Recognises a row's layout from its columns, and accounts for every column that the layout does not use."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -8,6 +9,7 @@ from megatrain.data import token_rows
 from megatrain.data.conversations import Conversation, Turn, read_tools, read_turn
 from megatrain.data.documents import Text
 from megatrain.data.findings import Findings
+from megatrain.data.image_marks import IMAGE_COLUMNS, MARK, OTHER_MEDIA, listed_images, with_images
 from megatrain.data.marks import check_unknown_fields, is_against_row
 from megatrain.data.pairs import SIDES, read_sides, without_shared_targets
 from megatrain.data.token_rows import Encoded
@@ -29,7 +31,6 @@ _KNOWN: dict[tuple[str, ...], str] = {
 _SYSTEM = ("system", "system_prompt")
 _CONTEXT = ("input", "context")  # of an instruction
 _CHAT = ("history", "tools", "functions", "documents", "chat_template_kwargs")
-_MEDIA = ("image", "images", "video", "videos", "audio", "audios")
 _BY_NAME = "To train without that column, name the others with data.prompt_column and its like."
 
 
@@ -54,14 +55,18 @@ class Exchange:
         """Only a completion may stand without a prompt."""
         return not self.reply.strip() or bool(self.joint and not self.prompt.strip())
 
+    def as_conversation(self) -> Conversation:
+        system = [Turn("system", self.system)] if self.system else []
+        return Conversation([*system, Turn("user", self.prompt), Turn("assistant", self.reply)])
+
 
 Row = Encoded | Text | Segments | Conversation | Exchange
 
 
 class Layouts:
-    """Columns that the user names replace the known ones."""
+    """Columns that the user names replace the known ones. A column of images then counts only if `takes_images`."""
 
-    def __init__(self, data: DataConfig, pairs: bool = False) -> None:
+    def __init__(self, data: DataConfig, pairs: bool = False, takes_images: Callable[[], bool] = bool) -> None:
         def named(column: str | None) -> tuple[str, ...]:
             return (column.strip().lower(),) if column else ()
 
@@ -69,6 +74,8 @@ class Layouts:
         chosen = {"messages": named(data.messages_column), "pair": pair, "text": named(data.text_column)}
         self._kinds = {columns: kind for kind, columns in chosen.items() if columns} or _KNOWN
         self.columns: list[tuple[str, ...]] = [SIDES] if pairs else list(self._kinds)
+        self._takes_images = takes_images
+        self.expects_images = False  # whether other rows have some, so that a mark without its image is a fault
 
     def read(self, row: dict[str, Any], findings: Findings) -> Row:
         columns = self._find(row)
@@ -83,7 +90,7 @@ class Layouts:
         elif kind == "segments":
             read = Segments([_segment(piece) for piece in as_list(row["segments"], "segments")])
         else:
-            used.update(_SYSTEM, _CHAT, _CONTEXT if columns[0] == "instruction" else ())
+            used.update(_SYSTEM, _CHAT, _CONTEXT if columns[0] == "instruction" else (), self._image_columns(row))
             read = self._dialogue(row, columns, findings)
         for column, value in row.items():
             if column not in used and not is_blank(value):
@@ -101,7 +108,7 @@ class Layouts:
         used = {
             *SIDES,
             column,
-            *(() if is_text else (*_SYSTEM, *_CHAT)),
+            *(() if is_text else (*_SYSTEM, *_CHAT, *IMAGE_COLUMNS)),
             *(_CONTEXT if column == "instruction" else ()),
         }
         for name, value in row.items():
@@ -121,12 +128,28 @@ class Layouts:
     def _dialogue(self, row: dict[str, Any], columns: tuple[str, ...], findings: Findings) -> Conversation | Exchange:
         cells = {column: as_turns(row[column]) for column in columns}
         findings.revise(3, len(columns) > 1 and any(cells[column] != row[column] for column in columns))
-        read = _dialogue(row | cells, columns)
+        read = self._with_images(_dialogue(row | cells, columns), row, findings)
         if isinstance(read, Conversation):
             findings.revise(3, any(turn.is_revised for turn in read.turns))
             if self._kinds is _KNOWN:
                 check_unknown_fields([turn.extra for turn in read.turns if turn.role == "assistant"])
         return read
+
+    def _image_columns(self, row: dict[str, Any]) -> list[str]:
+        present = [column for column in IMAGE_COLUMNS if column in row]
+        return present if present and (self._kinds is _KNOWN or self._takes_images()) else []
+
+    def _with_images(
+        self, read: Conversation | Exchange, row: dict[str, Any], findings: Findings
+    ) -> Conversation | Exchange:
+        columns = self._image_columns(row)
+        images = listed_images(row) if columns else []
+        expects_marks = self.expects_images or (bool(columns) and self._takes_images())
+        if isinstance(read, Exchange):
+            if not images and not (expects_marks and MARK in read.system + read.prompt):
+                return read
+            read = read.as_conversation()
+        return replace(read, turns=with_images(read.turns, images, expects_marks, findings))
 
     def _find(self, row: dict[str, Any]) -> tuple[str, ...]:
         """Where a file mixes layouts, the columns of the others are null."""
@@ -145,8 +168,10 @@ class Layouts:
     def _leave(self, column: str, value: Any, kind: str, findings: Findings) -> None:
         """A user who names the columns has said what matters. Otherwise some columns must not be passed over."""
         if self._kinds is _KNOWN:
-            if column in _MEDIA:
-                raise InputError(f"the column {column} holds media, and only text is trained. {_BY_NAME}")
+            if column in OTHER_MEDIA:
+                raise InputError(f"the column {column} holds media, and only text and images are trained. {_BY_NAME}")
+            if column in IMAGE_COLUMNS:
+                raise InputError(f"the column {column} needs a conversation, or a prompt and its reply. {_BY_NAME}")
             if column in token_rows.MASKS and kind != "tokens":
                 raise InputError(f"the column {column} needs input_ids beside it. {_BY_NAME}")
             if column in _CONTEXT and kind == "pair":

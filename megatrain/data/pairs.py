@@ -4,7 +4,8 @@ from dataclasses import replace
 from itertools import takewhile
 from typing import Any
 
-from megatrain.data.conversations import Conversation, Turn, read_turn
+from megatrain.data.conversations import IMAGE, Conversation, Turn, read_turn
+from megatrain.data.image_marks import MARK
 from megatrain.data.values import as_list, as_turns, is_blank
 from megatrain.errors import InputError, listed
 
@@ -51,4 +52,9 @@ def without_shared_targets(first: Conversation, second: Conversation) -> list[Co
 def _repeats(turns: list[Turn], prompt: Any) -> bool:
     if isinstance(prompt, list):
         return turns[: len(prompt)] == [read_turn(turn) for turn in prompt]
-    return any(turn.role == "user" and turn.content.strip() == str(prompt).strip() for turn in turns)
+    asked = (turn.content for turn in turns if turn.role == "user")
+    return _without_images(str(prompt)) in map(_without_images, asked)
+
+
+def _without_images(text: str) -> str:
+    return text.replace(IMAGE, "").replace(MARK, "").strip()

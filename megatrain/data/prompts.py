@@ -11,6 +11,7 @@ from megatrain.data import token_rows
 from megatrain.data.conversations import Conversation, read_turn
 from megatrain.data.encoding import Encoder
 from megatrain.data.findings import Findings
+from megatrain.data.image_marks import IMAGE_COLUMNS, OTHER_MEDIA
 from megatrain.data.layouts import Exchange, Layouts
 from megatrain.data.parallel_encoding import Encoding
 from megatrain.data.prompt_rows import Prompt, PromptRows, stored_prompt
@@ -21,7 +22,9 @@ from megatrain.errors import InputError, listed
 _CONVERSATIONS = ("messages", "conversations", "conversation")
 _PROMPTS = ("prompt", "instruction", "question", "query", "problem")
 _REFERENCES = ("answer", "completion", "output", "response", "solution")
-_NOT_IN_PROMPT = ("image", "images", "video", "videos", "audio", "audios", "input", "context")
+NO_IMAGES = "Replies cannot be generated for prompts with images."
+
+_NOT_IN_PROMPT = (*IMAGE_COLUMNS, *OTHER_MEDIA, "input", "context")
 _STAND_IN = "Yes."  # for the reply, so that a prompt is read and written as that of a row to train on is
 
 
@@ -49,9 +52,11 @@ class PromptLayouts(Layouts):
         for name in () if self._named else _NOT_IN_PROMPT:
             is_joined = column == "instruction" and name in ("input", "context")
             if not is_joined and not is_blank(row.get(name)):
+                key = "messages_column" if column in _CONVERSATIONS else "prompt_column"
+                why = f" {NO_IMAGES}" if name in IMAGE_COLUMNS else ""
                 raise InputError(
-                    f"the reply may depend on the column {name}, which would be no part of the prompt. To go on "
-                    f"without it, set data.{'messages' if column in _CONVERSATIONS else 'prompt'}_column={column}."
+                    f"the reply may depend on the column {name}, which would be no part of the prompt.{why} To go on "
+                    f"without it, set data.{key}={column}."
                 )
         return column
 
@@ -60,6 +65,11 @@ class PromptLayouts(Layouts):
         given = as_list(row[column], column) if column in self._conversations else as_turns(row[column])
         columns = (column, "completion") if column != "completion" else (column, "reply")
         read = self._dialogue(row | {column: given, columns[1]: _STAND_IN}, columns, findings)
+        if isinstance(read, Conversation) and read.has_images:
+            raise InputError(f"the row has an image. {NO_IMAGES}")
+        for name in (*IMAGE_COLUMNS, *OTHER_MEDIA):
+            if not is_blank(row.get(name)):
+                findings.leave_unused(f"the column {name!r}, which is no part of the prompt")
         if isinstance(read, Conversation) and len(read.turns) > 2 and read.turns[-2].role == "assistant":
             if column not in self._conversations:
                 raise InputError("the prompt ends with the assistant's turn, so there is nothing to reply to.")

@@ -3,19 +3,23 @@
 import os
 import warnings
 from collections.abc import Iterable, Mapping
+from functools import partial
 from typing import Any
 
-from transformers import PreTrainedTokenizerBase
+from transformers import PreTrainedTokenizerBase, ProcessorMixin
 
 from megatrain.batch import Batch
 from megatrain.config.schema import DataConfig
 from megatrain.data.encoding import Encoder
 from megatrain.data.files import named_fields
 from megatrain.data.findings import Findings
+from megatrain.data.image_tokens import NeedsProcessor, Vision
 from megatrain.data.parallel_encoding import Encoding
-from megatrain.data.rows import unpack
+from megatrain.data.processor import Processor
+from megatrain.data.rows import loadable, unpack
 from megatrain.data.tokenizer import load_tokenizer
 from megatrain.errors import InputError, listed
+from megatrain.model.skeleton import load_config
 from megatrain.settings import check_setting
 
 
@@ -23,14 +27,30 @@ class RowEncoder:
     """Turns rows of any layout into a batch. `tokenizer` is one of transformers', or its folder or hub name.
 
     With `pairs`, each row is a preference pair, and gives its chosen and then its rejected side.
+    For rows with images, give the model's folder or hub name, or its processor. Their paths are relative to the
+    working folder.
     """
 
     def __init__(
-        self, tokenizer: PreTrainedTokenizerBase | str | os.PathLike[str], seq_len: int, *, pairs: bool = False
+        self,
+        tokenizer: PreTrainedTokenizerBase | ProcessorMixin | str | os.PathLike[str],
+        seq_len: int,
+        *,
+        pairs: bool = False,
     ) -> None:
         check_setting("seq_len", seq_len, "seq_len")
-        self.tokenizer = load_tokenizer(os.fspath(tokenizer)) if isinstance(tokenizer, str | os.PathLike) else tokenizer
-        self._encoding = Encoding(Encoder(DataConfig(), lambda: self.tokenizer, pairs=pairs), seq_len, 2**31 - 1)
+        if isinstance(tokenizer, str | os.PathLike):
+            name = os.fspath(tokenizer)
+            self.tokenizer, vision = load_tokenizer(name), Vision(partial(load_config, name), name, name)
+        else:
+            self.tokenizer = tokenizer.tokenizer if isinstance(tokenizer, ProcessorMixin) else tokenizer
+            vision = Vision(
+                refusal="Give RowEncoder the model's folder, hub name or processor in the tokenizer's place."
+            )
+        self._encoder = Encoder(DataConfig(), lambda: self.tokenizer, pairs=pairs, vision=vision)
+        if isinstance(tokenizer, ProcessorMixin):
+            self._encoder.use_processor(Processor(tokenizer), tokenizer.chat_template)
+        self._encoding = Encoding(self._encoder, seq_len, 2**31 - 1)
         self._findings = Findings()
 
     @property
@@ -45,13 +65,17 @@ class RowEncoder:
             if not isinstance(row, Mapping):
                 raise InputError(f"Row {number} must be a dictionary of columns, and not a {type(row).__name__}.")
             placed.append((f"Row {number}", named_fields(dict(row), f"Row {number}: two columns")))
-        stored, _, summary = self._encoding.encode(placed)
+        try:
+            stored, _, summary, images = self._encoding.encode(placed)
+        except NeedsProcessor:
+            self._encoder.use_processor()
+            stored, _, summary, images = self._encoding.encode(placed)
         if unused := [what for what in summary.findings.unused if what not in self._findings.unused]:
             warnings.warn(f"Not used: {listed(unused, 30)}.", stacklevel=2)
         if summary.cut or summary.dropped:
             said = f"{summary.cut:,} rows were cut, and {summary.dropped:,} have no target or teach nothing."
             warnings.warn(f"{said} That leaves out {summary.lost_tokens:,} tokens.", stacklevel=2)
         self._findings.add(summary.findings)
-        batch = Batch(*unpack(stored))
+        batch = Batch(*unpack(stored), images=loadable(images, self._encoder.processor))
         batch.size = min(batch.size, len(placed) * summary.sides)
         return batch

@@ -12,13 +12,16 @@ import numpy as np
 from megatrain.data.cache import cached_rows
 from megatrain.data.files import read_rows
 from megatrain.data.holdout import held_out
+from megatrain.data.image_tokens import NeedsProcessor
 from megatrain.data.locations import EVALUATION, TRAINING, HubData, Located, format_of, identity, locate
 from megatrain.data.parallel_encoding import Encoding
+from megatrain.data.pictures import Finder, has_image_ending
 from megatrain.data.rows import Chunk, Rows, Summary
 from megatrain.errors import InputError, listed
 
 BUILT_IN = Path(__file__).with_name("builtin.txt")
 _PROGRESS_SECONDS = 2
+_FEWER_TOKENS = "data.image_tokens makes images cost fewer."
 
 Tell = Callable[..., None]  # takes `said`, `warning` or `progress`, each a line for the user
 
@@ -46,7 +49,8 @@ class Splits:
             tell(warning=overlap)
         used = set(map(identity, self.parts))
         left_out = dict.fromkeys(self._training.left_out + self._evaluation.left_out)
-        if unread := [file for file in left_out if identity(file) not in used]:
+        self._image_files = {file: None for file in left_out if has_image_ending(file)}  # which the rows may name
+        if unread := [file for file in left_out if file not in self._image_files and identity(file) not in used]:
             tell(warning=f"Not read: {listed(unread)}.")
         if data.lines and not any(isinstance(part, Path) and format_of(part) == ".txt" for part in self.parts):
             tell(warning="data.lines does not take effect: no file ends in .txt.")
@@ -56,6 +60,8 @@ class Splits:
         if self._data.holdout:
             rows = rows.select(~self._held_out[0])
         self._describe("Rows", rows, self._training)
+        if self._image_files and not self._encoding.encoder.processor:
+            self._tell(warning=f"Not read: {listed(self._image_files)}.")
         if self._data.weights:
             counts = np.bincount(rows.sources(), minlength=len(self._data.weights))
             if empty := [name for name, count in zip(self._data.paths, counts, strict=True) if not count]:
@@ -107,21 +113,32 @@ class Splits:
         is_mixed = bool(self._data.weights) and located is self._training
         starts = located.starts if is_mixed else [0]
 
-        def encode() -> Iterator[Chunk]:
+        def encode(store: Path) -> Iterator[Chunk]:
+            finding = replace(encoding, finder=Finder(store, self._data.fetch_images))
             for start, end in itertools.pairwise([*starts, len(located.parts)]):
                 yield Chunk([], [], Summary(source_starts=[0]))
                 parts = located.parts[start:end]
                 stored = read_rows(parts, encoding.encoder.layouts.columns, self._data.lines or parts == [BUILT_IN])
-                yield from encoding.chunks(itertools.islice(stored, most))
+                yield from finding.chunks(itertools.islice(stored, most))
 
-        rows, was_cached = cached_rows(
-            self._cache, located.parts, [most, starts], encoding, lambda: self._with_progress(encode()), self._tell
-        )
-        summary = rows.summary
+        try:
+            rows, was_cached = cached_rows(
+                self._cache,
+                located.parts,
+                [most, starts],
+                encoding,
+                lambda store: self._with_progress(encode(store)),
+                self._tell,
+            )
+        except NeedsProcessor:
+            encoding.encoder.use_processor()
+            return self._load(located, encoding, most)
+        rows.processor, summary = encoding.encoder.processor, rows.summary
         if not summary.kept and summary.ties:
             raise InputError(f"No pair is left: {summary.ties:,} have equal sides within {encoding.seq_len:,} tokens.")
         if not summary.kept:
             limit = f"None of the {summary.dropped:,} rows has a target within train.seq_len={encoding.seq_len} tokens."
+            limit += f" {_FEWER_TOKENS}" if summary.lost_pictures else ""
             raise InputError(limit if summary.dropped else "The data has no rows.")
         formats = {format_of(part) for part in located.parts if isinstance(part, Path) and part != BUILT_IN}
         summary.findings.revise(2, located.from_folder)
@@ -142,12 +159,16 @@ class Splits:
                 summary.split
             ),
             f"{summary.divided:,} long texts go on in further rows": summary.divided,
+            f"{summary.images:,} images take {summary.image_tokens:,} of the {summary.tokens:,} tokens read": (
+                summary.images
+            ),
         }
         self._tell(said=". ".join(sentence for sentence, applies in sentences.items() if applies))
         if summary.lost_tokens:
             self._tell(
                 warning=f"{summary.lost_tokens:,} tokens of {listed(located.parts)} are left out, from rows that are "
                 f"longer than {seq_len:,} tokens. train.seq_len sets that limit."
+                + (f" Among them are {lost:,} images. {_FEWER_TOKENS}" if (lost := len(summary.lost_pictures)) else "")
             )
         if unused := [what for what in summary.findings.unused if what not in self._named]:
             self._named.update(unused)

@@ -10,7 +10,7 @@ from typing import Any, TextIO
 
 import fsspec
 
-from megatrain.data.locations import COMPRESSIONS, FORMATS
+from megatrain.data.locations import COMPRESSIONS, FORMATS, Part
 from megatrain.errors import InputError, first_line
 
 MOST_ROW_CHARACTERS = 64_000_000  # a row of 512K tokens has about 2 million
@@ -19,6 +19,12 @@ Placed = Iterator[tuple[str, dict[str, Any]]]  # rows, each with its place for m
 Columns = Sequence[Sequence[str]]  # the column names of each layout
 
 _HEAD_LINES, _HEAD_CHARACTERS = 20, 2**16
+
+
+class Place(str):
+    """Where a row is, in words. The paths in the row are relative to its `part`."""
+
+    part: Part
 
 
 @contextmanager

@@ -1,11 +1,12 @@
 """Rows that were tokenized elsewhere, with their labels and masks."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from megatrain.batch import IGNORED, Tokens
+from megatrain.data.pictures import Picture
 from megatrain.data.values import TypedNumber, as_list, is_blank
 from megatrain.errors import InputError
 
@@ -15,12 +16,27 @@ COLUMNS = ("input_ids", "labels", "position_ids", "seq_lengths", *MASKS)
 _PACKED = "Give each of them a row of its own, and set data.pack=true."
 
 
+class Stretch(NamedTuple):
+    """The tokens of a row that one picture became."""
+
+    start: int
+    stop: int
+    picture: Picture
+
+
 @dataclass(frozen=True)
 class Encoded:
     input_ids: Tokens
     labels: Tokens
     further_tokens: int = 0  # that follow these far past a row's limit, and were only counted
     stands_alone: bool = False  # a part of a document, which a holdout may take without the other parts
+    images: tuple[Stretch, ...] = ()  # it also has those that lie past the tokens
+
+    def cut(self, length: int) -> "Encoded":
+        """At most `length` tokens. An image that would be cut goes whole, with all that follows it."""
+        length = min([length, *(image.start for image in self.images if image.stop > length)])
+        images = tuple(image for image in self.images if image.stop <= length)
+        return Encoded(self.input_ids[:length], self.labels[:length], images=images)
 
 
 def read_tokens(row: dict[str, Any]) -> Encoded:

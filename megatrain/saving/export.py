@@ -44,6 +44,7 @@ class Origin:
     has_tokenizer: bool = False
     adapters: dict[str, Any] | None = None  # the fields of `Adapters`
     vision: str | None = None  # what trained of the vision tower, or None if that was left out
+    image_processor: dict[str, Any] | None = None  # in a run with images: the fields that it set there, if any
 
     def __post_init__(self) -> None:
         self.weights, self.tokenizer = (
@@ -135,6 +136,7 @@ class Exporter:
             tokenizer_source=origin.tokenizer,
             template=origin.template,
             stop_tokens=origin.stop_tokens,
+            image_processor=origin.image_processor,
             as_mxfp4=as_mxfp4,
         )
         self._adapter = AdapterFiles(decoder, source, self._model_files) if source and as_adapter else None

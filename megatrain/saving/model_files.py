@@ -20,7 +20,7 @@ from megatrain.config.adapter_folder import ADAPTER_CONFIG
 from megatrain.errors import InputError, first_line, listed, notify
 from megatrain.model import fp8, mxfp4
 from megatrain.model.decoder import Decoder
-from megatrain.model.hub import is_local, name_and_revision
+from megatrain.model.hub import fetch, is_local, name_and_revision
 from megatrain.model.skeleton import load_config, without_quantization
 from megatrain.model.vocabulary import forget_new_tokens, new_tokens
 from megatrain.saving.added_tokens import write_added_tokens
@@ -32,6 +32,7 @@ _CONFIG, _GENERATION, _TOKENIZER, _TEMPLATE = (
     "tokenizer_config.json",
     "chat_template.jinja",
 )
+_PROCESSOR, _IMAGE_PROCESSOR = "processor_config.json", "preprocessor_config.json"
 _TEMPLATES = "additional_chat_templates"
 _WEIGHT_ENDINGS = "safetensors bin pt pth ckpt pkl h5 msgpack ot onnx onnx_data gguf tflite npz index.json".split()  # noqa: SIM905
 _OF_QUANTIZATION = ("*quant*config.json", "recipe.yaml")
@@ -49,9 +50,13 @@ def write_model_files(
     tokenizer_source: str | None = None,
     template: str | None = None,
     stop_tokens: list[int] | None = None,
+    image_processor: dict[str, Any] | None = None,
     as_mxfp4: bool = False,
 ) -> None:
-    """`tokenizer_source` replaces the source's tokenizer, and `template` its chat template."""
+    """`tokenizer_source` replaces the source's tokenizer, and `template` its chat template.
+
+    `image_processor` has the fields that a run with images has set there.
+    """
     if source:
         _copy(source, folder, tokenizer=False if tokenizer_source else None)
     replacing = None
@@ -61,6 +66,8 @@ def write_model_files(
         _copy(tokenizer_source, folder, tokenizer=True)
     elif tokenizer is not None and not source:
         tokenizer.save_pretrained(folder)
+    if image_processor is not None:
+        _write_processor(folder, source or tokenizer_source, image_processor)
     if template is not None:
         _replace_template(folder, template)
     write_card(folder, source)
@@ -93,7 +100,7 @@ def write_model_files(
 
 def describes_the_model(name: str) -> bool:
     """Whether a wrong file of this name would make the weights unusable."""
-    return name in (_CONFIG, ADAPTER_CONFIG) or _matches(name, _OF_TOKENIZER)
+    return name in (_CONFIG, ADAPTER_CONFIG, _PROCESSOR, _IMAGE_PROCESSOR) or _matches(name, _OF_TOKENIZER)
 
 
 def _load_tokenizer(name: str) -> PreTrainedTokenizerBase:
@@ -177,12 +184,26 @@ def _matches(name: str, patterns: Any) -> bool:
     return any(fnmatch.fnmatch(name.lower(), pattern) for pattern in patterns)
 
 
+def _write_processor(folder: Path, source: str | None, changes: dict[str, Any]) -> None:
+    """Newer models keep the image processor's fields inside the processor's file, and older ones in their own."""
+    for name in (_PROCESSOR, _IMAGE_PROCESSOR):
+        path = folder / name
+        if source and not path.exists() and (found := fetch(source, name, _raise_exceptions_for_missing_entries=False)):
+            shutil.copyfile(found, path)  # a shape takes them from its tokenizer's folder
+        if changes and path.exists():
+            fields = _read(path)
+            (fields if name == _IMAGE_PROCESSOR else fields.get("image_processor", {})).update(changes)
+            _write(path, fields)
+
+
 def _replace_template(folder: Path, template: str) -> None:
     """Older versions of transformers, and other tools, read it from the JSON files."""
     shutil.rmtree(folder / _TEMPLATES, ignore_errors=True)
     (folder / _TEMPLATE).write_text(template, encoding="utf-8")
     for path in filter(Path.exists, (folder / _TOKENIZER, folder / "chat_template.json")):
         _write(path, {**_read(path), "chat_template": template})
+    if (path := folder / _PROCESSOR).exists() and "chat_template" in (fields := _read(path)):
+        _write(path, {**fields, "chat_template": template})
 
 
 def _changed_config(stored: dict[str, Any], original: PreTrainedConfig, trained: PreTrainedConfig) -> dict[str, Any]:

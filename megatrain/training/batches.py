@@ -9,10 +9,11 @@ from transformers import PreTrainedConfig
 
 from megatrain.batch import Batch
 from megatrain.config.schema import Config
+from megatrain.config.unread import unread_without_images
 from megatrain.data.encoding import Encoder
 from megatrain.data.mixing import Mixture
 from megatrain.data.parallel_encoding import Encoding
-from megatrain.data.prompts import PromptEncoder, PromptEncoding
+from megatrain.data.prompts import NO_IMAGES, PromptEncoder, PromptEncoding
 from megatrain.data.rows import Rows
 from megatrain.data.sampled import LongestReplies
 from megatrain.data.sources import Epochs, RandomTokens, Source
@@ -48,6 +49,10 @@ class Batches:
         """The rows that the engine is to expect."""
         return self.replies or self.source
 
+    @property
+    def has_images(self) -> bool:
+        return any(rows and rows.has_images for rows in (self.rows, self.eval_rows))
+
     def fitted(self, settings: Settings) -> Settings:
         """Memory is planned for the rows that there are, and not for a limit that none of them reaches."""
         if self.rows is not None:
@@ -60,7 +65,17 @@ class Batches:
             settings = replace(settings, batch_size=prompts * samples, cache_tokens=cache_tokens)
         if self.planned.is_uneven or settings.pack:
             settings = replace(settings, batch_tokens=self.planned.most_tokens(self.steps))
-        return settings
+        return replace(settings, image_share=self._image_share(settings)) if self.has_images else settings
+
+    def _image_share(self, settings: Settings) -> float:
+        """Of the steps' tokens. Where only the evaluated rows have images, it is that of a single token."""
+        if not (self.rows and self.rows.has_images):
+            return 1 / (settings.batch_size * settings.seq_len)
+        if isinstance(self.source, Mixture):  # its steps are not like the data as a whole
+            steps = self.sampled(settings)
+            images = [image for batch in steps for row in batch.images or () for image in row]
+            return max(1, sum(image.stop - image.start for image in images)) / sum(batch.tokens for batch in steps)
+        return self.rows.summary.image_tokens / self.rows.summary.tokens
 
     def sampled(self, settings: Settings) -> list[Batch]:
         """Some steps, spread evenly over the run or its first epoch."""
@@ -88,9 +103,7 @@ def read_batches(config: Config, model: PreTrainedConfig, encoder: Encoder, tell
     data, train, splits = config.data, config.train, open_splits(config, model, encoder, tell)
     batch_size = train.batch_size
     assert batch_size is not None
-    # The evaluated rows are fewer, so reading them first shows their faults sooner.
-    eval_rows = splits.evaluation() if data.eval_path or (data.holdout and data.path) else None
-    rows = None if config.has_random_tokens else splits.training()
+    rows, eval_rows = read_rows(config, splits, tell)
     source: Source
     steps = train.steps
     reply_tokens = config.generation.max_tokens if train.samples else 0
@@ -112,6 +125,28 @@ def read_batches(config: Config, model: PreTrainedConfig, encoder: Encoder, tell
         prompts = min(batch_size, len(rows)) if rows else batch_size
         replies = LongestReplies(source, train.samples, reply_tokens, prompts, source.is_uneven or rows is not None)
     return Batches(source, rows, eval_rows, steps, longest, replies)
+
+
+def read_rows(config: Config, splits: Splits, tell: Tell) -> tuple[Rows | None, Rows | None]:
+    """The rows to train on, and those to evaluate."""
+    data = config.data
+    # The evaluated rows are fewer, so reading them first shows their faults sooner.
+    eval_rows = splits.evaluation() if data.eval_path or (data.holdout and data.path) else None
+    if eval_rows and (config.measure.exact_match or config.measure.replies):
+        check_askable(config, eval_rows)
+    rows = None if config.has_random_tokens else splits.training()
+    if rows and eval_rows and rows.processor and not eval_rows.processor:  # its chat template now holds for all rows
+        eval_rows = splits.evaluation()
+    if not any(each and each.has_images for each in (rows, eval_rows)):
+        for notice in unread_without_images(config):
+            tell(warning=notice)
+    return rows, eval_rows
+
+
+def check_askable(config: Config, evaluated: Rows) -> None:
+    if evaluated.has_images:
+        asking = "Exact match" if config.scores_answers else "measure.replies"
+        raise InputError(f"{asking} needs replies to the evaluation rows, which have images. {NO_IMAGES}")
 
 
 def _describe(mixture: Mixture, names: list[str], noun: str, tell: Tell) -> None:

@@ -142,7 +142,8 @@ def prepare(config: Config, tell: Tell) -> Job:
         questions = Questions.of_run(asked, model, encoder, eval_rows, decoder)
     if rows:
         first, is_text = rows.take([0]), rows.summary.findings.used_tokenizer
-        example = encoder.show(first.input_ids[0].tolist(), first.labels[0].tolist(), is_text)
+        images = first.images[0] if first.images else ()
+        example = encoder.show(first.input_ids[0].tolist(), first.labels[0].tolist(), is_text, images)
 
     pack = (
         batches.planned.is_uneven and packs_faster(decoder.config, device, DTYPES[dtype])
@@ -233,4 +234,5 @@ def _origin(config: Config, dtype: str, rows: Rows | None, encoder: Encoder) -> 
     has_tokenizer = bool(
         config.model.path or data.tokenizer or template or config.model.new_tokens or findings.used_tokenizer
     )
-    return Origin(dtype, config.model.source, data.tokenizer, template, stop_tokens, has_tokenizer)
+    origin = Origin(dtype, config.model.source, data.tokenizer, template, stop_tokens, has_tokenizer)
+    return replace(origin, image_processor=encoder.processor.changes) if encoder.processor else origin

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from megatrain.batch import Batch
 from megatrain.config.schema import Config
+from megatrain.data.decoding import decoded_ahead
 from megatrain.data.sources import Source
 from megatrain.errors import MegaTrainError
 from megatrain.training.events import Step, plain_metrics
@@ -21,6 +22,7 @@ def train(
     config: Config,
     done: int = 0,
     wants_pause: Callable[[int], bool] = lambda _: False,
+    has_images: bool = False,
 ) -> Iterator[Step]:
     """Run the steps after the first `done`.
 
@@ -32,8 +34,9 @@ def train(
     warm = min(done + config.measure.warmup_steps, steps - 1)
     skipped = 0
     last = time.perf_counter()
-    for number in range(done + 1, steps + 1):
-        batch, lr = source.batch(number - 1), learning_rate(config.optim, number - 1, steps)
+    batches: Iterator[Batch] = map(source.batch, range(done, steps))
+    for number, batch in enumerate(decoded_ahead(batches) if has_images else batches, start=done + 1):
+        lr = learning_rate(config.optim, number - 1, steps)
         if number <= warm and (tokens := config.measure.warmup_tokens):
             rows = slice(max(1, tokens // max(batch.lengths)))
             input_ids, labels = ([row[:tokens] for row in part[rows]] for part in (batch.input_ids, batch.labels))

@@ -8,6 +8,7 @@ from transformers import AutoConfig, PreTrainedConfig
 
 from megatrain.config.schema import Config, ModelConfig, with_values
 from megatrain.data.encoding import Encoder
+from megatrain.data.image_tokens import Vision
 from megatrain.data.locations import CHATML
 from megatrain.data.new_tokens import extend
 from megatrain.data.tokenizer import load_tokenizer, read_template
@@ -36,7 +37,15 @@ def open_model(config: Config) -> tuple[PreTrainedConfig, Encoder]:
     template = read_template(data.template) if data.template else None
     pairs = find_objective(config.train.loss).pairs
     today = template_date(config.checkpoint.dir) if config.checkpoint.dir else None
-    encoder = Encoder(data, lambda: load_tokenizer(data.tokenizer or config.model.source, template), today, pairs)
+    tokenizer_source = data.tokenizer or config.model.source
+    vision = Vision(
+        lambda: model,
+        config.model.source or data.tokenizer,
+        None if template else tokenizer_source,
+        data.image_tokens,
+        _why_no_images(config),
+    )
+    encoder = Encoder(data, lambda: load_tokenizer(tokenizer_source, template), today, pairs, vision)
     if data.tokenizer:
         tokens = len(encoder.tokenizer)
         if config.is_tiny:
@@ -103,6 +112,12 @@ def usual_length(config: Config, model: PreTrainedConfig) -> int:
 def own_limit(model: PreTrainedConfig) -> int:
     """The longest row that the model has positions for."""
     return getattr(model.get_text_config(), "max_position_embeddings", None) or MOST_ROW_TOKENS
+
+
+def _why_no_images(config: Config) -> str | None:
+    if config.system.name != "megatrain":
+        return "Only system=megatrain trains on images."
+    return "A teacher cannot be shown images, so distillation takes only text." if config.train.teacher else None
 
 
 def _model_config(model: ModelConfig) -> PreTrainedConfig:

@@ -21,7 +21,7 @@ from megatrain.programs.generating.request import Progress
 from megatrain.settings import MOST_ROW_TOKENS
 from megatrain.system import Reply
 from megatrain.training.answers import same_answer, split_question
-from megatrain.training.batches import open_splits
+from megatrain.training.batches import check_askable, open_splits
 
 _SHOWN_WITH_EXACT_MATCH = 3
 _SHOWN_OF_PROMPT, _SHOWN_OF_REPLY = 200, 600  # characters
@@ -67,6 +67,7 @@ class Questions:
     """The evaluation rows as prompts: all of them for exact match, and else only those whose replies are shown."""
 
     def __init__(self, config: Config, encoder: Encoder, rows: Rows, decoder: Decoder) -> None:
+        check_askable(config, rows)
         self._config, self._encoder, self._rows = config, encoder, rows
         self._positions = longest_row(decoder)
         self.is_scored = config.scores_answers

@@ -10,6 +10,7 @@ from typing import cast
 import torch
 from torch import Tensor
 
+from megatrain.data.decoding import decoded_ahead
 from megatrain.engine import Engine
 from megatrain.errors import RewardError, notify
 from megatrain.hardware.ranks import ALONE, Ranks
@@ -62,7 +63,7 @@ class Run:
         context = RunContext(
             job.config,
             lambda: job.encoder.tokenizer,
-            job.each_batch_once,
+            lambda: decoded_ahead(job.each_batch_once()),
             self._restored,
             job.stop_tokens,
             job.text_of,
@@ -101,7 +102,8 @@ class Run:
 
         yield from self._evaluate(objective, saver, self.first_step)
         saver.start_clock()
-        for step in train(objective, job.source, job.config, self.first_step, wants_pause):
+        has_images = bool(job.rows and job.rows.has_images)
+        for step in train(objective, job.source, job.config, self.first_step, wants_pause, has_images):
             saver.note(step)
             yield step
             if step.number == self.first_step + 1 and self.outputs.samples_path:
@@ -121,7 +123,7 @@ class Run:
             return
         sums: dict[str, float] = defaultdict(float)
         weights: dict[str, int] = defaultdict(int)  # by name, since a batch may leave a metric out
-        for batch in self._job.evaluation_batches():
+        for batch in decoded_ahead(self._job.evaluation_batches()):
             if self._is_stopping():
                 return
             metrics, weight = dict(objective.evaluate(batch)), objective.weight(batch)

@@ -3,13 +3,16 @@
 import json
 import sys
 from pathlib import Path
+from typing import Any
 
+from megatrain.batch import Image
 from megatrain.config.schema import DEFAULT_ROWS_FILE, Config
+from megatrain.data.decoding import Load
 from megatrain.data.locations import identity
 from megatrain.data.splits import Splits
-from megatrain.errors import InputError
+from megatrain.errors import InputError, telling_notices
 from megatrain.saving.folders import writable
-from megatrain.training.batches import open_splits
+from megatrain.training.batches import open_splits, read_rows
 from megatrain.training.opening import open_model
 
 _SHOWN = 3
@@ -21,23 +24,30 @@ def write_rows(config: Config) -> None:
     model, encoder = open_model(config)
     splits = open_splits(config, model, encoder, print_told)
     path = rows_file(config, DEFAULT_ROWS_FILE, splits)
-    if config.data.eval_path or config.data.holdout:
-        splits.evaluation()
-    rows = splits.training()
+    with telling_notices(lambda notice: print_told(warning=notice)):
+        rows, _ = read_rows(config, splits, print_told)
+    assert rows is not None
     try:
         with path.open("w") as file:
             batches = (rows.take([index]) for index in range(len(rows)))
-            for index, row in enumerate(
-                row for batch in batches for row in zip(batch.input_ids, batch.labels, strict=True)
-            ):
-                input_ids, labels = (tokens.tolist() for tokens in row)
-                print(json.dumps({"input_ids": input_ids, "labels": labels}), file=file)
+            for index, (batch, row) in enumerate((each, row) for each in batches for row in range(each.size)):
+                input_ids, labels = batch.input_ids[row].tolist(), batch.labels[row].tolist()
+                images = batch.images[row] if batch.images else []
+                described = {"images": [*map(_described, images)]} if images else {}
+                print(json.dumps({"input_ids": input_ids, "labels": labels, **described}), file=file)
                 if index < _SHOWN + _SHOWN % rows.summary.sides:
-                    shown = encoder.show(input_ids, labels, rows.summary.findings.used_tokenizer)
+                    shown = encoder.show(input_ids, labels, rows.summary.findings.used_tokenizer, images)
                     print(f"Row {index + 1}, with its [[targets]]: {shown}")
     except OSError as error:
         raise InputError(f"Cannot write to rows_path={path}: {error.strerror}.") from error
     print(f"Wrote {len(rows) * rows.summary.sides:,} rows: {path}")
+
+
+def _described(image: Image) -> dict[str, Any]:
+    assert isinstance(image.load, Load)
+    picture = image.load.picture
+    place = {"start": image.start, "stop": image.stop, "tokens": image.stop - image.start}
+    return {"path": picture.path, "width": picture.width, "height": picture.height, **place}
 
 
 def rows_file(config: Config, usual_name: str, splits: Splits) -> Path:
