@@ -6,7 +6,7 @@ from megatrain.config.schema import OPTIONS, Config, dotted, reads
 from megatrain.errors import InputError
 
 _OF_FILES = ("subset", "text_column", "messages_column", "prompt_column", "response_column", "lines")
-_OF_IMAGES = ("model.vision", "data.image_tokens", "data.fetch_images")
+_OF_IMAGES = ("data.image_tokens", "data.fetch_images")  # the engine warns of model.vision
 _OF_ROWS = ("shuffle", "chat_template", "template")
 _OUTPUTS = ("save", "export_dir", "export_adapter", "export_mxfp4", "metrics_dir", "trackers", "checkpoint.")
 _OF_TRAINING = (

@@ -14,8 +14,8 @@ from megatrain.batch import Batch
 from megatrain.data.pictures import Picture
 from megatrain.data.processor import Processor
 from megatrain.hardware.machine import usable_cores
+from megatrain.model.size import DECODED_AHEAD_BYTES
 
-AHEAD_BYTES = 2**31  # of decoded images. Each thread may add one image to that
 _MOST_THREADS = 8
 
 Tensors = dict[str, Tensor]
@@ -37,8 +37,11 @@ class Load:
         return self.processor.tensors(self.picture)
 
 
-def decoded_ahead(batches: Iterable[_Batch], most_bytes: int = AHEAD_BYTES) -> Iterator[_Batch]:
-    """The same batches. Asking for one frees the images of the one before, and starts on those of the one after."""
+def decoded_ahead(batches: Iterable[_Batch], most_bytes: int = DECODED_AHEAD_BYTES) -> Iterator[_Batch]:
+    """The same batches. Asking for one frees the images of the one before, and starts on those of the one after.
+
+    Decoding pauses while `most_bytes` are waiting. Each thread may add one image to that.
+    """
     batches = iter(batches)
     with closing(_Window(most_bytes)) as window:
         window.add(current := next(batches, None))

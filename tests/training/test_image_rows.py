@@ -40,9 +40,9 @@ def test_task_rows_shows_where_each_image_lies_and_what_it_costs(folder, model):
 
 
 def test_the_keys_of_images_warn_on_text_alone(folder, model, capsys):
-    keys = ("model.vision=all", "data.image_tokens=4", "data.fetch_images=true")
+    keys = ("data.image_tokens=4", "data.fetch_images=true")
     command_in_process(folder, "task=rows", f"model.path={model}", "data.path=text.jsonl", *keys)
-    assert capsys.readouterr().err.count("does not take effect: no row has an image") == 3
+    assert capsys.readouterr().err.count("does not take effect: no row has an image") == 2
 
 
 @pytest.mark.mostly_slow(3)
