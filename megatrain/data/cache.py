@@ -77,8 +77,11 @@ def _key(versions: list[object], selection: object, encoding: Encoding) -> str:
     with suppress(InputError):  # rows of ids need no tokenizer, and any others will meet this error again
         facts.append(tokenizer_digest(encoder.tokenizer))
         facts.append("strftime_now" in str(encoder.tokenizer.chat_template) and encoder.today)
-    if encoder.processor:
-        facts.append(encoder.processor.digest())
+    facts += [
+        encoder.can_see,
+        encoder.processor and encoder.vision.refusal,
+        encoder.processor and encoder.processor.digest(),
+    ]
     return _digest(facts)
 
 

@@ -6,7 +6,8 @@ from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass, field
-from typing import TypeVar
+from functools import partial
+from typing import Any, TypeVar
 
 from torch import Tensor
 
@@ -32,6 +33,10 @@ class Load:
 
     def __call__(self) -> Tensors:
         return self.window.take(self) if self.window else self.decode()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A DataLoader's worker sends the tensors, so it is the one that decodes."""
+        return partial, (dict, self())
 
     def decode(self) -> Tensors:
         return self.processor.tensors(self.picture)

@@ -49,8 +49,8 @@ class Encoder:
     ) -> None:
         self.data, self.pairs = data, pairs
         self.processor: Processor | None = None
-        self._vision = vision or Vision()
-        self.layouts = Layouts(data, pairs, lambda: not self._image_obstacle)
+        self.vision = vision or Vision()
+        self.layouts = Layouts(data, pairs, lambda: self.can_see)
         self.today = today or datetime.now(UTC).date()
         self._load_tokenizer = tokenizer
         self._templates: dict[bool, ChatTemplate] = {}
@@ -59,10 +59,15 @@ class Encoder:
     def tokenizer(self) -> PreTrainedTokenizerBase:
         return self._load_tokenizer()
 
+    @cached_property
+    def can_see(self) -> bool:
+        """Whether the model could be shown images."""
+        return bool(self.processor) or not self.vision.obstacle()
+
     def use_processor(self, given: Processor | None = None, template: Any = None) -> None:
         """From now on, every row is written with the processor's chat template, whether it has images or not."""
-        self.processor = given or self._vision.processor(self.tokenizer)
-        if template := template or self._vision.template():
+        self.processor = given or self.vision.processor(self.tokenizer)
+        if template := template or self.vision.template():
             self.tokenizer = copy.copy(self.tokenizer)
             self.tokenizer.chat_template = template
         self._templates.clear()
@@ -82,8 +87,10 @@ class Encoder:
         Plain text is divided into rows of `text_len` tokens, which is `seq_len` unless it is given.
         """
         read = self.layouts.read_pair(columns, findings) if self.pairs else [self.layouts.read(columns, findings)]
-        if not self.processor and any(isinstance(row, Conversation) and row.has_images for row in read):
-            raise (InputError(self._image_obstacle) if self._image_obstacle else NeedsProcessor)
+        is_ready = self.processor and not self.vision.refusal
+        if not is_ready and any(isinstance(row, Conversation) and row.has_images for row in read):
+            cause = self.vision.refusal or self.vision.obstacle()
+            raise InputError(cause) if cause else NeedsProcessor
         find = find or partial(Finder().find, part=None)
         if self.pairs:
             rows = self._encode_pair(read, seq_len, findings, find)
@@ -254,17 +261,13 @@ class Encoder:
         if is_stray.any():
             raise stray_token(self.tokenizer.convert_ids_to_tokens(self.processor.token))
 
-    @cached_property
-    def _image_obstacle(self) -> str | None:
-        return self._vision.obstacle()
-
     @property
     def _has_template(self) -> bool:
         return bool(self.data.chat_template and self.tokenizer.chat_template)
 
     def _template(self, conversation: Conversation) -> ChatTemplate:
         if not self._has_template:
-            if self.data.chat_template and not (self.processor or self._image_obstacle) and self._vision.template():
+            if self.data.chat_template and not self.processor and self.can_see and self.vision.template():
                 raise NeedsProcessor  # only the processor has one
             cause = "this tokenizer has none" if self.data.chat_template else "data.chat_template is false"
             raise InputError(f"a conversation needs a chat template, and {cause}. data.template can give one.")

@@ -28,15 +28,13 @@ class Vision:
     refusal: str | None = None  # why this run takes no images, whatever its model
 
     def obstacle(self) -> str | None:
-        """Why images cannot be trained on, if they cannot."""
+        """Why the model cannot be shown images, if it cannot."""
         if self.model:
             try:
                 check_sees_images(self.model())
             except (Unsupported, InputError) as error:  # a tokenizer's folder need not hold a model
                 return str(error)
-        if self.refusal or (self.model and self.source):
-            return self.refusal
-        return "Images need a processor, from model.path or data.tokenizer."
+        return None if self.model and self.source else "Images need a processor, from model.path or data.tokenizer."
 
     def processor(self, tokenizer: PreTrainedTokenizerBase) -> Processor:
         assert self.model and self.source

@@ -95,6 +95,8 @@ class Processor:
             return None
         if hasattr(images, "merge_size"):
             return {"image_grid_thw": np.array([[images.get_number_of_image_patches(height, width, {})]])}
+        if not hasattr(images, "max_image_size"):
+            return None
         edge = images.size["longest_edge"]
         if edge % images.max_image_size["longest_edge"] or edge > _MOST_TILED_EDGE:  # it would count them wrongly
             return None

@@ -22,6 +22,8 @@ from megatrain.errors import InputError, listed
 from megatrain.model.skeleton import load_config
 from megatrain.settings import check_setting
 
+_ONLY_A_TOKENIZER = "For images, RowEncoder needs the model's folder, hub name or processor, and not its tokenizer."
+
 
 class RowEncoder:
     """Turns rows of any layout into a batch. `tokenizer` is one of transformers', or its folder or hub name.
@@ -42,11 +44,10 @@ class RowEncoder:
         if isinstance(tokenizer, str | os.PathLike):
             name = os.fspath(tokenizer)
             self.tokenizer, vision = load_tokenizer(name), Vision(partial(load_config, name), name, name)
+        elif isinstance(tokenizer, ProcessorMixin):
+            self.tokenizer, vision = tokenizer.tokenizer, Vision()
         else:
-            self.tokenizer = tokenizer.tokenizer if isinstance(tokenizer, ProcessorMixin) else tokenizer
-            vision = Vision(
-                refusal="Give RowEncoder the model's folder, hub name or processor in the tokenizer's place."
-            )
+            self.tokenizer, vision = tokenizer, Vision(refusal=_ONLY_A_TOKENIZER)
         self._encoder = Encoder(DataConfig(), lambda: self.tokenizer, pairs=pairs, vision=vision)
         if isinstance(tokenizer, ProcessorMixin):
             self._encoder.use_processor(Processor(tokenizer), tokenizer.chat_template)

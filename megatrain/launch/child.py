@@ -95,7 +95,7 @@ def _train(
         report(said=f"First {first}: {job.example}")
     if config.model.path and job.rows and (warning := context_warning(job.model, job.rows.longest)):
         report(warning=warning)
-    if job.model.get_text_config() is not job.model:
+    if job.model.get_text_config() is not job.model and not job.settings.tower:
         report(said="Only the text model trains. Its towers take no memory, and an export keeps them as they are.")
     if config.exports and config.model.path and job.tokenizer is None:
         report(warning="The model's tokenizer could not be loaded, so the export will have none.")

@@ -3,6 +3,7 @@
 import base64
 import csv
 import io
+import pickle
 import shutil
 import threading
 from functools import partial
@@ -226,6 +227,18 @@ def test_an_image_in_a_reply_is_no_target(encode):
     batch = encode([{"messages": chat("Draw.", [text("So: "), {"image": "a.png"}, text("Done.")])}])
     (image,), labels = batch.images[0], batch.labels[0]
     assert (labels[image.start : image.stop] == -100).all() and (labels[image.stop : -1] >= 0).all()
+
+
+def test_a_batch_leaves_a_loaders_worker_with_its_images_decoded(encode, folder):
+    batch = encode([ROW])
+    expected, sent = batch.images[0][0].load(), pickle.dumps(batch)
+    (folder / "a.png").unlink()
+    assert torch.equal(pickle.loads(sent).images[0][0].load()["pixel_values"], expected["pixel_values"])
+
+
+def test_a_tokenizer_alone_cannot_read_images(encode):
+    with pytest.raises(InputError, match=r"Row 1: .*folder, hub name or processor"):
+        RowEncoder(encode.tokenizer, 100)([ROW])
 
 
 def test_a_cut_takes_an_image_whole(model, encode):

@@ -2,13 +2,14 @@
 
 import json
 import runpy
+from pathlib import Path
 
 import pytest
 
 from megatrain.errors import InputError
 from megatrain.training.job import prepare
 from tests.command import ROOT, command_in_process, composed, write_rows
-from tests.pictures import drawn, saved_processor
+from tests.pictures import chat, drawn, saved_processor
 
 TEXT = {"question": "Who?", "answer": "Me."}
 ROWS = [TEXT, {"question": "<image>Or <image>?", "answer": "Both.", "images": ["a.png", "a.png"]}]
@@ -64,6 +65,16 @@ def test_what_cannot_take_images_refuses_them(model, keys, cause):
         prepare(composed(f"model.path={model}", "data.path=rows.jsonl", *keys.split()), lambda **_: None)
 
 
+@pytest.mark.slow
+def test_rows_in_the_cache_are_refused_too(model):
+    keys = (f"model.path={model}", "data.path=rows.jsonl")
+    write_rows(Path("rows.jsonl"), [{"messages": chat("Who?", "Me.")}, ROWS[1]])
+    assert prepare(composed(*keys), lambda **_: None).rows.has_images
+    with pytest.raises(InputError, match="Only system=megatrain"):
+        prepare(composed(*keys, "system=native"), lambda **_: None)
+
+
+@pytest.mark.slow
 def test_named_columns_leave_images_out_only_for_a_model_that_cannot_see_them(folder, model, capsys):
     keys = ("task=rows", "data.path=rows.jsonl", "data.prompt_column=question", "data.response_column=answer")
     assert "2 images take" in command_in_process(folder, f"model.path={model}", *keys)
@@ -71,6 +82,7 @@ def test_named_columns_leave_images_out_only_for_a_model_that_cannot_see_them(fo
     assert "Not used: the column 'images'" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_text_is_evaluated_in_the_template_of_the_rows_with_images(model):
     keys = (f"model.path={model}", "data.path=rows.jsonl", "data.eval_path=text.jsonl")
     job = prepare(composed(*keys), lambda **_: None)
@@ -78,6 +90,7 @@ def test_text_is_evaluated_in_the_template_of_the_rows_with_images(model):
     assert job.settings.image_share == job.rows.summary.image_tokens / job.rows.lengths().sum()
 
 
+@pytest.mark.slow
 def test_the_examples_rows_are_read(folder, model):
     runpy.run_path(str(ROOT / "examples/bins.py"))["draw"](folder / "bins", {"train": 4})
     assert "4 images take" in command_in_process(folder, "task=rows", f"model.path={model}", "data.path=bins")
