@@ -23,7 +23,9 @@ def resolved(
 ) -> tuple[PreTrainedConfig, str | None, Settings]:
     """The configuration, and where its weights are. An adapter's folder stands for its base with that adapter."""
     if settings.vision != Settings.vision and not settings.tower:
-        warnings.warn(f"vision={settings.vision} has no effect on rows without images.", SettingWarning, stacklevel=3)
+        warnings.warn(
+            f"model.vision={settings.vision} has no effect on rows without images.", SettingWarning, stacklevel=3
+        )
     if isinstance(model, str | os.PathLike) and is_adapter(folder := os.fspath(model)):
         model, settings = weights or base_of(folder, settings.adapter), replace(settings, adapter=folder)
     if isinstance(model, str | os.PathLike):
