@@ -64,7 +64,7 @@ def project_engine(record: Record) -> Projected:
     return Projected(
         gpu,
         host_gb / measured_gb,
-        seconds / (_mean_seconds(record) if policy.optimizer_on_disk else steady_seconds(record)),
+        seconds / (_mean_seconds(record) if policy.uses_disk else steady_seconds(record)),
         host_gb - measured_gb,
         host_gb > 3 * process_bytes(has_gpu=True) / 1e9,
     )

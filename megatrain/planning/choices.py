@@ -60,6 +60,7 @@ def check_policy(work: Workload, policy: Policy) -> None:
         "cached_layers": (0, depth),
         "optimizer_on_disk": (0, streamed if work.settings.disk_dir else 0),
         "weights_on_disk": (0, policy.optimizer_on_disk),
+        "gradients_on_disk": (0, streamed if work.settings.disk_dir and may_spill_gradients(work) else 0),
     }
     for name, (least, most) in limits.items():
         if type(value := getattr(policy, name)) is not int or not least <= value <= most:
@@ -69,6 +70,11 @@ def check_policy(work: Workload, policy: Policy) -> None:
 def uses_triton(work: Workload, plan: Plan) -> bool:
     """On a GPU: for compiled layers, and for AdamW on state that is there."""
     return plan.compiled or plan.shares_update or bool(plan.policy.resident_units and not work.layout.whole_tensors)
+
+
+def may_spill_gradients(work: Workload) -> bool:
+    """Whether gradients may go to disk by themselves. The backward pass then hides their writing."""
+    return work.layout.stores_gradient and not work.layout.whole_tensors
 
 
 def spreads_disk(work: Workload, policy: Policy) -> bool:
@@ -99,7 +105,7 @@ def needs_no_sum(work: Workload, policy: Policy) -> bool:
 
 def last_resorts(policy: Policy) -> tuple[bool, bool]:
     """What is chosen only to fit, however fast it would be: the disk, which wears, and slices of a row."""
-    return bool(policy.optimizer_on_disk), bool(policy.slice_tokens)
+    return policy.uses_disk, bool(policy.slice_tokens)
 
 
 def may_find_disk(settings: Settings) -> bool:

@@ -88,7 +88,15 @@ def disk_bytes(work: Workload, policy: Policy) -> int:
     layout, element = work.layout, work.element_bytes
     weights, trained = (size.last(policy.weights_on_disk) for size in work.sizes)
     update_only = layout.update_only_bytes * work.size.trained.last(policy.optimizer_on_disk)
-    return int(update_only + element * (weights + layout.stores_gradient * trained)) // work.ranks
+    streamed = element * (weights + layout.stores_gradient * trained)
+    return int(update_only + streamed) // work.ranks + spilled_gradient_bytes(work, policy)
+
+
+def spilled_gradient_bytes(work: Workload, policy: Policy) -> int:
+    """Of the gradients that are on disk without their weights."""
+    trained = work.size.trained
+    spilled = max(0, trained.last(policy.gradients_on_disk) - trained.last(policy.weights_on_disk))
+    return work.element_bytes * spilled // work.ranks
 
 
 def host_bytes(work: Workload, policy: Policy) -> int:
@@ -99,9 +107,9 @@ def host_bytes(work: Workload, policy: Policy) -> int:
     buffers = 64.0 * work.ranks * work.batch_size * work.seq_len + work.settings.reserved_host_bytes
     if not layout.stores_gradient and not layout.whole_tensors:
         buffers += GRADIENT_BUFFERS * element * largest
-    if policy.optimizer_on_disk:
+    if policy.uses_disk:
         buffers += DISK_THREADS * min(DISK_CHUNK, largest) * (layout.state_bytes + element)
-    if policy.weights_on_disk or (policy.optimizer_on_disk and layout.whole_tensors):
+    if policy.weights_on_disk or policy.gradients_on_disk or (policy.optimizer_on_disk and layout.whole_tensors):
         buffers += DISK_THREADS * DISK_BUFFER_BYTES
     buffers += DECODED_AHEAD_BYTES if work.settings.tower else 0
     return int(process_bytes(work.has_gpu) + buffers + state + offloaded_bytes(work, policy))

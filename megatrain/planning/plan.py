@@ -25,6 +25,11 @@ class Policy:
     optimizer_on_disk: int = 0  # this many last units keep on disk the state that only the update reads
     weights_on_disk: int = 0  # this many of those units keep their weights and gradient on disk too
     cached_layers: int = 0  # the head and this many last layers are uploaded once a step, and stay for all groups
+    gradients_on_disk: int = 0  # this many last units keep their gradient on disk, even if their weights are not
+
+    @property
+    def uses_disk(self) -> bool:
+        return bool(self.optimizer_on_disk or self.gradients_on_disk)
 
 
 @dataclass(frozen=True)

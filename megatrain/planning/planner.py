@@ -62,7 +62,7 @@ class Planner:
     def replay(self, plan: Plan, settings: Settings) -> Plan:
         """The same choices, with the memory that they need here."""
         settings = replace(settings, compile=plan.compiled, share_update=plan.shares_update)
-        if plan.policy.optimizer_on_disk and choices.may_find_disk(settings) and (disk := self.find_disk()):
+        if plan.policy.uses_disk and choices.may_find_disk(settings) and (disk := self.find_disk()):
             planner, settings = self._with_disk(disk, settings)
             return replace(planner.replay(plan, settings), disk_dir=disk.folder)
         search = self.search(settings)

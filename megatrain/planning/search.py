@@ -7,6 +7,7 @@ import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import cache, partial
+from typing import Any
 
 from megatrain.hardware.machine import Resources
 from megatrain.model.size import SMALLEST_SLICE
@@ -29,7 +30,14 @@ KERNEL_BYTES = 1e9  # of GPU memory that libraries take outside the allocator, o
 
 _INTERVALS = (1, 2, 4, 8)
 # What is allocated at the start, and so stays as it is in a retreat.
-_PLACED = ("resident_units", "optimizer_on_disk", "weights_on_disk", "offloaded_layers", "cached_layers")
+_PLACED = (
+    "resident_units",
+    "optimizer_on_disk",
+    "weights_on_disk",
+    "gradients_on_disk",
+    "offloaded_layers",
+    "cached_layers",
+)
 _RETREAT = 0.7  # of the memory that a plan could do without, the share that it keeps after running out
 _MOST_TOKENS_FOR_EXPERTS = 2**17
 _WORKER_BYTES = 1.5e9  # of host memory that compiling for a GPU takes for a while
@@ -202,13 +210,25 @@ class Search:
         """Send as little to disk as makes the rest fit the host, or else as much as the disk takes."""
         if not self._disk_budget or self._host_bytes(policy) <= self._host_budget:
             return policy
+        is_candidate = self._device_bytes(policy) <= self._device_budget
+        orders = (False, True) if is_candidate and choices.may_spill_gradients(self.work) else (False,)
+        options = [self._spilling_in_order(policy, gradients_first) for gradients_first in orders]
+        return min(
+            options, key=lambda option: (max(self._host_bytes(option), self._host_budget), self._seconds(option))
+        )
+
+    def _spilling_in_order(self, policy: Policy, gradients_first: bool) -> Policy:
+        """Every streamed unit gives up one kind of state before any gives up the next."""
+        kinds = [*(["gradients_on_disk"] if gradients_first else []), "optimizer_on_disk", "weights_on_disk"]
         streamed = self.work.size.units - policy.resident_units
 
         def spilling(count: int) -> Policy:
-            return replace(policy, optimizer_on_disk=min(count, streamed), weights_on_disk=max(0, count - streamed))
+            counts: dict[str, Any] = {kind: min(max(0, count - n * streamed), streamed) for n, kind in enumerate(kinds)}
+            return replace(policy, **counts)
 
-        too_few = largest(2 * streamed, lambda count: self._host_bytes(spilling(count)) > self._host_budget)
-        most = largest(2 * streamed, lambda count: disk_bytes(self.work, spilling(count)) <= self._disk_budget)
+        all_of_it = len(kinds) * streamed
+        too_few = largest(all_of_it, lambda count: self._host_bytes(spilling(count)) > self._host_budget)
+        most = largest(all_of_it, lambda count: disk_bytes(self.work, spilling(count)) <= self._disk_budget)
         return spilling(min(too_few + 1, most))
 
     def _saving_more(self, policy: Policy) -> Policy:

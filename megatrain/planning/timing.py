@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from megatrain.model.size import ModelSize
 from megatrain.planning.choices import needs_no_sum, spreads_disk
-from megatrain.planning.memory import disk_bytes, offloaded_bytes
+from megatrain.planning.memory import disk_bytes, offloaded_bytes, spilled_gradient_bytes
 from megatrain.planning.plan import Policy
 from megatrain.planning.workload import Workload
 
@@ -98,9 +98,13 @@ def step_time(work: Workload, policy: Policy, rates: Rates, deferred: float = 0)
     disk_pass = work.element_bytes * size.last(policy.weights_on_disk) / work.ranks / rates.disk_bytes
     first_forward, forward = forward + disk_pass, max(forward, forward_link) + disk_pass
     backward = max(backward, backward_link) + (uploads + 1) * disk_pass
+    # Gradients on disk are written behind their own layers' backward passes. Further accumulation steps also read them.
+    spilled = spilled_gradient_bytes(work, policy) / rates.disk_bytes
+    behind = backward * min(1, policy.gradients_on_disk / depth)
+    first_writing, later_writing = max(0, spilled - behind), max(0, 2 * spilled - behind)
 
     # The first forward and backward pass, with the update.
-    disk_update = 2 * disk_bytes(work, policy) / rates.disk_bytes  # it is read, and written again
+    disk_update = 2 * disk_bytes(work, policy) / rates.disk_bytes - spilled  # all but those are read and written
     update = max((updated - deferred) / rates.updates, disk_update)
     hidden = min(backward, disk_update) * spreads_disk(work, policy)
     if layout.whole_tensors:
@@ -120,10 +124,12 @@ def step_time(work: Workload, policy: Policy, rates: Rates, deferred: float = 0)
     # Further accumulation steps also fetch the gradient so far.
     fetched = work.element_bytes * updated / rates.link_bytes
     step += counting * (forward + later) + (accumulations - 1) * (forward + max(backward, backward_link + fetched))
+    step += first_writing + (accumulations - 1) * later_writing
     transfers = (
         (accumulations + counting) * forward_link + accumulations * backward_link + (accumulations - 1) * fetched
     )
-    return StepTime(step, arithmetic, update, transfers, disk_update + (uploads + 2) * disk_pass)
+    on_disk = disk_update + (uploads + 2) * disk_pass + (2 * accumulations - 1) * spilled
+    return StepTime(step, arithmetic, update, transfers, on_disk)
 
 
 def scoring_seconds(work: Workload, policy: Policy, rates: Rates) -> float:

@@ -8,7 +8,7 @@ from megatrain.model.units import Unit
 from megatrain.planning.choices import spreads_disk, spreads_residents
 from megatrain.planning.plan import Policy
 from megatrain.planning.workload import Workload
-from megatrain.state.layout import STREAMED, UPDATE_ONLY, Role
+from megatrain.state.layout import UPDATE_ONLY, Role
 
 
 class Place(NamedTuple):
@@ -23,7 +23,8 @@ def places(decoder: Decoder, work: Workload, policy: Policy) -> dict[Unit, Place
         unit: Place(
             len(units) - 1 - later < policy.resident_units,
             (UPDATE_ONLY if later < policy.optimizer_on_disk else ())
-            + (STREAMED if later < policy.weights_on_disk else ()),
+            + ((Role.WEIGHTS,) if later < policy.weights_on_disk else ())
+            + ((Role.GRADIENT,) if later < max(policy.weights_on_disk, policy.gradients_on_disk) else ()),
         )
         for later, unit in enumerate(reversed(units))
     }

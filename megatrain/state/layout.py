@@ -14,8 +14,7 @@ class Role(Enum):
     GRADIENT = auto()
 
 
-UPDATE_ONLY = (Role.REMAINDER, Role.OPTIMIZER)  # no pass reads them, so they are the first to go to disk
-STREAMED = (Role.WEIGHTS, Role.GRADIENT)
+UPDATE_ONLY = (Role.REMAINDER, Role.OPTIMIZER)  # no pass reads them
 
 
 @dataclass(frozen=True)

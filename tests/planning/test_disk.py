@@ -27,6 +27,7 @@ def planner(model="14b", rate=2.1e9, free_bytes=60 * 10**9, resources=H100):
 def test_14b_on_an_h100_puts_a_small_part_on_the_disk_and_can_be_replayed():
     plan = planner().plan(SETTINGS)
     assert (plan.disk_dir, 0 < plan.disk_bytes < 30e9) == ("/ssd", True)
+    assert plan.policy.gradients_on_disk > plan.policy.optimizer_on_disk == 0  # backward hides their writing
     assert planner().replay(plan, SETTINGS) == plan
     assert "/ssd" not in str(plan.for_record())
     assert planner("7b").plan(SETTINGS).disk_dir is None

@@ -41,7 +41,7 @@ def force_policy(monkeypatch, **changes):
     def forced(*arguments):
         plan = make_plan(*arguments)
         plan = replace(plan, policy=replace(plan.policy, **changes))
-        return replace(plan, disk_bytes=plan.policy.optimizer_on_disk)  # any number but 0 opens the disk
+        return replace(plan, disk_bytes=int(plan.policy.uses_disk))  # any number but 0 opens the disk
 
     monkeypatch.setattr(Planner, "plan", forced)
 

@@ -47,6 +47,8 @@ def test_in_backward_and_on_disk_give_the_defaults_bits(tmp_path, family, weight
     default = trained(config, {"resident_units": 0}, **same)
     assert_same(trained(config, {"resident_units": 3}, **same, update_in_backward=True), default)
     assert_same(trained(config, ALL_ON_DISK, **same, disk_dir=tmp_path), default)
+    if rule != "adafactor":
+        assert_same(trained(config, {"resident_units": 0, "gradients_on_disk": 4}, **same, disk_dir=tmp_path), default)
     mixed = {"resident_units": 1, "optimizer_on_disk": 4, "weights_on_disk": 2}
     assert_same(trained(config, mixed, **same, disk_dir=tmp_path, update_in_backward=True), default)
     assert not list(tmp_path.iterdir())
@@ -56,7 +58,7 @@ def test_in_backward_and_on_disk_give_the_defaults_bits(tmp_path, family, weight
 @given(
     layers=st.integers(1, 4),
     tied=st.booleans(),
-    counts=st.lists(st.integers(0, 6), min_size=3, max_size=3),
+    counts=st.lists(st.integers(0, 6), min_size=4, max_size=4),
     rule=st.sampled_from(list(RULES)),
     in_backward=st.booleans(),
     same=st.fixed_dictionaries(
@@ -82,14 +84,22 @@ def test_any_mix_gives_the_defaults_bits(tmp_path_factory, layers, tied, counts,
     config = small_config(num_hidden_layers=layers, tie_word_embeddings=tied)
     same = {**same, **RULES[rule], "clip": 0 if in_backward else same["clip"]}
     resident = counts[0]
-    weights_on_disk, on_disk = sorted(min(count, max(0, layers + 2 - tied - resident)) for count in counts[1:])
+    weights_on_disk, on_disk = sorted(min(count, max(0, layers + 2 - tied - resident)) for count in counts[1:3])
     policy = {"resident_units": resident, "optimizer_on_disk": on_disk, "weights_on_disk": weights_on_disk}
+    if rule != "adafactor" and not in_backward:
+        policy["gradients_on_disk"] = min(counts[3], max(0, layers + 2 - tied - resident))
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(optimizer, "DISK_CHUNK", 2 * BLOCK_BYTES * (64 if rule == "int8" else 1))
         ours = trained(
             config, policy, **same, **overlap, update_in_backward=in_backward, disk_dir=tmp_path_factory.mktemp("disk")
         )
     assert_same(ours, trained(config, {"resident_units": resident}, **same))
+
+
+def test_gradients_on_disk_accumulate_as_those_in_memory_do(tmp_path):
+    config, same = small_config(tie_word_embeddings=True), {"micro_batch_size": 1, "accumulation_size": 2}
+    ours = trained(config, {"resident_units": 0, "gradients_on_disk": 6}, **same, disk_dir=tmp_path)
+    assert_same(ours, trained(config, {"resident_units": 0}, **same))
 
 
 def test_a_slow_update_does_not_lose_its_gradient_to_a_later_layer(monkeypatch):

@@ -35,7 +35,11 @@ CHOICES = [
     ("llama", {"resident_units": 3}, {}),
     ("llama", {}, {**HOST, "accumulation_size": 1, "checkpoint_interval": 2, "weight_slots": 1, "gradient_slots": 1}),
     ("qwen2", {"cached_layers": 2}, {**HOST, "pack": True, "uncheckpointed_layers": 4, "depth_first_size": 1}),
-    ("qwen2", {"optimizer_on_disk": 4, "weights_on_disk": 3}, {**HOST, "freeze": ["*.mlp.up*", "*.layers.3.*"]}),
+    (
+        "qwen2",
+        {"optimizer_on_disk": 4, "weights_on_disk": 3, "gradients_on_disk": 5},
+        {**HOST, "freeze": ["*.mlp.up*", "*.layers.3.*"]},
+    ),
     ("qwen2", {}, {**HOST, "slice_tokens": 4, "offloaded_layers": 2}),
     ("mixtral", {}, {**HOST, "micro_batch_size": 1}),
     ("mixtral", {}, {"accumulation_size": 1}),
