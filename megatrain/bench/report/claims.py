@@ -10,6 +10,7 @@ import pandas as pd
 from megatrain.bench.report.cells import COMMIT, EMPTY, Table, commit_cell, number, ratio_with_range, speed_ups
 from megatrain.bench.report.equal_accuracy import accuracy_findings
 from megatrain.bench.report.headline import fastest_peer, offloads_everything
+from megatrain.bench.report.learning import should_learn
 from megatrain.bench.report.paper import OTHER_WORKLOADS, PARAMETERS, SPEED_UP, paper_values
 from megatrain.bench.report.pooling import current, pooled
 from megatrain.bench.report.verdicts import Finding, Scope, nearest_first, scope_of, verdict
@@ -20,7 +21,6 @@ _NOTE = (
     "Only a run at the paper's size, unfolded and with full-precision AdamW, can reproduce a claim. Otherwise the "
     "nearest evidence decides, and the verdict names its scope."
 )
-_LEAST_STEPS_TO_LEARN = 10  # over fewer, a sound run's loss may rise by chance
 
 
 class _Claim(NamedTuple):
@@ -101,6 +101,7 @@ def _trains(all_runs: pd.DataFrame, paper: _Setting) -> Iterator[Finding]:
     """In each scope, one sound run shows that it can be done. Without one, a run that had its chance speaks against."""
     runs = pooled(_of_model(all_runs, paper.model, allowed=frozenset({"data.path"})))
     runs = runs[runs["whole"] & runs["system"].str.startswith("megatrain")].sort_values("tokens_per_second")
+    runs = runs.assign(should_learn=should_learn(runs))
     for scope in Scope:
         own: list[Any] = [run for run in runs.itertuples() if scope_of(run, is_full_size=True) is scope]
         finished = [run for run in own if run.status == "ok" and run.losses]
@@ -114,9 +115,7 @@ def _trains(all_runs: pd.DataFrame, paper: _Setting) -> Iterator[Finding]:
 
 
 def _is_sound(run: Any) -> bool:
-    """Random tokens teach nothing, so only on a data set must the loss fall."""
-    must_fall = run.data and run.kind != "folded" and len(run.losses) >= _LEAST_STEPS_TO_LEARN
-    return run.losses[-1] < run.losses[0] if must_fall else math.isfinite(run.losses[-1])
+    return run.losses[-1] < run.losses[0] if run.should_learn else math.isfinite(run.losses[-1])
 
 
 def _had_the_room(run: Any, paper: _Setting) -> bool:

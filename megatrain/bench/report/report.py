@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pandas as pd
 
-from megatrain.bench.report import accuracy, capacity, claims, convergence, headline, profiles, reach, writers
+from megatrain.bench.report import accuracy, capacity, claims, convergence, headline, learning, profiles, reach, writers
 from megatrain.bench.report.cells import Table, with_its_commit
 from megatrain.bench.report.comparison import comparison_table, groups, problems_table
 from megatrain.bench.report.paper import CITATION, SHAPES
@@ -90,7 +90,7 @@ def _tables(runs: pd.DataFrame) -> tuple[list[Table], list[Table]]:
     timed = _timed(runs)
     leads = _unless_empty(headline.headline_table(runs), headline.auto_table(runs))
     papers = [*(paper_table(shape, runs) for shape in SHAPES), accuracy.accuracy_table(runs)]
-    main = [claims.claims_table(runs), *leads, *papers]
+    main = [claims.claims_table(runs), *leads, *_unless_empty(learning.learning_table(runs)), *papers]
     further = [capacity.capacity_table(runs), convergence.convergence_table(runs), reach.reach_table(runs)]
     if not timed.empty:
         compared = [group for group in groups(timed) if group["status"].isin(RESULTS).sum() > 1]
@@ -116,7 +116,7 @@ def _unless_empty(*tables: Table) -> list[Table]:
 def _replace_files(folder: Path, contents: dict[str, bytes]) -> None:
     """Also removes an earlier report's tables that this one lacks, and leaves any other file alone."""
     names = ["comparison", "unfinished", accuracy.NAME, headline.NAME, headline.AUTO_NAME, profiles.NAME, reach.NAME]
-    names += [capacity.NAME, convergence.NAME]
+    names += [capacity.NAME, convergence.NAME, learning.NAME]
     names += [shape.experiment + end for shape in SHAPES for end in ("", "_speed_up")]
     try:
         folder.mkdir(exist_ok=True)

@@ -5,6 +5,7 @@ import re
 import pytest
 
 from megatrain.bench.report.claims import claims_table
+from megatrain.bench.report.learning import learning_table
 from megatrain.bench.report.report import write_report
 from megatrain.bench.report.runs import find_files, read_runs
 from publishing.records import PUBLISHED, runs_under
@@ -165,3 +166,10 @@ def test_a_smaller_test_of_accuracy_is_judged_by_the_spread_between_a_peers_seed
     assert verdict(tmp_path, ACCURACY) == "does not hold at a smaller size"
     store_score(tmp_path, "zero3", 630, "a/b", seed=3)
     assert verdict(tmp_path, ACCURACY) == "holds at a smaller size"
+
+
+def test_the_report_shows_the_longest_run_of_the_largest_model_that_read_real_text(tmp_path):
+    for parameters, steps, data in [(9, 30, "null"), (8, 5, "a"), (7, 12, "a"), (7, 11, "b"), (6, 40, "a")]:
+        store(tmp_path, f"data.path={data}", parameters=parameters, losses=[9 - step / 10 for step in range(steps)])
+    [row] = learning_table(read_runs(find_files(tmp_path))[0]).cells.to_dict("records")
+    assert (row["Steps"][:4], row["Training loss"]) == ("15 x", "9.00 to 1.00")  # `store` adds three steps
