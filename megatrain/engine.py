@@ -39,7 +39,7 @@ from megatrain.programs.teacher import Teacher
 from megatrain.runtime import fp8_products
 from megatrain.runtime.models import Condition
 from megatrain.runtime.preparing import prepare
-from megatrain.runtime.routes import Visit
+from megatrain.runtime.routes import Visit, visit_words
 from megatrain.runtime.runtime import Runtime
 from megatrain.saving.checkpoints import Checkpoints
 from megatrain.saving.export import Origin, export_model, saves_frozen
@@ -195,7 +195,7 @@ class Engine:
 
     def flush(self) -> None:
         """Return once every update has been applied."""
-        self._require_open()
+        self._model.require_whole()
         start = time.perf_counter()
         self._model.optimizer.flush()
         self._runtime.streams.timeline.add(UPDATE_WAIT, "flush", start, time.perf_counter())
@@ -249,7 +249,7 @@ class Engine:
         """Take over a state that was saved under any plan. `read` gives the tensor for a key of `state_parts`."""
         if self._model.condition is Condition.TORN:
             self._model.condition = Condition.WHOLE
-        self._require_open()
+        self._model.require_whole()
         self._model.optimizer.abandon()
         self.flush()
         self._runtime.prefetcher.forget()
@@ -270,7 +270,7 @@ class Engine:
         Generating from it also stops at `stop_tokens`. Adapters are merged in, unless `adapter` or else
         `settings.export_adapter` asks for PEFT's folder.
         """
-        self._require_open()
+        self._model.require_whole()
         origin = replace(
             self._origin,
             tokenizer=os.fspath(tokenizer) if tokenizer else self._origin.tokenizer,
@@ -340,15 +340,9 @@ class Engine:
 
     @cached_property
     def _origin(self) -> Origin:
-        source, adapters = self._source, self._decoder.adapter_fields
-        return Origin(
-            self._work.layout.dtype,
-            source,
-            own_tokenizer(self.settings.adapter),
-            has_tokenizer=source is not None,
-            adapters=adapters,
-            vision=self.settings.tower,
-        )
+        origin = Origin(self._work.layout.dtype, self._source, own_tokenizer(self.settings.adapter))
+        adapters, vision = self._decoder.adapter_fields, self.settings.tower
+        return replace(origin, has_tokenizer=self._source is not None, adapters=adapters, vision=vision)
 
     @cached_property
     def _identity(self) -> Identity:
@@ -379,13 +373,10 @@ class Engine:
             self.flush()
 
     def _tell(self, visit: Visit) -> None:
-        if self.watch and self._teacher and visit.unit in self._teacher.decoder.layers:
-            self.watch(f"the teacher, layer {visit.layer + 1} of {len(self._teacher.decoder.layers)}")
-        elif self.watch and self._decoder.tower and visit.unit in self._decoder.tower.units:
-            self.watch("the vision tower")
-        elif self.watch and visit.layer >= 0:
-            direction = "backward" if visit.is_backward else "forward"
-            self.watch(f"{direction}, layer {visit.layer + 1} of {len(self._decoder.layers)}")
+        if self.watch and (
+            words := visit_words(visit, self._decoder, self._teacher.decoder if self._teacher else None)
+        ):
+            self.watch(words)
 
     def _tell_generating(self, progress: Progress | None, done: int, tokens: int) -> None:
         if self.watch:
@@ -394,15 +385,9 @@ class Engine:
             progress(done, tokens)
 
     def _check(self, batch: Batch, needs_target: bool = True, loss: Loss | KL | None = None) -> None:
-        self._require_open()
+        self._model.require_whole()
         check_loss(loss, batch, has_teacher=self._teacher is not None)
         check_batch(batch, self.settings, self._decoder, needs_target)
-
-    def _require_open(self) -> None:
-        if self._model.condition is Condition.CLOSED:
-            raise MegaTrainError("The engine is closed.")
-        if self._model.condition is Condition.TORN:
-            raise MegaTrainError("An update failed partway, so the state is of no use. Load a saved one.")
 
     def _require_gradient(self) -> StepResult:
         if self._pending is None:

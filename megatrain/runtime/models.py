@@ -6,6 +6,7 @@ from enum import Enum, auto
 
 import torch
 
+from megatrain.errors import MegaTrainError
 from megatrain.hardware.ranks import Ranks
 from megatrain.model.decoder import Decoder
 from megatrain.model.skeleton import move_buffers
@@ -48,6 +49,12 @@ class StreamedModel:
         states = build_states(decoder, source, weights_only_layout(decoder.dtype), on_host, device, ranks)
         prefetcher.add(states)
         return StreamedModel(decoder, states)
+
+    def require_whole(self) -> None:
+        if self.condition is Condition.CLOSED:
+            raise MegaTrainError("The engine is closed.")
+        if self.condition is Condition.TORN:
+            raise MegaTrainError("An update failed partway, so the state is of no use. Load a saved one.")
 
     def close(self) -> None:
         self.states.clear()

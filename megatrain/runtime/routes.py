@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
+from megatrain.model.decoder import Decoder
 from megatrain.model.units import Unit
 from megatrain.runtime.gradients import Add
 
@@ -50,6 +51,17 @@ class Visit(NamedTuple):
     @property
     def yields_gradient(self) -> bool:
         return self.is_backward and bool(self.unit.trained)
+
+
+def visit_words(visit: Visit, decoder: Decoder, teacher: Decoder | None) -> str | None:
+    """Where a step is, for whoever watches it."""
+    if teacher and visit.unit in teacher.layers:
+        return f"the teacher, layer {visit.layer + 1} of {len(teacher.layers)}"
+    if decoder.tower and visit.unit in decoder.tower.units:
+        return "the vision tower"
+    if visit.layer < 0:
+        return None
+    return f"{'backward' if visit.is_backward else 'forward'}, layer {visit.layer + 1} of {len(decoder.layers)}"
 
 
 def unrolled(route: Sequence[Visit], groups: list[Group]) -> Iterator[tuple[Visit, Group, bool]]:

@@ -1,5 +1,6 @@
 """Rows with images, against plain transformers."""
 
+import copy
 import re
 from dataclasses import replace
 
@@ -10,7 +11,8 @@ from hypothesis import strategies as st
 from torch.utils.flop_counter import FlopCounterMode
 from transformers import AutoModelForImageTextToText
 
-from megatrain import Batch, Image, InputError, Unsupported
+from megatrain import Batch, Engine, Image, InputError, Settings, Unsupported
+from megatrain.model import routers
 from megatrain.model.decoder import Decoder
 from megatrain.model.flops import FlopCounter
 from megatrain.model.towers import SIGHTS
@@ -24,7 +26,7 @@ from tests.model.towers import (
     saved_seeing_model,
     seeing_config,
 )
-from tests.reference import assert_same_gradients, cpu_engine, small_config
+from tests.reference import assert_same_gradients, cpu_engine, small_config, whole_state
 
 LAYOUTS = {"padded": {}, "packed": {"pack": True}, "shared": {"share_prefixes": True}}
 PROJECTOR = re.compile("connector|projector|merger")
@@ -116,6 +118,34 @@ def test_rows_share_a_picture_only_if_it_is_the_same(saved):
         same, other = (batch_of("idefics3", [[[3, 4], 0, [7, 8]], [[3, 4], second, [9]]]) for second in (0, 2))
         assert same.input_ids[1].tolist() == other.input_ids[1].tolist()
         assert [max(engine.backward(batch).shared.prefixes) for batch in (same, other)] == [8, 2]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("optimizer", ["adamw", "adafactor"])
+def test_the_update_in_backward_gives_the_same_weights(saved, optimizer):
+    states = []
+    for in_backward in (False, True):
+        more = {"optimizer": optimizer, "update_in_backward": in_backward, "clip": 0, "placement": "host"}
+        with seeing_engine(saved("qwen3_vl")[0], vision="all", **more) as engine:
+            for seed in range(2):
+                engine.step(mixed_batch("qwen3_vl", seed))
+            states.append(whole_state(engine))
+    assert torch.equal(*states)
+
+
+@pytest.mark.slow
+def test_a_routers_loss_counts_image_tokens_in_any_division(saved):
+    folder, model = saved("qwen3_vl_moe")
+    config, found = copy.deepcopy(model.config), []
+    routers.set_coefficient(config, 0.1)
+    for division in ({}, {"micro_batch_size": 1, "accumulation_size": 2}, {"share_prefixes": True}):
+        settings = Settings(batch_size=6, seq_len=WIDTH, device="cpu", image_share=0.5, **division)
+        with Engine(config, settings, weights=folder) as engine:
+            found.append((engine.backward(mixed_batch("qwen3_vl_moe")).loss, dict(engine.named_gradients())))
+    assert found[0][0] > plain_seeing_loss(model, mixed_batch("qwen3_vl_moe")) + 0.05
+    for loss, gradients in found[1:]:
+        assert loss == pytest.approx(found[0][0], rel=2e-6)
+        assert_same_gradients(gradients, found[0][1])
 
 
 @pytest.mark.slow
