@@ -373,9 +373,8 @@ class Engine:
             self.flush()
 
     def _tell(self, visit: Visit) -> None:
-        if self.watch and (
-            words := visit_words(visit, self._decoder, self._teacher.decoder if self._teacher else None)
-        ):
+        teacher = self._teacher.decoder if self._teacher else None
+        if self.watch and (words := visit_words(visit, self._decoder, teacher)):
             self.watch(words)
 
     def _tell_generating(self, progress: Progress | None, done: int, tokens: int) -> None:

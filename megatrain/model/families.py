@@ -44,8 +44,9 @@ _NAMES = {
         granite granite_swa helium hunyuan_v1_dense llama ministral ministral3 mistral olmo olmo2 olmo3 opt phi phi3
         qwen2 qwen3 seed_oss smollm3 starcoder2""",
     _MIXTURE: "gpt_oss mixtral olmoe qwen2_moe qwen3_moe",
-    _ATTENDING: """deepseek_v2 deepseek_v3 gemma4_text gemma4_unified_text glm4_moe glm4_moe_lite qwen2_vl_text
-        qwen2_5_vl_text qwen3_vl_text qwen3_vl_moe_text""",
+    _ATTENDING: """deepseek_v2 deepseek_v3 gemma4_text gemma4_unified_text glm4_moe glm4_moe_lite qwen3_vl_text
+        qwen3_vl_moe_text""",
+    replace(_ATTENDING, sparse_embedding=False): "qwen2_vl_text qwen2_5_vl_text",
     _PACKED: "lfm2 lfm2_moe",
     replace(_PACKED, scan="delta_rule"): "qwen3_5_text qwen3_5_moe_text qwen3_next",
     replace(_PACKED, scan="mamba"): "granitemoehybrid nemotron_h",

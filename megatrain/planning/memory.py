@@ -61,6 +61,12 @@ def _image_bytes(work: Workload) -> float:
     )
 
 
+def _decoded_bytes(work: Workload) -> float:
+    """On the host: the images of two steps, in fp32 and with a mask of about that size."""
+    tower, tokens = work.size.tower, work.settings.image_share * work.ranks * work.batch_size * work.seq_len
+    return min(DECODED_AHEAD_BYTES, 2 * 8 * tokens * tower.patches_per_token * tower.pixels)
+
+
 def _tower_block_bytes(work: Workload, policy: Policy) -> float:
     """For the largest chunk. An image that stays whole may fill a row."""
     tower = work.size.tower
@@ -111,7 +117,7 @@ def host_bytes(work: Workload, policy: Policy) -> int:
         buffers += DISK_THREADS * min(DISK_CHUNK, largest) * (layout.state_bytes + element)
     if policy.weights_on_disk or policy.gradients_on_disk or (policy.optimizer_on_disk and layout.whole_tensors):
         buffers += DISK_THREADS * DISK_BUFFER_BYTES
-    buffers += DECODED_AHEAD_BYTES if work.settings.tower else 0
+    buffers += _decoded_bytes(work)
     return int(process_bytes(work.has_gpu) + buffers + state + offloaded_bytes(work, policy))
 
 
