@@ -7,6 +7,7 @@ to their own tests too.
 """
 
 import re
+import runpy
 import shlex
 import tomllib
 from contextlib import chdir
@@ -23,13 +24,15 @@ from megatrain.cli import main as cli
 from megatrain.config.schema import AGENT_OPENING_TOKENS, OPTIONS, SystemConfig
 from tests.command import ROOT, command_in_process, composed, read_records, write_rows
 from tests.data.loading import tokenizer_for
+from tests.pictures import drawn, saved_model_with_processor
 from tests.reference import assert_same_gradients, cpu_engine, saved_model, uneven_batch
 from tests.training.test_dpo import TEMPLATE
 
 PAGES = {path.name: path.read_text() for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-# What test_install.py and .ci/run do, and the examples, which are no runs.
-SETTING_UP = ("pip install", "python -m pytest", "python examples/")
+SEEING_FAMILIES = {"Qwen/Qwen3-VL-8B-Instruct": "qwen3_vl", "HuggingFaceTB/SmolVLM-256M-Instruct": "idefics3"}
+# What test_install.py and .ci/run do.
+SETTING_UP = ("pip install", "python -m pytest")
 
 
 def blocks(page, language):
@@ -50,7 +53,7 @@ def test_every_key_and_public_name_is_documented():
 
 def test_every_extra_that_the_docs_install_exists():
     extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
-    named = re.findall(r'pip install (?:-e )?"\.\[([\w,]+)\]"', "".join(PAGES.values()))
+    named = re.findall(r"pip install (?:-e )?.\.\[([\w,]+)\]", "".join(PAGES.values()))
     assert "dev" in named
     assert set(",".join(named).split(",")) <= set(extras)
 
@@ -84,7 +87,9 @@ def test_every_link_leads_somewhere():
 def folder(tmp_path, monkeypatch):
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     tokenizer = tokenizer_for(TEMPLATE)
-    for name in {MODEL, *re.findall(r"\bQwen/[\w.-]+", "".join(PAGES.values())), "Qwen/Qwen3-8B"}:
+    for name in {MODEL, *re.findall(r"\bQwen/[\w.-]+", "".join(PAGES.values())), "Qwen/Qwen3-8B"} - set(
+        SEEING_FAMILIES
+    ):
         depth = 6 if name.endswith("32B") else 5  # a teacher must differ from its student
         saved_model(tmp_path / name, vocab_size=len(tokenizer), max_position_embeddings=4096, num_hidden_layers=depth)
         tokenizer.save_pretrained(tmp_path / name)
@@ -95,6 +100,15 @@ def folder(tmp_path, monkeypatch):
         )
     write_rows(tmp_path / "pairs.jsonl", [{"prompt": f"{n}?", "chosen": "Yes.", "rejected": "No."} for n in range(40)])
     return tmp_path
+
+
+def add_pictures(folder, page):
+    """Stand-ins for the page's models that see, and its own rows to train on."""
+    for name, family in SEEING_FAMILIES.items():
+        if name in PAGES[page]:
+            saved_model_with_processor(folder / name, family)
+    (folder / "train.jsonl").write_text("".join(blocks(page, "json")))
+    drawn(0).save(folder / "cat.jpg")
 
 
 def present_or(path, stand_in):
@@ -108,6 +122,8 @@ def shrunk(config, tiny):
     path, eval_path = present_or(data.path, rows), present_or(data.eval_path, rows)
     real_model = replace(model, path=present_or(model.path, MODEL), layers=None)
     seq_len = 64 + AGENT_OPENING_TOKENS * (data.lengths == "agent")
+    if model.path in SEEING_FAMILIES:
+        seq_len = train.seq_len  # a cut would leave out the image, and the reply after it
     is_engine = config.system.name == "megatrain"
     return replace(
         config,
@@ -133,7 +149,14 @@ def test_every_command_runs(folder, monkeypatch, page):
     monkeypatch.setattr("megatrain.cli.sweep_preview._is_small", lambda _: True)
     for text in blocks(page, "yaml") + [block for block in blocks(page, "python") if block not in scripts(page)]:
         (folder / text.splitlines()[0].removeprefix("# ")).write_text(text)
+    if page == "images.md":
+        add_pictures(folder, page)
     for words in commands(page):
+        if words[1].startswith("examples/"):
+            monkeypatch.setattr("sys.argv", words[1:])
+            with chdir(folder):
+                runpy.run_path(ROOT / words[1], run_name="__main__")
+            continue
         arguments = words[words.index("run.py") + 1 :]
         if arguments == ["experiment=paper"] and page != "README.md":  # it is long, and the README's run covers it
             assert words in commands("README.md")
