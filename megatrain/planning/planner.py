@@ -132,6 +132,8 @@ class Planner:
             return largest(len(self.size.layers) - 1, lambda layers: fits_with({"layers": layers, **changes}))
 
         loosest: dict[str, Any] = {
+            "weight_slots": 1,  # these two come first, so that they are named only if nothing else helps
+            "gradient_slots": 1,
             "dtype": "bf16",
             "micro_batch_size": 1,
             "placement": "host" if settings.fold else "auto",

@@ -67,3 +67,13 @@ def test_task_plan_prints_overrides_that_a_user_can_type(capsys):
     assert ("system.moments=int8", "Not exact") in offers
     for overrides, kind in offers:
         assert composed(*budgets, *overrides.split()).settings().is_exact == (kind == "Exact")
+
+
+@pytest.mark.slow
+def test_layers_too_large_for_two_slots_are_refused_with_one_as_the_remedy():
+    lean = {"optimizer": "adafactor", "weights": "bf16", "update_in_backward": True, "clip": 0}
+    size = decoder("120b").size()
+    shallow, settings = replace(size, layers=size.layers[:3], frozen=()), replace(REFERENCE, batch_size=16, **lean)
+    with pytest.raises(DoesNotFit) as refusal:
+        planner(shallow, replace(H100, gpu_bytes=24 * 10**9)).plan(settings)
+    assert refusal.value.remedies[0] == {"weight_slots": 1}
