@@ -98,7 +98,7 @@ def _with_groups(*choices):
 
 def composed(*overrides):
     """Reading the files takes longer than most runs do. So it is done once, and only Hydra's last step is repeated."""
-    choices = [each for each in overrides if re.match(rf"[+~]*(hydra\b|({'|'.join(_GROUPS)})=)", each)]
+    choices = [each for each in overrides if re.match(rf"[+~]*(hydra\b|({'|'.join(_GROUPS)})(=|$))", each)]
     values = OverridesParser.create().parse_overrides([each for each in overrides if each not in choices])
     config = copy.deepcopy(_with_groups(*choices))
     ConfigLoaderImpl._apply_overrides_to_config(values, config)
