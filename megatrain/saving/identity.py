@@ -64,6 +64,7 @@ def identify(decoder: Decoder, weights: str | None, settings: Settings) -> Ident
         "optim.name": settings.optimizer,
         "system.moments": settings.moments,
         "model.freeze": f"{len(frozen):,} tensors ({digest})" if frozen else "nothing",
+        **({"model.vision": settings.tower} if settings.tower else {}),
     }
     return Identity(decoder.given_config, describe_model(decoder, weights, settings.seed), optimizer)
 

@@ -194,6 +194,8 @@ def test_a_resumed_run_exports_what_plain_transformers_scores_alike(saved, tmp_p
         engine.save(tmp_path / "saves")
         engine.step(batches[1])
         expected = engine.evaluate(batches[2])
+    with seeing_engine(folder) as engine, pytest.raises(InputError, match=r"model\.vision was all, not projector"):
+        engine.resume(tmp_path / "saves")
     with seeing_engine(folder, **more) as engine:
         engine.resume(tmp_path / "saves")
         engine.step(batches[1])

@@ -15,7 +15,10 @@ def describe_blocks(rows: Sequence[Tokens], length: int, device: torch.device) -
     ends = np.array([len(row) for row in rows])
     keys = np.stack([np.pad(row, (0, -ends.max() % 16 + ends.max() - len(row))) for row in rows])  # kernels want 16s
     positions = ends[:, None] + np.arange(-length, 0)
-    return [torch.from_numpy(array).to(device) for array in (keys, positions)]
+    blocks = [torch.from_numpy(array).to(device) for array in (keys, positions)]
+    for tensor, axis in ((blocks[0], 0), (blocks[0], 1), (blocks[1], 0)):  # or rows of one shape would compile anew
+        torch._dynamo.maybe_mark_dynamic(tensor, axis)
+    return blocks
 
 
 def with_two_way_blocks(
