@@ -42,7 +42,8 @@ def score(folder: Path, name: str) -> None:
 
     model = AutoModelForImageTextToText.from_pretrained(name, dtype="float32")
     processor = AutoProcessor.from_pretrained(name)
-    processor.image_processor.size["longest_edge"] = EDGE  # as in the export, so that both models see the same
+    images = processor.image_processor
+    images.size["longest_edge"] = images.max_image_size["longest_edge"]  # one tile, as in the export
     rows = [json.loads(line) for line in (folder / "test.jsonl").read_text().splitlines()]
     correct = 0
     for row in rows:

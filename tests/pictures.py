@@ -111,7 +111,8 @@ def plain_processor(folder):
     parts = [image_processor_type(config.model_type).from_pretrained(folder), AutoTokenizer.from_pretrained(folder)]
     parts += [SimpleNamespace(num_frames=None, fps=None)] if "video_processor" in kind.get_attributes() else []
     unchecked = type(kind.__name__, (kind,), {"check_argument_for_proper_class": lambda *_: None})
-    return unchecked(*parts, **kind.get_processor_dict(folder)[0])
+    stated, _ = kind.get_processor_dict(folder)
+    return unchecked(*parts, **{name: value for name, value in stated.items() if name != "image_processor"})
 
 
 def plain_inputs(processor, messages):
