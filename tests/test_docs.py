@@ -87,9 +87,8 @@ def test_every_link_leads_somewhere():
 def folder(tmp_path, monkeypatch):
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     tokenizer = tokenizer_for(TEMPLATE)
-    for name in {MODEL, *re.findall(r"\bQwen/[\w.-]+", "".join(PAGES.values())), "Qwen/Qwen3-8B"} - set(
-        SEEING_FAMILIES
-    ):
+    names = {MODEL, *re.findall(r"\bQwen/[\w.-]+", "".join(PAGES.values())), "Qwen/Qwen3-8B"}
+    for name in names - set(SEEING_FAMILIES):
         depth = 6 if name.endswith("32B") else 5  # a teacher must differ from its student
         saved_model(tmp_path / name, vocab_size=len(tokenizer), max_position_embeddings=4096, num_hidden_layers=depth)
         tokenizer.save_pretrained(tmp_path / name)
