@@ -179,7 +179,7 @@ def device_bytes(work: Workload, policy: Policy) -> int:
     inputs = math.ceil(recomputed / policy.checkpoint_interval) + min(policy.checkpoint_interval - 1, recomputed)
     carried = accumulated_tokens * (hidden + 2 * mask) + (2 * micro_tokens * hidden if policy.offloaded_layers else 0)
     carried += accumulated_tokens * size.linked_width * 2 * element  # with their gradients
-    carried += accumulated_tokens * _image_bytes(work)
+    carried += round(accumulated_tokens * _image_bytes(work))
     activations = inputs * input_bytes(work, policy) - offloaded_bytes(work, policy)
     activations += policy.uncheckpointed_layers * uncheckpointed_layer_bytes(work, policy)
     head = trained.embedding if size.head is None else trained.head or 0

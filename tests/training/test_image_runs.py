@@ -5,13 +5,15 @@ import math
 import shutil
 from pathlib import Path
 
+import matplotlib.cbook
+import PIL.Image
 import pytest
 import torch
 from peft import PeftModel
 from safetensors.torch import load_file
-from transformers import AutoModelForImageTextToText
+from transformers import AutoModelForImageTextToText, AutoProcessor
 
-from megatrain import RowEncoder
+from megatrain import Engine, RowEncoder, Settings
 from tests.command import command_in_process, run_in_process, write_rows
 from tests.pictures import chat, drawn, plain_inputs, plain_processor, saved_model_with_processor, text
 
@@ -122,3 +124,19 @@ def test_text_rows_are_answered_beside_training_on_images_and_the_plan_counts_th
     run("data.path=text.jsonl", "data.eval_path=test.jsonl")
     planned = command_in_process(folder, "task=plan", "model.path=model", "data.path=train.jsonl")
     assert "7 images take" in planned and "zero3" not in planned
+
+
+@pytest.mark.hub
+def test_a_real_models_loss_on_a_real_row_is_plain_transformers():
+    name = "HuggingFaceTB/SmolVLM-256M-Instruct"
+    processor = AutoProcessor.from_pretrained(name, backend="pil", do_image_splitting=False)
+    with matplotlib.cbook.get_sample_data("grace_hopper.jpg") as file:
+        portrait = {"type": "image", "image": PIL.Image.open(file).convert("RGB")}
+    messages = chat([portrait, text("What is she wearing?")], "A naval uniform with a white cap.")
+    batch = RowEncoder(processor, 256)([{"messages": messages}])
+    with Engine(name, Settings(batch_size=1, seq_len=256, image_share=0.7, device="cpu")) as engine:
+        ours = engine.evaluate(batch)
+    with torch.no_grad():
+        model = AutoModelForImageTextToText.from_pretrained(name, dtype=torch.float32)
+        theirs = model(**plain_inputs(processor, messages), labels=torch.tensor(batch.labels[0])[None]).loss.item()
+    assert ours == pytest.approx(theirs, rel=1e-5)

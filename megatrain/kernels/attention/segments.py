@@ -13,10 +13,13 @@ def segment_attention(
     places, outputs = [], []
     for length in lengths.unique().tolist():
         own = starts[lengths == length, None] + torch.arange(length, device=bounds.device)  # (segments, length)
-        parts = (
-            part.index_select(0, own.flatten()).unflatten(0, own.shape).transpose(1, 2) for part in (query, key, value)
-        )
-        output = functional.scaled_dot_product_attention(*parts, dropout_p=dropout, scale=scale)
+        queries, keys, values = (_gathered(part, own) for part in (query, key, value))
+        output = functional.scaled_dot_product_attention(queries, keys, values, dropout_p=dropout, scale=scale)
         places.append(own.flatten())
         outputs.append(output.transpose(1, 2).flatten(0, 1))
     return torch.cat(outputs).index_select(0, torch.cat(places).argsort())
+
+
+def _gathered(part: Tensor, places: Tensor) -> Tensor:
+    """(segments, heads, length, size)"""
+    return part.index_select(0, places.flatten()).unflatten(0, places.shape).transpose(1, 2)
