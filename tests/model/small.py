@@ -77,7 +77,7 @@ FURTHER = {
     "glm5_next_text": {"qk_rope_head_dim": 0, "qk_head_dim": 8},
     "zaya": {"num_experts_per_tok": 1},
     **{name: {"num_experts": 8} for name in ("qwen3_moe", "kimi_linear", "kolibri1", "mellum")},
-    "bailing_hybrid": {"num_experts": 8, "num_local_experts": 8},
+    "bailing_hybrid": {"num_local_experts": 8, "num_experts_per_tok": 2, "n_group": 2},
     "roc_bert": {"shape_vocab_size": VOCABULARY, "shape_embed_dim": 16, "pronunciation_embed_dim": 16},
     "emu3": {"vocabulary_map": {"<image>": 3, "<|extra_200|>": 4}},
     "chameleon": {"vocabulary_map": {"<image>": 3}},
