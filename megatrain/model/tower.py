@@ -42,7 +42,7 @@ class Tower:
     def __init__(self, model: PreTrainedModel, entries: list[Entry], vision: str) -> None:
         config, self._owner = model.config, model.base_model
         self.config, self.sight = config.vision_config, SIGHTS[config.model_type]
-        self.vision, self.entries, self.image_token = vision, entries, config.image_token_id
+        self.entries, self.image_token = entries, config.image_token_id
         self._modules = {name: each for name, each in self._owner.named_children() if each is not text_model(model)}
         depth = getattr(self.config, "depth", None) or self.config.num_hidden_layers
         stacks = [

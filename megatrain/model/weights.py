@@ -114,6 +114,7 @@ class RandomWeights:
 
         with torch.no_grad(), own_random_state(flat.device), _with_own_classes(self._classes):
             parameters = [parameter.fill_(torch.nan) for parameter in unit.bind(flat)]
+            # The text model's units are numbered first, so a tower does not change their start.
             reseed(flat.device, self._seed, (decoder.text_units + decoder.units).index(unit))
             root.apply(initialise)
         unit.unbind()

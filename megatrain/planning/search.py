@@ -210,9 +210,9 @@ class Search:
         """Send as little to disk as makes the rest fit the host, or else as much as the disk takes."""
         if not self._disk_budget or self._host_bytes(policy) <= self._host_budget:
             return policy
-        is_candidate = self._device_bytes(policy) <= self._device_budget
-        orders = (False, True) if is_candidate and choices.may_spill_gradients(self.work) else (False,)
-        options = [self._spilling_in_order(policy, gradients_first) for gradients_first in orders]
+        if self._device_bytes(policy) > self._device_budget or not choices.may_spill_gradients(self.work):
+            return self._spilling_in_order(policy, gradients_first=False)
+        options = [self._spilling_in_order(policy, gradients_first) for gradients_first in (False, True)]
         return min(
             options, key=lambda option: (max(self._host_bytes(option), self._host_budget), self._seconds(option))
         )
