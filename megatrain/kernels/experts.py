@@ -49,9 +49,9 @@ def apply_experts(
         return result + project(narrow, second, ends, each_alone if up else copies, up, False, False, False)
 
     name = "gate_up_proj" if experts.has_gate else "up_proj"
-    inner = projected(hidden, name, places.view(chosen.shape), up=True)
+    inner: Any = projected(hidden, name, places.view(chosen.shape), up=True)
     if experts.has_bias:
-        inner = _AddBias.apply(inner, getattr(experts, f"{name}_bias"), numbers, ends)
+        inner = _with_bias(experts, inner, getattr(experts, f"{name}_bias"), numbers, ends)
     activated = experts._apply_gate(inner) if experts.has_gate else experts.act_fn(inner)
 
     if getattr(experts, "has_post_expert_norm", False):  # the shares must then come last
@@ -70,6 +70,12 @@ def apply_experts(
     return output.to(hidden.dtype)
 
 
+def _with_bias(experts: Any, rows: Tensor, bias: Tensor, numbers: Tensor, ends: Tensor) -> "Tensor | _Interleaved":
+    if type(experts).__name__ == "GptOssExperts" and rows.dtype == torch.bfloat16 and torch.compiler.is_compiling():
+        return _Interleaved(*_AddBiasToPairs.apply(rows, bias, numbers, ends))
+    return _AddBias.apply(rows, bias, numbers, ends)
+
+
 class _AddBias(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, rows: Tensor, bias: Tensor, numbers: Tensor, ends: Tensor) -> Tensor:
@@ -79,6 +85,42 @@ class _AddBias(torch.autograd.Function):
     @staticmethod
     def backward(context: Any, *gradient: Tensor) -> tuple[Tensor, Tensor, None, None]:
         return gradient[0], _sum_groups(gradient[0], context.saved_tensors[0]), None, None
+
+
+class _Interleaved:
+    """Stands in for rows in which gates and values alternate. gpt-oss's gate takes only these two slices of them."""
+
+    def __init__(self, even: Tensor, odd: Tensor) -> None:
+        self._even, self._odd = even, odd
+
+    def __getitem__(self, index: tuple[Any, slice]) -> Tensor:
+        assert index[1].step == 2 and index[1].stop is None
+        return self._odd if index[1].start else self._even
+
+
+class _AddBiasToPairs(torch.autograd.Function):
+    """Gives the even and the odd columns of bf16 rows apart.
+
+    Compiled kernels are several times slower when they read or write every other number. So each pair goes through
+    memory as one 32-bit word.
+    """
+
+    @staticmethod
+    def forward(context: Any, rows: Tensor, bias: Tensor, numbers: Tensor, ends: Tensor) -> tuple[Tensor, Tensor]:
+        context.save_for_backward(ends)
+        (even, odd), (even_bias, odd_bias) = _halves(rows.view(torch.int32)), _halves(bias.view(torch.int32)[numbers])
+        return (even + even_bias).bfloat16(), (odd + odd_bias).bfloat16()
+
+    @staticmethod
+    def backward(context: Any, *gradients: Tensor) -> tuple[Tensor, Tensor, None, None]:
+        even, odd = (gradient.view(torch.int16).int() for gradient in gradients)
+        of_rows = (even & 0xFFFF | odd << 16).view(torch.bfloat16)
+        return of_rows, _sum_groups(of_rows, context.saved_tensors[0]), None, None
+
+
+def _halves(words: Tensor) -> tuple[Tensor, Tensor]:
+    """The two bf16 numbers of each word, in fp32."""
+    return (words << 16).view(torch.float32), (words & -0x10000).view(torch.float32)
 
 
 _sum_groups = torch.library.custom_op("megatrain::sum_groups", grouped.sum_groups, mutates_args=())

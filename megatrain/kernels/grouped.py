@@ -4,9 +4,6 @@ Rows are sorted by group, and the int32 `ends` holds where each group ends. A gr
 at the last row. `places` is (tokens, copies), and holds the row of each copy of a token.
 """
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
 from types import ModuleType
 from typing import NamedTuple
 
@@ -16,8 +13,7 @@ from torch.nn.functional import grouped_mm
 
 from megatrain.hardware.devices import has_triton
 from megatrain.kernels import plain
-
-_casts: ContextVar[dict[tuple[object, ...], tuple[Tensor, Tensor]]] = ContextVar("casts")
+from megatrain.kernels.casts import kept_cast
 
 
 class GroupedProduct(NamedTuple):
@@ -66,24 +62,10 @@ def multiply_in_fp8(rows: Tensor, weights: Tensor, ends: Tensor, places: Tensor 
     values = rows.new_empty((count, rows.shape[1]), dtype=plain.FP8)
     scales = rows.new_empty(count, dtype=torch.float32)
     _copying(rows).spread(rows.contiguous(), places, values, scales)
-    columns, column_scales = _cast_weights(weights)
+    columns, column_scales = kept_cast(_copying(weights).cast_columns, weights)
     out = rows.new_empty((count, weights.shape[2]))
     _products(rows).multiply(values, columns, ends, out, (scales, column_scales))
     return out
-
-
-@contextmanager
-def keeping_casts() -> Iterator[None]:
-    """Within this, weights are cast to fp8 once for the forward product and once for the backward one.
-
-    They are known by their address, so no weights may change or move meanwhile. Each cast holds one byte a weight.
-    """
-    token = _casts.set({})
-    try:
-        with torch.autograd.set_multithreading_enabled(False):  # autograd's own threads would not see the casts
-            yield
-    finally:
-        _casts.reset(token)
 
 
 def spread(rows: Tensor, places: Tensor) -> Tensor:
@@ -111,13 +93,6 @@ def _prefers_pytorch(rows: Tensor, weights: Tensor) -> bool:
     if not (rows.is_cuda and rows.dtype == torch.bfloat16 and len(rows) and is_aligned):
         return False
     return torch.cuda.get_device_capability(rows.device)[0] == 10 or not has_triton()
-
-
-def _cast_weights(weights: Tensor) -> tuple[Tensor, Tensor]:
-    kept, key = _casts.get({}), (weights.data_ptr(), weights.shape, weights.stride())
-    if key not in kept:
-        kept[key] = _copying(weights).cast_columns(weights)
-    return kept[key]
 
 
 def _products(rows: Tensor) -> ModuleType:

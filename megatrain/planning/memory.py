@@ -33,15 +33,12 @@ def uncheckpointed_layer_bytes(work: Workload, policy: Policy) -> int:
     if policy.slice_tokens:
         per_token = element * (size.hidden + 1.04 * size.attention_width)
     else:
-        # With fp8, the compiler recomputes what selective checkpointing would.
-        is_derived = policy.selective_checkpointing or (work.settings.fp8 and work.compiled)
-        derived = element * size.derived_width * is_derived
+        # These are the inputs of products, so fp8 saves them in one byte each.
+        derived = size.derived_width * (element if policy.selective_checkpointing else work.settings.fp8)
         per_token = size.saved_bytes(element, work.seq_len, work.compiled) - derived + _mask_bytes(work)
         per_token += size.attention_width * work.settings.fp8  # attention's output, once more as it was cast
     waiting = 4 * size.trained.largest_layer if policy.depth_first_size else 0
     rows = policy.depth_first_size or policy.accumulation_size
-    if work.settings.fp8 and not policy.selective_checkpointing:  # each micro-batch saves the weights as it cast them
-        waiting += math.ceil(rows / policy.micro_batch_size) * (size.active_weights // len(size.layers))
     return round(rows * work.seq_len * per_token) + waiting
 
 

@@ -12,11 +12,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from megatrain.kernels.grouped import GroupedProduct
 from megatrain.kernels.projections import receiving
-from megatrain.runtime.gradients import Add, Product
+from megatrain.runtime.gradients import Add, Pending, Product
 
-_receive: ContextVar[Callable[[Tensor, Product], None]] = ContextVar("receive")
+_receive: ContextVar[Callable[[Tensor, Pending], None]] = ContextVar("receive")
 
 
 def sum_directly(layer: nn.Module) -> None:
@@ -33,7 +32,7 @@ def add_gradients(
     places = {parameter.data_ptr(): place for place, parameter in enumerate(parameters)}
     summed: set[int] = set()
 
-    def receive(weight: Tensor, product: Product | GroupedProduct) -> None:
+    def receive(weight: Tensor, product: Pending) -> None:
         summed.add(own := places[weight.data_ptr()])
         add([product if place == own else None for place in range(len(parameters))])
 
@@ -46,6 +45,17 @@ def add_gradients(
     rest = enumerate(found[len(others) :])  # a weight that has another use as well gets more than the zeros below
     add([None if place in summed and not any(gradient.stride()) else gradient for place, gradient in rest])
     return found[: len(others)]
+
+
+def hand_over(weight: Tensor, product: Pending) -> Tensor:
+    """From inside an operator: add the product to the weight's sum, and return what is left for autograd."""
+    _receive.get()(weight, product)
+    return nothing_left(weight)
+
+
+def nothing_left(weight: Tensor, *_: Any) -> Tensor:
+    """Zeros that take no memory. Returning them keeps the operator in a compiled graph."""
+    return weight.new_zeros(()).expand_as(weight)
 
 
 class _SummingLinear(nn.Linear):
@@ -67,16 +77,12 @@ class _Linear(torch.autograd.Function):
     @staticmethod
     def backward(context: Any, *gradients: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
         [gradient], (rows, weight) = gradients, context.saved_tensors
-        return gradient @ weight, _sum_product(gradient, rows, weight), gradient.sum(0) if context.has_bias else None
+        return gradient @ weight, _sum_product(weight, gradient, rows), gradient.sum(0) if context.has_bias else None
 
 
 @torch.library.custom_op("megatrain::sum_product", mutates_args=())
-def _sum_product(gradient: Tensor, rows: Tensor, weight: Tensor) -> Tensor:
-    """Returns what is left of the weight's gradient: zeros that take no memory, and keep this call in the graph."""
-    _receive.get()(weight, Product(gradient.T, rows))
-    return _zeros(gradient, rows, weight)
+def _sum_product(weight: Tensor, gradient: Tensor, rows: Tensor) -> Tensor:
+    return hand_over(weight, Product(gradient.T, rows))
 
 
-@_sum_product.register_fake
-def _zeros(gradient: Tensor, rows: Tensor, weight: Tensor) -> Tensor:
-    return weight.new_zeros(()).expand_as(weight)
+_sum_product.register_fake(nothing_left)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from megatrain.hardware.ranks import Ranks, Sum
+from megatrain.kernels.fp8_linear import Fp8Product
 from megatrain.kernels.grouped import GroupedProduct
 from megatrain.model.experts import is_grouped
 from megatrain.model.units import UNIT_ALIGNMENT, Unit
@@ -32,7 +33,8 @@ class Product(NamedTuple):
             total.add_(self.left @ self.right)
 
 
-Gradient = Tensor | Product | GroupedProduct | None
+Pending = Product | GroupedProduct | Fp8Product
+Gradient = Tensor | Pending | None
 Add = Callable[[Sequence[Gradient]], None]
 
 
@@ -105,7 +107,7 @@ class Gradients:
             for place, (view, gradient) in enumerate(zip(views, gradients, strict=True)):
                 if isinstance(gradient, GroupedProduct) and place not in written:
                     gradient.write_to(view)
-                elif isinstance(gradient, Product | GroupedProduct):
+                elif isinstance(gradient, Pending):
                     gradient.add_to(view)
                 elif gradient is not None and gradient.is_sparse:
                     view.add_(gradient.float().coalesce())  # a row that came twice would be added in any order

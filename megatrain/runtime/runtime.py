@@ -1,6 +1,7 @@
 """The runtime: one device, its streams and slots, and the models that stream through them."""
 
 import math
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 
@@ -11,10 +12,11 @@ from megatrain.errors import DoesNotFit
 from megatrain.hardware.devices import on_device
 from megatrain.hardware.lanes import COMPUTE
 from megatrain.hardware.ranks import Ranks
-from megatrain.kernels.grouped import keeping_casts
+from megatrain.kernels.casts import Kept, keeping_casts
 from megatrain.model.decoder import Decoder
 from megatrain.model.hybrid import suitable_kernels
 from megatrain.model.seeds import own_random_state
+from megatrain.model.units import Unit
 from megatrain.model.weights import Weights
 from megatrain.planning.plan import Plan
 from megatrain.planning.workload import Workload
@@ -85,6 +87,7 @@ class Runtime:
         stops = [stop for step in steps for stop in unrolled(route, step)]
         gradients = {unit: model.gradients for model in self._trained for unit in model.states}
         contributions = [visit.unit for visit in route if visit.yields_gradient] * len(steps)
+        scales: dict[Unit, Kept] = defaultdict(dict)  # no route reads a unit again after updating it
         with self.streaming():
             self.prefetcher.expect([(visit.unit, visit.graph) for visit, _, _ in stops])
             for model in self._trained:
@@ -98,7 +101,7 @@ class Runtime:
                     # A gradient takes the place of the last one, which the update of every row must have read by then.
                     self.prefetcher.bound(unit, whole=visit.yields_gradient) as (parameters, address),
                     self.streams.timeline.working(COMPUTE, name),
-                    nullcontext() if in_one_piece else keeping_casts(),
+                    keeping_casts(scales[unit], with_values=not in_one_piece),
                     gradients[unit].collecting(unit, continues, in_one_piece)
                     if visit.yields_gradient
                     else nullcontext(ignore) as add,

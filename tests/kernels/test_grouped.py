@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from megatrain.kernels import grouped, plain
+from megatrain.kernels.casts import keeping_casts
 from megatrain.kernels.grouped import GroupedProduct
 
 SIZES = {"uneven": [0, 1, 300, 0, 0, 128, 1400, 77, 0], "one group": [0, 0, 129], "no rows": [0, 0]}
@@ -95,7 +96,7 @@ def test_weights_are_cast_once_for_each_direction_while_casts_are_kept(monkeypat
     casts, cast = [], plain.cast_columns
     monkeypatch.setattr(plain, "cast_columns", lambda weights: casts.append(weights) or cast(weights))
     ends, rows, weights = groups_of([2, 3], "cpu")[0], random("cpu", 5, 16), random("cpu", 2, 16, 16)
-    with grouped.keeping_casts():
+    with keeping_casts({}, with_values=True):
         found = [grouped.multiply_in_fp8(rows, each, ends) for each in (weights, weights.mT, weights, weights.mT)]
     assert len(casts) == 2
     assert torch.equal(grouped.multiply_in_fp8(rows, weights.mul_(2), ends), 2 * found[2])

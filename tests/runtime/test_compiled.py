@@ -67,7 +67,6 @@ def test_compiled_training_is_exact_and_all_layers_share_their_graphs(tmp_path, 
 def test_the_plan_knows_what_an_uncheckpointed_layer_saves(family, fp8, selective_checkpointing):
     decoder = Decoder(small_config(family, hidden_size=256, intermediate_size=704), torch.bfloat16)
     if fp8:
-        pytest.importorskip("torchao.float8")
         fp8_products.convert(decoder)
     weights = [torch.zeros(unit.size, dtype=torch.bfloat16) for unit in decoder.units[:2]]
     for unit, flat in zip(decoder.units, weights, strict=False):

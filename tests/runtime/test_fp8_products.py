@@ -1,14 +1,23 @@
-"""fp8 products. Without a GPU that has them, PyTorch's CPU kernel stands in for the card's."""
+"""fp8 products. Without a GPU that has them, plain PyTorch stands in for the card's kernels."""
 
 import pytest
 import torch
 
-from megatrain import Engine, Settings, Unsupported
+from megatrain import Batch, Engine, Settings, Unsupported
+from megatrain.kernels import fp8_linear
 from megatrain.runtime import fp8_products
 from tests.command import QUICK, run_in_process
-from tests.reference import ROWS, WIDTH, cpu_engine, plain_loss, saved_model, small_config, uneven_batch, whole_state
+from tests.reference import (
+    ROWS,
+    WIDTH,
+    cpu_engine,
+    plain_loss,
+    saved_model,
+    small_config,
+    uneven_batch,
+    whole_state,
+)
 
-float8 = pytest.importorskip("torchao.float8")
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
 
@@ -28,18 +37,41 @@ def gradient_of(engine, batch):
         return engine.backward(batch).loss, torch.cat([part.flatten() for _, part in sorted(engine.named_gradients())])
 
 
-def test_gradients_are_those_of_torchao_on_the_plain_model(tmp_path, fp8_engine):
-    """On full rows, since padding counts in a tensor's scale."""
+def test_gradients_are_about_as_close_to_bf16_as_torchaos(tmp_path, fp8_engine):
+    """On full rows, since padding counts in torchao's scales."""
+    float8 = pytest.importorskip("torchao.float8")
     model, batch = saved_model(tmp_path).bfloat16(), uneven_batch(0, rows=1)
     model.set_attn_implementation("sdpa")
     model.model.rotary_emb = type(model.model.rotary_emb)(model.config)  # its table stays in fp32
     float8.convert_to_float8_training(model.model.layers, config=float8.Float8LinearConfig(pad_inner_dim=True))
-    (loss := plain_loss(model, batch)).backward()
+    plain_loss(model, batch).backward()
     theirs = torch.cat([part.grad.flatten().float() for _, part in sorted(model.named_parameters())])
-    our_loss, ours = gradient_of(fp8_engine(tmp_path), batch)
+    _, ours = gradient_of(fp8_engine(tmp_path), batch)
     _, exact = gradient_of(fp8_engine(tmp_path, fp8=False), batch)
-    assert our_loss == pytest.approx(loss.item(), rel=1e-5)
-    assert (ours - theirs).norm() < 0.02 * theirs.norm() < 0.4 * (exact - theirs).norm()
+    assert 0.01 * exact.norm() < (ours - exact).norm() < 1.1 * (theirs - exact).norm()
+
+
+def test_the_result_does_not_depend_on_how_the_batch_is_divided(fp8_engine):
+    (loss, whole), (divided_loss, divided) = (
+        gradient_of(fp8_engine(small_config(), micro_batch_size=rows), uneven_batch(0)) for rows in (ROWS, 1)
+    )
+    assert divided_loss == pytest.approx(loss, rel=1e-4)
+    assert (divided - whole).norm() < 0.02 * whole.norm()
+
+
+@pytest.mark.parametrize(("depth_first_size", "passes"), [(None, 1), (2, -(-ROWS // 2))])
+def test_a_weight_is_cast_once_for_each_pass_and_gets_a_new_scale_in_each_step(
+    fp8_engine, monkeypatch, depth_first_size, passes
+):
+    casts, scales, cast, scale_of = [], [], fp8_linear._cast, fp8_linear._scale_of
+    monkeypatch.setattr(fp8_linear, "_cast", lambda matrix, *rest: casts.append(matrix.dtype) or cast(matrix, *rest))
+    monkeypatch.setattr(fp8_linear, "_scale_of", lambda weight: scales.append(1) or scale_of(weight))
+    choices = {"micro_batch_size": 1, "uncheckpointed_layers": 2, "depth_first_size": depth_first_size}
+    with fp8_engine(small_config(num_hidden_layers=2), **choices) as engine:
+        for step in range(2):
+            engine.step(Batch([[step + 1] * WIDTH] * ROWS))
+    assert len(scales) == 2 * 2 * 7  # steps, layers and matrices
+    assert casts.count(torch.bfloat16) == len(scales) * 2 * passes  # forward and backward
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -71,9 +103,8 @@ def test_routers_experts_and_the_head_stay_in_bf16(fp8_engine):
     sizes = {"num_experts": 16, "moe_intermediate_size": 16, "shared_expert_intermediate_size": 16, "vocab_size": 96}
     with fp8_engine(small_config("qwen2_moe", num_key_value_heads=2, **sizes)) as engine:
         entries = (entry for unit in engine._decoder.units for entry in unit.entries)
-        names = {
-            ".".join(entry.names[0].split(".")[-3:-1]) for entry in entries if "Float8" in repr(entry.owners[0][0])[:6]
-        }
+        converted = (entry for entry in entries if type(entry.owners[0][0]) is fp8_products.Fp8Linear)
+        names = {".".join(entry.names[0].split(".")[-3:-1]) for entry in converted}
     assert names == {f"self_attn.{part}_proj" for part in "qkvo"} | {
         f"shared_expert.{part}_proj" for part in ("gate", "up", "down")
     }
