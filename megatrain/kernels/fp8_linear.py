@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from megatrain.hardware.devices import has_triton
+from megatrain.kernels import cublas
 from megatrain.kernels.casts import kept_cast, kept_scale
 from megatrain.kernels.plain import FP8, LARGEST_FP8, LEAST_SCALE
 
@@ -53,15 +54,10 @@ class Fp8Product(NamedTuple):
 
     def add_to(self, total: Tensor) -> None:
         left, right = _cast(self.left, self.left_divisors, True), _cast(self.right, self.right_divisors, True)
-        if not _uses_triton(total):
-            total.add_(_product(left, right, self.scale, is_fast=False))
-            return
-        from megatrain.kernels import fp8_linear_gpu, sums
-
-        if fp8_linear_gpu.can_accumulate(left, total):
-            fp8_linear_gpu.accumulate(left, right, self.scale, total)
+        if total.is_cuda:
+            cublas.add_product(total, left, right, self.scale)
         else:
-            sums.add_into(total, _product(left, right, self.scale, is_fast=False))
+            total.add_(left.float() @ right.float().T * self.scale)
 
 
 def cast_rows(rows: Tensor) -> Rows:
@@ -82,7 +78,7 @@ def _multiply(values: Tensor, weight: Tensor, backward: bool) -> Tensor:
     columns = kept_cast(
         lambda _: _cast(weight, scale.expand(len(weight), 1), backward), weight.T if backward else weight
     )
-    return _product(values.contiguous(), columns, scale, is_fast=not backward)
+    return _product(values.contiguous(), columns, scale)
 
 
 @_multiply.register_fake
@@ -96,7 +92,7 @@ def _scale_of(weight: Tensor) -> Tensor:
 
 def _cast(matrix: Tensor, divisors: Tensor, transposed: bool) -> Tensor:
     """Divides each row, and rounds to fp8. A transposed result is padded with zeros to an aligned width."""
-    if not _uses_triton(matrix):
+    if not (matrix.is_cuda and has_triton()):
         values = matrix.float() * divisors.reciprocal()
         return (functional.pad(values.T, (0, -len(matrix) % ALIGNMENT)) if transposed else values).to(FP8).contiguous()
     from megatrain.kernels import fp8_linear_gpu
@@ -107,18 +103,14 @@ def _cast(matrix: Tensor, divisors: Tensor, transposed: bool) -> Tensor:
     return out
 
 
-def _product(left: Tensor, right: Tensor, scale: Tensor, is_fast: bool) -> Tensor:
-    """(M, K) and (N, K) give (M, N) in bf16. A fast product keeps fewer digits of its running sum."""
+def _product(left: Tensor, right: Tensor, scale: Tensor) -> Tensor:
+    """(M, K) and (N, K) give (M, N) in bf16. Sums over a layer's width are short enough for the fast accumulator."""
     if not left.is_cuda:
         return (left.float() @ right.float().T * scale).bfloat16()
     whole = functional.ScalingType.TensorWise
-    return functional.scaled_mm(left, right.T, _one(left.device), whole, scale, whole, use_fast_accum=is_fast)
+    return functional.scaled_mm(left, right.T, _one(left.device), whole, scale, whole, use_fast_accum=True)
 
 
 @cache
 def _one(device: torch.device) -> Tensor:
     return torch.ones((), device=device)
-
-
-def _uses_triton(tensor: Tensor) -> bool:
-    return tensor.is_cuda and has_triton()

@@ -13,7 +13,7 @@ _WHOLE_TENSOR_TRAFFIC = 24  # bytes of GPU memory that Adafactor moves for a par
 _FP8_TIME = 0.61  # of a dense layer's products and casts, against bf16
 _FP8_EXPERTS_TIME = 0.82  # the same for a layer of experts, whose weights' gradient stays in bf16
 _IDLE_ROWS = 200  # that each expert costs in every micro-batch, however few tokens it gets
-_FP8_TRAFFIC = 32  # bytes a weight. Moving them takes as long as each micro-batch's casts of the weights
+_FP8_TRAFFIC = 6  # bytes that move to cast a weight for a forward and a backward pass
 _ONE_WAY = 0.8  # of a copy's time while another runs in the opposite direction
 _UPDATE_ALONE = 0.8  # of its time beside the transfers, with which it shares the host's memory
 
@@ -182,7 +182,9 @@ def _arithmetic(work: Workload, policy: Policy, rates: Rates, tokens: float) -> 
     head = tokens * size.vocabulary * (head_flops * size.hidden / rates.flops + 3 * element / rates.memory_bytes)
     sum_bytes = 2 * element if needs_no_sum(work, policy) else (8 + element) * (micro_batches + 1)  # for a parameter
     summing = sum_bytes * size.trained.streamed(0)[0] / rates.memory_bytes
-    summing += is_fp8 * _FP8_TRAFFIC * micro_batches * sum(size.layers) / rates.memory_bytes
+    groups = math.ceil(policy.accumulation_size / (policy.depth_first_size or policy.accumulation_size))
+    casts = 1.5 * recomputed + groups * (differentiated - recomputed)
+    summing += work.settings.fp8 * _FP8_TRAFFIC * casts * sum(size.layers) / rates.memory_bytes
     # Recomputing leaves out a layer's last product.
     again = 0.73 * products * (differentiated if policy.slice_tokens else recomputed) + recomputed * attention / 0.85
     gradients = (differentiated + trained) * products + differentiated * 2 * attention / 0.6

@@ -13,7 +13,9 @@ from torch import Tensor
 from megatrain.kernels.optimizers.adafactor_blocks import LEAST_VARIANCE, Passes
 from megatrain.kernels.optimizers.gpu_parts import load_weight, mixed, signed, store_weight, weight_arrays
 
+# One warp goes down a tile, a band of rows at a time, so no sum passes through shared memory.
 _TILE = tl.constexpr(128)  # a tile has this many rows and this many columns
+_BAND = tl.constexpr(4)
 _FLOOR = tl.constexpr(LEAST_VARIANCE**2)
 
 
@@ -53,7 +55,7 @@ class FusedPasses(Passes):
             *self.shape[1:],
             *arguments,
             ROUNDED=state.layout.stochastic_rounding,
-            num_warps=16,
+            num_warps=1,
         )
 
 
@@ -72,13 +74,19 @@ def _square_sums(
     weight_sums: tl.tensor,
     ROUNDED: tl.constexpr,
 ) -> None:
-    matrix, row, column, i, inside = _tile(start, height, width)
-    gradient = _gradient(weights, gradients, gradient_bytes, i, inside) * gradient_scale
-    squares, tile, across = gradient * gradient, tl.program_id(0).to(tl.int64), tl.cdiv(width, _TILE)
-    tl.store(row_sums + (matrix * across + tile % across) * height + row, tl.sum(squares, axis=1), row < height)
-    tl.store(column_sums + tile // across * width + column, tl.sum(squares, axis=0), column < width)
-    weight = tl.where(inside, load_weight(weights, remainders, i, inside, ROUNDED), 0.0)
-    tl.store(weight_sums + tile, tl.sum(tl.sum(weight * weight, axis=0)))
+    matrix, top, bottom, column = _tile(height, width)
+    tile, across = tl.program_id(0).to(tl.int64), tl.cdiv(width, _TILE)
+    by_column, of_weights = tl.zeros((_TILE,), tl.float32), tl.zeros((_TILE,), tl.float32)
+    for first in range(top, bottom, _BAND):
+        row, i, inside = _band(start, height, width, matrix, first, column)
+        weight = tl.where(inside, load_weight(weights, remainders, i, inside, ROUNDED), 0.0)
+        gradient = _gradient(weights, gradients, gradient_bytes, i, inside) * gradient_scale
+        squares = gradient * gradient
+        tl.store(row_sums + (matrix * across + tile % across) * height + row, tl.sum(squares, axis=1), row < height)
+        by_column += tl.sum(squares, axis=0)
+        of_weights += tl.sum(weight * weight, axis=0)
+    tl.store(column_sums + tile // across * width + column, by_column, column < width)
+    tl.store(weight_sums + tile, tl.sum(of_weights))
 
 
 @triton.jit
@@ -96,10 +104,14 @@ def _direction_square_sums(
     sums: tl.tensor,
     ROUNDED: tl.constexpr,
 ) -> None:
-    matrix, row, column, i, inside = _tile(start, height, width)
-    gradient = _gradient(weights, gradients, gradient_bytes, i, inside) * gradient_scale
-    direction = gradient * _inverse_root(shares, columns, matrix, row, column, height, width)
-    tl.store(sums + tl.program_id(0), tl.sum(tl.sum(direction * direction, axis=0)))
+    matrix, top, bottom, column = _tile(height, width)
+    by_column = tl.zeros((_TILE,), tl.float32)
+    for first in range(top, bottom, _BAND):
+        row, i, inside = _band(start, height, width, matrix, first, column)
+        gradient = _gradient(weights, gradients, gradient_bytes, i, inside) * gradient_scale
+        direction = gradient * _inverse_root(shares, columns, matrix, row, column, height, width)
+        by_column += tl.sum(direction * direction, axis=0)
+    tl.store(sums + tl.program_id(0), tl.sum(by_column))
 
 
 @triton.jit(do_not_specialize=["seed"])
@@ -119,21 +131,33 @@ def _descend(
     seed: tl.tensor,
     ROUNDED: tl.constexpr,
 ) -> None:
-    matrix, row, column, i, inside = _tile(start, height, width)
-    gradient = _gradient(weights, gradients, gradient_bytes, i, inside) * gradient_scale
-    direction = gradient * _inverse_root(shares, columns, matrix, row, column, height, width)
-    weight = load_weight(weights, remainders, i, inside, ROUNDED) * shrink - direction * tl.load(rate)
-    store_weight(weights, remainders, i, inside, weight, mixed(i + seed), ROUNDED)
+    matrix, top, bottom, column = _tile(height, width)
+    for first in range(top, bottom, _BAND):
+        row, i, inside = _band(start, height, width, matrix, first, column)
+        weight = load_weight(weights, remainders, i, inside, ROUNDED)
+        gradient = _gradient(weights, gradients, gradient_bytes, i, inside) * gradient_scale
+        direction = gradient * _inverse_root(shares, columns, matrix, row, column, height, width)
+        weight = weight * shrink - direction * tl.load(rate)
+        store_weight(weights, remainders, i, inside, weight, mixed(i + seed), ROUNDED)
 
 
 @triton.jit
-def _tile(start: tl.tensor, height: tl.tensor, width: tl.tensor) -> tl.tuple:
-    """This program's matrix, rows and columns, their indices in the unit, and a mask of those inside the tensor."""
+def _tile(height: tl.tensor, width: tl.tensor) -> tl.tuple:
+    """This program's matrix, where its rows start and end, and its columns."""
     tile, down, across = tl.program_id(0), tl.cdiv(height, _TILE), tl.cdiv(width, _TILE)
-    matrix = (tile // across // down).to(tl.int64)
-    row, column = tile // across % down * _TILE + tl.arange(0, _TILE), tile % across * _TILE + tl.arange(0, _TILE)
+    top, column = tile // across % down * _TILE, tile % across * _TILE + tl.arange(0, _TILE)
+    # With four columns for each thread, whatever their type, no value has to move between threads.
+    return (tile // across // down).to(tl.int64), top, tl.minimum(top + _TILE, height), tl.max_contiguous(column, 4)
+
+
+@triton.jit
+def _band(
+    start: tl.tensor, height: tl.tensor, width: tl.tensor, matrix: tl.tensor, first: tl.tensor, column: tl.tensor
+) -> tl.tuple:
+    """Its rows, its indices in the unit, and a mask of those inside the tensor."""
+    row = first + tl.arange(0, _BAND)
     places = start + (matrix * height + row[:, None]) * width + column[None, :]
-    return matrix, row, column, places, (row[:, None] < height) & (column[None, :] < width)
+    return row, places, (row[:, None] < height) & (column[None, :] < width)
 
 
 @triton.jit
@@ -144,8 +168,8 @@ def _gradient(
         bits = tl.load(gradients + i, inside, 0).to(tl.int32) << 16
     else:
         bits = tl.load(gradients.to(tl.pointer_type(tl.int32)) + i, inside, 0)
-    if weights.dtype.element_ty == tl.int16:  # to the nearest bf16, and ties to even
-        bits = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16 << 16
+        if weights.dtype.element_ty == tl.int16:  # to the nearest bf16, and ties to even
+            bits = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16 << 16
     return bits.to(tl.float32, bitcast=True)
 
 
