@@ -61,8 +61,7 @@ class Fp8Product(NamedTuple):
 
 
 def cast_rows(rows: Tensor) -> Rows:
-    rows = rows.float()
-    exponents = (rows.abs().amax(dim=1, keepdim=True) / LARGEST_FP8).clamp(min=LEAST_SCALE).log2().ceil()
+    exponents = (rows.abs().amax(dim=1, keepdim=True).float() / LARGEST_FP8).clamp(min=LEAST_SCALE).log2().ceil()
     return Rows((rows * (-exponents).exp2()).to(FP8), exponents)
 
 

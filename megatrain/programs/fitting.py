@@ -98,7 +98,9 @@ class Fitting:
         has_shape = policy.slice_tokens or not self._settings.pack
         convolves = any(isinstance(module, nn.Conv1d) for module in self._decoder.model.modules())
         convolves &= not self._decoder.abilities.packing  # a hybrid that can pack has a fusible convolution already
-        self.kernels = Kernels(plan.compiled, shape if has_shape else None, policy.selective_checkpointing, convolves)
+        self.kernels = Kernels(
+            plan.compiled, shape if has_shape else None, policy.selective_checkpointing, convolves, self._settings.fp8
+        )
 
     def _trial_length(self) -> int:
         length = self.plan.policy.slice_tokens or self._settings.seq_len

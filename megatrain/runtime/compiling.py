@@ -24,6 +24,10 @@ _SELECTIVE = {
     f"ban_recompute_{case}": False for case in ("used_far_apart", "long_fusible_chains", "materialized_backward")
 }
 
+# A cast passes over a row twice, first for its scale. Computing the row again is faster than storing it in between, and
+# fp8 rounds away the digits that a fast exponential loses.
+_FOR_FP8 = {"realize_reads_threshold": 8, "realize_opcount_threshold": 100, "use_fast_math": True}
+
 
 class Kernels:
     """Layers are passed in as arguments, so all layers of a kind share one compiled graph.
@@ -37,7 +41,9 @@ class Kernels:
         planned_shape: tuple[int, int] | None,
         selective: bool = False,
         has_convolutions: bool = False,
+        fp8: bool = False,
     ) -> None:
+        self._fp8 = fp8
         self._has_convolutions = has_convolutions
         self._compiled = compiled
         if compiled:  # about the softmax over a token's few experts, which costs nothing either way
@@ -94,6 +100,8 @@ class Kernels:
         options: dict[str, Any] = {"fallback_random": True}
         if dynamic:  # this fusion holds only from certain sizes on, and a row on the other side would compile anew
             options["triton.mix_order_reduction"] = False
+        if self._fp8:
+            options |= _FOR_FP8
         if self._compiled and free_host_bytes() < _COMPILE_WORKERS_BYTES:
             options["compile_threads"] = 1
         return torch.compile(function, dynamic=dynamic, options=options) if self._compiled else function

@@ -1,5 +1,6 @@
 """The CUDA path: streams, pinned memory, cuDNN attention and compiled layers."""
 
+import gc
 from dataclasses import replace
 
 import numpy as np
@@ -170,10 +171,12 @@ def test_memory_grows_with_depth_only_by_the_saved_inputs():
         batch = Batch(np.arange(8).repeat(256).reshape(8, 256))
         with Engine(config, settings) as engine:
             engine.step(batch)
+            gc.collect()
             before = torch.cuda.memory_allocated()
             torch.cuda.reset_peak_memory_stats()
             engine.step(batch)
             peak = torch.cuda.max_memory_allocated()
+        gc.collect()
         return before - torch.cuda.memory_allocated(), peak - before
 
     (held, peak), (deep_held, deep_peak) = peak_bytes(4), peak_bytes(24)
