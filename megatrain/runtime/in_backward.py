@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
+import torch
 from torch import Tensor
 
 from megatrain.errors import MegaTrainError
@@ -35,6 +36,7 @@ class AppliedGradients(Gradients):
         self._optimizer = optimizer
         self._on_device = on_device
         self._earlier: dict[Unit, Tensor] = {}  # a tied unit's gradient from the head, until the embedding adds its own
+        self._square_sums: dict[Unit, Tensor] = {}  # of the step's gradient so far, as each unit was updated
         self._buffers: list[tuple[Tensor, Unit | None]] = []  # each with its last user, the longest ago first
         size = largest_gradient(states)
         for _ in range(GRADIENT_BUFFERS if size and not on_device else 0):
@@ -49,6 +51,19 @@ class AppliedGradients(Gradients):
     def reset(self) -> None:
         super().reset()
         self._earlier.clear()
+        self._square_sums.clear()
+
+    def finish(self) -> None:
+        super().finish()
+        if not self._square_sums:
+            return
+        are_finite = self._ranks.add_up(torch.stack(list(self._square_sums.values()))).isfinite().tolist()
+        for unit, is_finite in zip(self._square_sums, are_finite, strict=True):
+            if not is_finite:
+                raise MegaTrainError(
+                    f"The gradient of the {unit.name} is not finite, and with update_in_backward the step cannot be "
+                    "skipped: later layers have taken it. Resume from a checkpoint, with a lower learning rate."
+                )
 
     @contextmanager
     def _delivering(self, unit: Unit, total: Tensor) -> Iterator[None]:
@@ -58,14 +73,11 @@ class AppliedGradients(Gradients):
         if not self._count(unit, total):
             self._earlier[unit] = total.to(self._dtype, copy=True)
             return
-        if not math.isfinite(self.norm()):
-            if not self.has_updated:  # the norm stays so for the rest of the step, which is therefore skipped
-                return
-            raise MegaTrainError(
-                f"The gradient of the {unit.name} is not finite, and with update_in_backward the step cannot be "
-                "skipped: later layers have taken it. Resume from a checkpoint, with a lower learning rate."
-            )
+        # Reading the norm makes the host wait for the device. Once a unit has changed, that could save nothing.
+        if not self.has_updated and not math.isfinite(self.norm()):
+            return  # the norm stays so for the rest of the step, which is therefore skipped
         self.has_updated = True
+        self._square_sums[unit] = self._square_sum.clone()
         if self._on_device:
             self._on_device.apply(unit, total)
         elif self._states[unit].resident:

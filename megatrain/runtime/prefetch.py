@@ -132,14 +132,13 @@ class Prefetcher:
 
     def _release(self, booking: _Booking) -> None:
         unit, slot, _ = booking
-        last_reader = self._streams.computed()
         if self._is_written:
-            target, source = self._states[unit].weights, slot.for_compute(unit.size)
-            last_reader = self._streams.download(target, source, last_reader, name=f"weights of {unit.name}")
+            slot.write_back(self._states[unit].weights, name=f"weights of {unit.name}")
             self._updated_in = {each: held for each, held in self._updated_in.items() if held is not unit}
             self._updated_in[slot] = unit
+        else:
+            slot.release(self._streams.computed())
         self._is_written = False
-        slot.release(last_reader)
 
     def _prefetch(self) -> None:
         """Queue every upload whose slot is free and whose unit is ready."""

@@ -29,11 +29,9 @@ class Remainders:
 
     @contextmanager
     def for_writing(self, unit: Unit) -> Iterator[Tensor]:
-        slot, streams = self._issued.pop(unit), self._streams
-        remainder = slot.for_compute(unit.trained_size)
-        yield remainder
-        target = self._states[unit].arrays["remainder"]
-        slot.release(streams.download(target, remainder, streams.computed(), name=f"remainder of {unit.name}"))
+        slot = self._issued.pop(unit)
+        yield slot.for_compute(unit.trained_size)
+        slot.write_back(self._states[unit].arrays["remainder"], name=f"remainder of {unit.name}")
         self._fill(slot)
 
     def reset(self) -> None:

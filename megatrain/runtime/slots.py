@@ -11,6 +11,8 @@ from megatrain.runtime.streams import Event, Streams
 from megatrain.state.disk import DiskArray
 from megatrain.state.unit_state import UnitState
 
+_PIECES = 16  # of a download that the slot's next upload follows
+
 
 class SlotMisuse(RuntimeError):
     """A fault in the engine: going on would compute with the wrong numbers, and nothing else would show it."""
@@ -25,6 +27,7 @@ class Slot:
         self._streams = streams
         self._filled: Event = None
         self._released: Event = None
+        self._vacated: list[tuple[int, Event]] = []  # the ends of pieces that are free before `_released`, and when
 
     def take(self) -> None:
         if self.in_use:
@@ -33,9 +36,14 @@ class Slot:
 
     def upload(self, source: Tensor | DiskArray, *after: Event, name: str) -> None:
         self._require_use()
+        start, size = 0, len(source)
+        for stop, vacated in self._vacated:
+            if isinstance(source, Tensor) and stop < size:
+                self._streams.upload(self._buffer[start:stop], source[: stop - start], vacated, *after, name=name)
+                start, source = stop, source[stop - start :]
         # Without `_released`, the upload would overwrite numbers that queued work has yet to read.
-        self._filled = self._streams.upload(self._buffer[: len(source)], source, self._released, *after, name=name)
-        self._released = None
+        self._filled = self._streams.upload(self._buffer[start:size], source, self._released, *after, name=name)
+        self._released, self._vacated = None, []
 
     def gather(self, unit: Unit, state: UnitState, ranks: Ranks) -> None:
         """Upload this rank's part of the unit's weights, and get the other parts from their ranks."""
@@ -63,11 +71,24 @@ class Slot:
         self._require_use()
         if last_reader is None and self._buffer.is_cuda:
             raise SlotMisuse("A slot was released without its last reader's event.")
-        self.in_use, self._released = False, last_reader
+        self.in_use, self._released, self._vacated = False, last_reader, []
+
+    def write_back(self, target: Tensor | DiskArray, name: str) -> None:
+        """Download what the arithmetic so far leaves in the buffer, and release the slot.
+
+        It goes in pieces, so that the next upload can start behind the first one, and the link works both ways at once.
+        """
+        streams, source = self._streams, self.for_compute(len(target))
+        computed, stop, vacated = streams.computed(), 0, []
+        for piece in target.chunk(_PIECES) if isinstance(target, Tensor) else [target]:
+            start, stop = stop, stop + len(piece)
+            vacated.append((stop, streams.download(piece, source[start:stop], computed, name=name)))
+        self.release(vacated.pop()[1])
+        self._vacated = vacated
 
     def reset(self) -> None:
         """After a step that ended early. No stream may have work left."""
-        self.in_use, self._filled, self._released = False, None, None
+        self.in_use, self._filled, self._released, self._vacated = False, None, None, []
 
     def _require_use(self) -> None:
         if not self.in_use:

@@ -12,7 +12,7 @@ from megatrain.runtime.streams import Streams
 from tests.reference import ROWS, WIDTH, small_config, uneven_batch
 
 LAYERS = 12
-SECONDS = {"forward_offloading_input": 0.037, "backward": 0.112, "weights": 0.117, "input": 0.005}
+SECONDS = {"forward_offloading_input": 0.023, "backward": 0.075, "weights": 0.135, "input": 0.005}
 IN_BACKWARD = {"optimizer": "adafactor", "weights": "bf16", "dtype": "bf16", "update_in_backward": True, "clip": 0}
 
 
@@ -42,11 +42,14 @@ class Simulated(Streams):
     def _copy(self, stream, target, source, after, label):
         target.copy_(source)
         is_input = label[1].startswith("input")
-        start, seconds = max(self.clocks[stream], self.computed(), *after), SECONDS["input" if is_input else "weights"]
+        share = 1 if is_input else source.numel() / self.layer_size
+        start = max(self.clocks[stream], self.computed(), *after)
+        seconds = share * SECONDS["input" if is_input else "weights"]
         for begun, ended in sorted(self.busy[label[0]]):
             start = ended if begun < start + seconds and start < ended else start
         self.busy[label[0]].append((start, start + seconds))
-        self.uploaded += [label[1]] if label[0] == UPLOAD and not is_input else []
+        is_new = label[0] == UPLOAD and not is_input and label[1] not in self.uploaded[-1:]
+        self.uploaded += [label[1]] if is_new else []
         self.clocks[stream] = start + seconds
         return start + seconds
 
@@ -62,11 +65,12 @@ def engine(monkeypatch):
     plan = Plan(Policy(2 + LAYERS // 2, ROWS, ROWS, 1, 0, 64, offloaded_layers=LAYERS), False, 0, 0)
     settings = Settings(batch_size=ROWS, seq_len=WIDTH, device="cpu", pack=True, share_prefixes=False, **IN_BACKWARD)
     with Engine(small_config(num_hidden_layers=LAYERS), settings, plan=plan) as engine:
-        engine._runtime.streams.last_pass = None
+        engine._runtime.streams.last_pass, engine._runtime.streams.layer_size = None, engine._decoder.layers[0].size
         yield engine
 
 
-def test_an_offloaded_input_does_not_queue_behind_weights_that_wait_for_their_slot(engine):
+def test_backward_hardly_waits_for_weights_or_inputs(engine):
+    """It would if an upload began only after its slot's whole download, or an input queued behind such an upload."""
     engine.step(uneven_batch(0))
     in_backward = [seconds for after, seconds in engine._runtime.streams.waits if after == "backward"]
     assert sum(in_backward) < 0.05 * LAYERS * SECONDS["backward"]

@@ -116,24 +116,31 @@ def test_in_backward_keeps_no_gradient_with_the_state():
 
 
 @pytest.mark.parametrize("rule", RULES)
-def test_in_backward_a_gradient_that_is_not_finite_is_never_applied(rule):
+def test_in_backward_a_gradient_that_is_not_finite_never_reaches_a_result(tmp_path, rule):
     with cpu_engine(small_config(), placement="host", clip=0, update_in_backward=True, **RULES[rule]) as engine:
         *others, head = engine._states.values()
         head.weights[0] = torch.inf
         before = [state.master() for state in others]
         assert (engine.step(uneven_batch(0)).skipped, engine.updates) == (True, 0)
+        assert all(map(torch.equal, before, (state.master() for state in others)))
         head.weights[0] = 0
+        engine.save(tmp_path)
+        engine.step(uneven_batch(0))
+        expected = whole_state(engine)
 
         def spoil(place):
-            if place.startswith("backward"):
+            if place.startswith("backward, layer 3"):
                 engine._model.gradients._square_sum.fill_(torch.inf)
 
         engine.watch = spoil
-        with pytest.raises(MegaTrainError, match="is not finite"):
+        with pytest.raises(MegaTrainError, match="of the layer 2 is not finite"):
             engine.step(uneven_batch(0))
-        assert all(map(torch.equal, before, (state.master() for state in others)))
         with pytest.raises(MegaTrainError, match="failed partway"):
             next(engine.state_parts())
+        engine.watch = None
+        engine.resume(tmp_path)
+        engine.step(uneven_batch(0))
+        assert torch.equal(whole_state(engine), expected)
 
 
 @pytest.mark.parametrize(
