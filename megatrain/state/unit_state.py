@@ -20,6 +20,8 @@ from megatrain.state.masters import join_master, split_master
 from megatrain.state.shard import Shard
 
 CHUNK = 2**24  # elements converted at once, which bounds the temporary memory
+# The same in host memory. Temporaries of this size stay in the cache, and do not get fresh pages from the system.
+_HOST_CHUNK = 2**21
 # Between a unit's arrays. At offsets that differ by a large power of two, the update's streams evict each other.
 _GAP_BYTES = 131 * 256
 
@@ -110,7 +112,7 @@ class UnitState:
 
     def set_master(self, master: Tensor, start: int = 0) -> None:
         """Overwrite the weights from `start` on."""
-        for stretch in self._chunks(start, start + len(master)):
+        for stretch in self._chunks(start, master):
             source = master[stretch.start - start : stretch.stop - start]
             if self._has_remainder(stretch):
                 self.weights[stretch], self.arrays["remainder"][stretch] = split_master(source.float())
@@ -129,7 +131,7 @@ class UnitState:
         """A copy of these weights."""
         stop = len(self.weights) if stop is None else stop
         master = torch.empty(stop - start, dtype=dtype, device=device)
-        for stretch in self._chunks(start, stop):
+        for stretch in self._chunks(start, master):
             master[stretch.start - start : stretch.stop - start] = self.exact_weights(stretch)
         for kept, wanted in self._kept_within(master, start):
             wanted.copy_(kept)
@@ -162,10 +164,12 @@ class UnitState:
     def _has_remainder(self, stretch: slice) -> bool:
         return "remainder" in self.arrays and stretch.start < self.trained_size
 
-    def _chunks(self, start: int, stop: int) -> Iterator[slice]:
-        """Slices that each hold only trained weights, or only frozen ones."""
-        yield from chunks(start, min(stop, self.trained_size))
-        yield from chunks(max(start, self.trained_size), stop)
+    def _chunks(self, start: int, master: Tensor) -> Iterator[slice]:
+        """For converting to or from `master`: slices that each hold only trained weights, or only frozen ones."""
+        stop = start + len(master)
+        most = CHUNK if self.on_gpu or self.on_disk or master.is_cuda else min(CHUNK, _HOST_CHUNK)
+        yield from chunks(start, min(stop, self.trained_size), most)
+        yield from chunks(max(start, self.trained_size), stop, most)
 
 
 def _spread(arrays: list[Array], spaces: list[int], memory: Tensor) -> None:
