@@ -1,5 +1,6 @@
 """Updates a stretch of state that lies partly on disk: read, update, write."""
 
+from collections.abc import Sequence
 from queue import SimpleQueue
 
 from torch import Tensor
@@ -7,19 +8,30 @@ from torch import Tensor
 from megatrain.hardware.host_memory import allocate_host
 from megatrain.kernels.optimizers.arguments import Step
 from megatrain.optim.rule import UpdateRule
+from megatrain.state.buffers import DISK_CHUNK, DISK_THREADS, GRADIENT_READERS
 from megatrain.state.disk import DiskArray, whole_blocks
-from megatrain.state.layout import Layout, Role
+from megatrain.state.layout import Role
 from megatrain.state.unit_state import UnitState
 
 
 class DiskStaging:
-    """Several threads may call `update` at once on buffers of their own, so reads, arithmetic and writes overlap."""
+    """Several threads may call `update` at once on buffers of their own, so reads, arithmetic and writes overlap.
 
-    def __init__(self, buffers: int, size: int, layout: Layout, rule: UpdateRule) -> None:
-        self._layout, self._rule = layout, rule
+    Where it `only_reads_gradients`, the arithmetic takes longer than the disk, and needs every core.
+    """
+
+    def __init__(self, states: Sequence[UnitState], rule: UpdateRule) -> None:
+        self._layout, self._rule = states[0].layout, rule
+        size = min(DISK_CHUNK, max(state.trained_size for state in states))
+        arrays = [
+            array
+            for array in self._layout.arrays
+            if any(isinstance(state.arrays.get(array.name), DiskArray) for state in states)
+        ]
+        self.only_reads_gradients = all(array.role is Role.GRADIENT for array in arrays)
         self._free: SimpleQueue[dict[str, Tensor]] = SimpleQueue()
-        for _ in range(buffers):
-            sizes = {array.name: whole_blocks(int(array.bytes_per_parameter * size)) for array in layout.arrays}
+        for _ in range(GRADIENT_READERS if self.only_reads_gradients else DISK_THREADS):
+            sizes = {array.name: whole_blocks(int(array.bytes_per_parameter * size)) for array in arrays}
             self._free.put({name: allocate_host(size_bytes, pinned=False) for name, size_bytes in sizes.items()})
 
     def update(self, state: UnitState, start: int, stop: int, step: Step, decayed_size: int) -> None:

@@ -108,10 +108,8 @@ class Optimizer:
         self._tables: dict[Unit, tuple[_TableUpdate, Task]] = {}  # with the task for the rows that are left
         layout = next(iter(states.values())).layout
         self._staging = Staging(STAGING_BUFFERS, CHUNK, layout, rule, sharing) if sharing else None
-        on_disk = min(DISK_CHUNK, max(state.trained_size * state.on_disk for state in states.values()))
-        self._disk_staging = (
-            DiskStaging(DISK_THREADS, on_disk, layout, rule) if on_disk and not rule.whole_tensors else None
-        )
+        on_disk = [state for state in states.values() if state.on_disk and state.trained_size]
+        self._disk_staging = DiskStaging(on_disk, rule) if on_disk and not rule.whole_tensors else None
         gpu_threads, disk_threads = STAGING_BUFFERS if sharing else 0, DISK_THREADS if self._disk_staging else 0
         self._workers = Workers(threads, gpu_threads, disk_threads, numa.cores_by_node(), device or sharing)
         self._steps: dict[Unit, Step] = {}
@@ -216,7 +214,8 @@ class Optimizer:
     def _tasks_for(self, unit: Unit, update: _UnitUpdate, arrived: Arrival | None) -> list[Task]:
         if self._disk_staging and update.state.on_disk:
             on_disk = _after(arrived, partial(self._update_on_disk, self._disk_staging, unit, update.step))
-            self._tasks[unit] = [Task(_IN_ORDER, -(-update.state.trained_size // DISK_CHUNK), None, None, on_disk)]
+            on_cpu = on_disk if self._disk_staging.only_reads_gradients else None
+            self._tasks[unit] = [Task(_IN_ORDER, -(-update.state.trained_size // DISK_CHUNK), on_cpu, None, on_disk)]
             return self._tasks[unit]
         on_gpu = _after(arrived, partial(update.apply, self._staging.update)) if self._staging else None
         task = Task(_IN_ORDER, update.parts, _after(arrived, partial(update.apply, self._rule.update)), on_gpu)

@@ -8,4 +8,5 @@ WHOLE_TENSOR_BLOCK = 2**25  # elements that a whole-tensor rule works on at once
 DISK_CHUNK = 2**21  # elements read or written at once
 DISK_SLOTS = 2  # for remainders from the disk, which works on one while the other awaits its update
 DISK_THREADS = 8  # fewer leave a solid-state disk idle
+GRADIENT_READERS = 24  # when only gradients are on disk. Their buffers take no more than those of DISK_THREADS
 DISK_BUFFER_BYTES = 2**25  # copied between the disk and the compute device at once

@@ -96,6 +96,16 @@ def test_any_mix_gives_the_defaults_bits(tmp_path_factory, layers, tied, counts,
     assert_same(ours, trained(config, {"resident_units": resident}, **same))
 
 
+def test_the_cpus_own_threads_update_units_with_only_their_gradient_on_disk(tmp_path, monkeypatch):
+    """The few threads that serve the disk would otherwise do most of the model's arithmetic."""
+    names, update = set(), optimizer.Optimizer._update_on_disk
+    monkeypatch.setattr(optimizer, "DISK_THREADS", 0)
+    monkeypatch.setattr(optimizer.Optimizer, "_update_on_disk", lambda *args: names.add(args[2].name) or update(*args))
+    ours = trained(small_config(), {"resident_units": 0, "gradients_on_disk": 4}, disk_dir=tmp_path)
+    assert len(names) == 4
+    assert_same(ours, trained(small_config(), {"resident_units": 0}))
+
+
 def test_gradients_on_disk_accumulate_as_those_in_memory_do(tmp_path):
     config, same = small_config(tie_word_embeddings=True), {"micro_batch_size": 1, "accumulation_size": 2}
     ours = trained(config, {"resident_units": 0, "gradients_on_disk": 6}, **same, disk_dir=tmp_path)
