@@ -9,8 +9,7 @@ from publishing.records import Record, gpu_of, records_in
 from publishing.tables import Rows, commit_of
 
 _OVERRIDES = (
-    *("data.lengths", "train.seq_len", "train.micro_batch_size", "train.loss", "data.share_prefixes"),
-    "model.lora_rank",
+    *("data.lengths", "train.seq_len", "train.micro_batch_size"),
     *(key for key in dotted(Config()) if key.startswith("system.")),
     *("optim.name", "optim.clip", "memory.gpu_gb", "memory.host_gb"),
 )
@@ -35,8 +34,8 @@ def workloads() -> Rows:
     return _runs(records_in("workloads").values())
 
 
-def lora_and_120b() -> Rows:
-    return _runs([*records_in("lora").values(), _of_model("throughput", "120b")])
+def largest_model() -> Rows:
+    return _runs([_of_model("throughput", "120b")])
 
 
 def _of_model(folder: str, model: str) -> Record:
@@ -48,10 +47,9 @@ def _of_model(folder: str, model: str) -> Record:
 def _runs(records: Iterable[Record]) -> Rows:
     for record in sorted(records, key=lambda record: (record["parameters"], len(_overrides(record)))):
         config, losses = record["config"], record["losses"]
-        learns_text = config["data"]["path"] and config["train"]["loss"] != "dpo"
         yield {
             "`python run.py`": f"`{_overrides(record)}`"
-            + (f", loss {losses[0]:.2f} to {losses[-1]:.2f}" if learns_text else ""),
+            + (f", loss {losses[0]:.2f} to {losses[-1]:.2f}" if config["data"]["path"] else ""),
             "GPU": gpu_of(record),
             "Steps": f"{len(losses)}x{config['train']['batch_size']}",
             "Tokens/s": f"{record['tokens_per_second']:,.0f}",

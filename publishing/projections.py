@@ -34,16 +34,18 @@ class Projected(NamedTuple):
 
 
 def engine_runs() -> dict[str, Record]:
-    """The engine's one-process runs of dense models on full random rows, with nothing frozen."""
+    """The engine's one-process runs on full rows, with nothing frozen."""
     return {name: record for name, record in records_in("*").items() if _is_plain(record)}
 
 
 def _is_plain(record: Record) -> bool:
+    """Runs for convergence shared their GPU, and the folded mixture had other kernels than the plan describes."""
     config = parse_config(record["config"])
-    is_special = config.data.path or config.data.lengths != "full" or config.model.freeze or config.parallel.ranks
-    if is_special or config.model.lora_rank or record["status"] != "ok" or "weights" not in record["plan"]:
+    is_special = config.data.lengths != "full" or config.model.freeze or config.model.lora_rank or config.parallel.ranks
+    if is_special or config.model.path or record["eval_losses"] or record["status"] != "ok":
         return False
-    return not _decoder(config).has_experts
+    is_full = set(record["step_tokens"][1:]) == {config.train.batch_size * config.settings().seq_len}
+    return is_full and "weights" in record["plan"] and not (config.model.fold and _decoder(config).has_experts)
 
 
 def _decoder(config: Config) -> Decoder:

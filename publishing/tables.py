@@ -24,8 +24,17 @@ def convergence() -> Rows:
     return _final_losses("convergence")
 
 
-def convergence_of_fp8_and_adafactor() -> Rows:
-    return _final_losses("convergence-inexact")
+def convergence_of_adafactor() -> Rows:
+    return _final_losses("convergence-adafactor")
+
+
+def convergence_of_fp8() -> Rows:
+    records = {
+        f"{precision_of(record) or 'exact'}, seed {record['config']['train']['seed']}": record
+        for record in records_in("convergence-fp8").values()
+    }
+    for setting, record in sorted(records.items()):
+        yield _final_loss(setting, record, records["exact, seed 0"])
 
 
 def _final_losses(folder: str) -> Rows:
@@ -39,9 +48,13 @@ def _final_losses(folder: str) -> Rows:
     (native,) = (record for record in records_in("convergence").values() if setting(record) == "`native`, seed 0")
     records = records_in(folder).values()
     for record in sorted(records, key=lambda run: ("native" not in setting(run), precision_of(run), setting(run))):
-        loss = record["eval_losses"][-1]
-        gap = "" if record == native else f"{loss / native['eval_losses'][-1] - 1:+.2%}"
-        yield {"Setting": setting(record), "Final loss": f"{loss:.4f}", "Gap": gap, **commit_of(record)}
+        yield _final_loss(setting(record), record, native)
+
+
+def _final_loss(setting: str, record: Record, reference: Record) -> dict[str, str]:
+    loss = record["eval_losses"][-1]
+    gap = "" if record == reference else f"{loss / reference['eval_losses'][-1] - 1:+.2%}"
+    return {"Setting": setting, "Final loss": f"{loss:.4f}", "Gap": gap, **commit_of(record)}
 
 
 def cpu_update() -> Rows:

@@ -19,6 +19,7 @@ from megatrain.state.buffers import (
 
 WORKSPACE_BYTES = 0.3e9  # of a GPU's libraries
 _GENERATING_PASS_BYTES = 3e9  # about what its activations and logits take
+_EXPERTS_BYTES = 0.2e9  # that the allocator reserves beside a layer of experts, whose tensors come in many sizes
 _TIED_HEAD_BYTES = 400_000_000  # that the allocator reserves beside a tied head, beyond its tensors
 
 
@@ -195,10 +196,11 @@ def device_bytes(work: Workload, policy: Policy) -> int:
     if not work.settings.fp8:  # frozen weights have no gradient, but they are cast
         of_weights = min(of_weights, element * trained.largest_layer)
     of_weights += size.expert_weights * (1 if needs_no_sum(work, policy) else 2) if work.settings.fp8 else 0
-    in_layer = (
+    in_layer: float = (
         micro_tokens * ((peak if recomputed or not policy.uncheckpointed_layers else beside_saved) + mask) + of_weights
     )
     in_layer += micro_tokens * element * size.adapted_width // 4  # an adapter's result, before it is added
+    in_layer += _EXPERTS_BYTES if size.expert_weights and work.has_gpu else 0
     if policy.slice_tokens:
         # A row's keys and values, their gradient from one slice and its fp32 sum, and the rotary tables.
         spanning = work.seq_len * (2 * size.key_width * (2 * element + 4) + 256 * element)
