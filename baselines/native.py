@@ -15,6 +15,7 @@ from megatrain.baselines.tuning import tune
 from megatrain.batch import Batch
 from megatrain.config.schema import SystemConfig
 from megatrain.hardware.timeline import Span
+from megatrain.model.experts import autocast_experts
 from megatrain.system import StepResult
 
 
@@ -51,6 +52,8 @@ class Native:
         self._setup = setup
         self._phases = Phases(setup.device)
         self._model = model = PlainModel(setup, torch.float32)
+        if setup.dtype == torch.bfloat16:
+            autocast_experts(model.module)
         tune(model, setup, system)
         sizing = size_baseline(setup, model.decoder, system)
         self._rows, self._uncheckpointed = sizing.rows, sizing.uncheckpointed_layers

@@ -44,7 +44,8 @@ def _is_plain(record: Record) -> bool:
     is_special = config.data.lengths != "full" or config.model.freeze or config.model.lora_rank or config.parallel.ranks
     if is_special or config.model.path or record["eval_losses"] or record["status"] != "ok":
         return False
-    is_full = set(record["step_tokens"][1:]) == {config.train.batch_size * config.settings().seq_len}
+    settings = config.settings()
+    is_full = set(record["step_tokens"][1:]) == {settings.batch_size * settings.seq_len}
     return is_full and "weights" in record["plan"] and not (config.model.fold and _decoder(config).has_experts)
 
 

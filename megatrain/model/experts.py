@@ -2,12 +2,12 @@
 
 import inspect
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 from torch import Tensor, nn
 from transformers import PreTrainedModel
-from transformers.integrations.moe import ExpertsInterface, use_experts_implementation
+from transformers.integrations.moe import ExpertsInterface, grouped_mm_experts_forward, use_experts_implementation
 
 from megatrain.kernels.experts import apply_experts
 from megatrain.model.hooks import overwrite, require_hook
@@ -15,6 +15,7 @@ from megatrain.model.units import Entry
 
 # What `apply_experts` follows of the options that a model's experts can declare. `_apply_gate` handles the last.
 _KNOWN_OPTIONS = ("has_gate", "has_bias", "has_post_expert_norm", "is_transposed", "is_concatenated")
+_IN_FP8 = "sorted_groups_in_fp8"
 
 
 def is_stack_of_experts(entry: Entry) -> bool:
@@ -27,7 +28,19 @@ def group_experts(model: PreTrainedModel, fp8: bool = False) -> None:
 
     The weights' gradients then go to the caller of `projections.receiving`, and not to autograd.
     """
-    _choose(model, *(("sorted_groups_in_fp8", _in_fp8) if fp8 else ("sorted_groups", _exactly)))
+    _choose(model, *((_IN_FP8, _in_fp8) if fp8 else ("sorted_groups", _exactly)))
+
+
+@contextmanager
+def experts_without_fp8(model: PreTrainedModel) -> Iterator[None]:
+    is_fp8 = any(module.config._experts_implementation == _IN_FP8 for module in _experts_of(model))
+    with computing_experts(model, _exactly) if is_fp8 else nullcontext():
+        yield
+
+
+def autocast_experts(model: PreTrainedModel) -> None:
+    """transformers' own grouped products, in bf16. Autocast does not reach them, so they would run in fp32."""
+    _choose(model, "grouped_mm_in_bf16", _stock_in_bf16)
 
 
 def is_grouped(entry: Entry) -> bool:
@@ -49,11 +62,14 @@ def computing_experts(model: PreTrainedModel, function: Callable[..., Tensor]) -
 def _choose(model: PreTrainedModel, name: str, function: Callable[..., Tensor]) -> list[tuple[Any, str]]:
     ExpertsInterface.register(name, function)
     earlier = []
-    for module in model.modules():
-        if hasattr(module, "has_gate"):
-            _check_options(module)
-            earlier.append((module.config, overwrite(module.config, "_experts_implementation", name)))
+    for module in _experts_of(model):
+        _check_options(module)
+        earlier.append((module.config, overwrite(module.config, "_experts_implementation", name)))
     return earlier
+
+
+def _experts_of(model: PreTrainedModel) -> list[Any]:
+    return [module for module in model.modules() if hasattr(module, "has_gate")]
 
 
 def _check_options(experts: nn.Module) -> None:
@@ -69,3 +85,19 @@ def _exactly(experts: Any, hidden: Tensor, chosen: Tensor, shares: Tensor, **ada
 
 def _in_fp8(experts: Any, hidden: Tensor, chosen: Tensor, shares: Tensor, **adapters: Any) -> Tensor:
     return apply_experts(experts, hidden, chosen, shares, fp8=True, direct=True, **adapters)
+
+
+def _stock_in_bf16(experts: Any, hidden: Tensor, chosen: Tensor, shares: Tensor) -> Tensor:
+    narrow: Any = _InBf16(experts)
+    return grouped_mm_experts_forward(narrow, hidden.bfloat16(), chosen, shares).to(hidden.dtype)
+
+
+class _InBf16:
+    """A module as it is, but for its own tensors."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self._module = module
+
+    def __getattr__(self, name: str) -> Any:
+        found = getattr(self._module, name)
+        return found.bfloat16() if isinstance(found, Tensor) and found.is_floating_point() else found

@@ -1,5 +1,7 @@
 """Gives the layers' linear modules their products in fp8."""
 
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -9,7 +11,8 @@ from torch.nn import functional
 from megatrain.errors import Unsupported
 from megatrain.kernels.fp8_linear import ALIGNMENT, Fp8Product, Rows, cast_rows, multiply
 from megatrain.model.decoder import Decoder
-from megatrain.model.experts import is_grouped
+from megatrain.model.experts import experts_without_fp8, is_grouped
+from megatrain.model.hooks import replaced
 from megatrain.runtime.direct_sums import hand_over, nothing_left
 
 _LEFT_ALONE = {"gate", "router", "lora_A", "lora_B"}
@@ -33,6 +36,17 @@ def convert(decoder: Decoder) -> None:
         )
     for module in modules:
         module.__class__ = Fp8Linear
+
+
+@contextmanager
+def suspended(decoder: Decoder) -> Iterator[None]:
+    """Meanwhile, the model computes in bf16. For a few tokens, casting a weight takes longer than its product."""
+    with ExitStack() as stack:
+        stack.enter_context(experts_without_fp8(decoder.model))
+        for module in decoder.model.modules():
+            if type(module) is Fp8Linear:
+                stack.enter_context(replaced(module, "__class__", nn.Linear))
+        yield
 
 
 def _suits(module: nn.Module, name: str) -> bool:

@@ -5,11 +5,12 @@ from collections import Counter
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoModelForCausalLM
 
 from megatrain import Settings
 from megatrain.baselines.plain import PlainModel, Setup
-from tests.command import assert_compared, command_in_process, read_records, write_rows
+from tests.command import assert_compared, command_in_process, read_records, run_in_process, write_rows
 from tests.reference import plain_loss, saved_model, small_config, uneven_batch
 
 TRAINING = (
@@ -86,6 +87,23 @@ def test_every_system_trains_a_mixture_from_the_same_random_start(tmp_path):
     engine, *others = read_records(tmp_path)
     assert len(others) == 3
     assert_agree(engine, others, loss=2e-6, norm=2e-5)
+
+
+def test_native_multiplies_a_mixtures_experts_in_bf16():
+    class Noting(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            if "grouped_mm" in func.__name__:
+                dtypes.add(args[1].dtype)
+            return func(*args, **kwargs or {})
+
+    shape = {"hidden_size": 64, "moe_intermediate_size": 32, "num_experts": 8, "vocab_size": 256}
+    job = ["model=qwen3_30b_a3b", "model.layers=1", *(f"model.shape.{key}={size}" for key, size in shape.items())]
+    job += ["train.batch_size=2", "train.seq_len=32", "train.steps=2", "train.dtype=bf16"]
+    dtypes = set()
+    with Noting():
+        native = run_in_process(*job, "system=native")
+    assert dtypes == {torch.bfloat16}
+    assert native.grad_norms == pytest.approx(run_in_process(*job).grad_norms, rel=1e-2)
 
 
 @pytest.mark.slow

@@ -110,6 +110,18 @@ def test_routers_experts_and_the_head_stay_in_bf16(fp8_engine):
     }
 
 
+def test_generating_is_in_bf16_and_training_goes_on_in_fp8(fp8_engine):
+    config, found = small_config("mixtral", num_hidden_layers=2), []
+    for fp8 in (False, True):
+        with fp8_engine(config, fp8=fp8) as engine:
+            loss = engine.evaluate(uneven_batch(0))
+            [reply] = engine.generate([[1, 2, 3]], max_tokens=4, temperature=0)
+            assert engine.evaluate(uneven_batch(0)) == loss
+            found.append((list(reply.log_probabilities), loss))
+    assert found[0][0] == found[1][0]
+    assert found[0][1] != found[1][1]
+
+
 def test_a_device_or_a_model_without_fp8_is_refused(fp8_engine, monkeypatch):
     with pytest.raises(Unsupported, match="not the CPU"):
         cpu_engine(small_config(), fp8=True)

@@ -17,6 +17,7 @@ from megatrain.programs.generating.own_cache import OwnCache
 from megatrain.programs.generating.paged import Paged, key_shapes
 from megatrain.programs.generating.request import Progress, Replies, Request
 from megatrain.programs.generating.room import CacheUse, Room, Sizing
+from megatrain.runtime import fp8_products
 from megatrain.runtime.compiling import Kernels
 from megatrain.runtime.holding import Holding, holding_bytes
 from megatrain.runtime.models import StreamedModel
@@ -106,4 +107,5 @@ class Generator:
             attention = packed_attention if self._is_paged else own_attention
             for context in (self._runtime.computing(), self._runtime.streaming(), attention(model), torch.no_grad()):
                 stack.enter_context(context)
+            stack.enter_context(fp8_products.suspended(self._model.decoder))
             yield
