@@ -1,5 +1,7 @@
 """fp8 products. Without a GPU that has them, plain PyTorch stands in for the card's kernels."""
 
+from functools import partial
+
 import pytest
 import torch
 
@@ -37,15 +39,56 @@ def gradient_of(engine, batch):
         return engine.backward(batch).loss, torch.cat([part.flatten() for _, part in sorted(engine.named_gradients())])
 
 
-def test_gradients_are_about_as_close_to_bf16_as_torchaos(tmp_path, fp8_engine):
-    """On full rows, since padding counts in torchao's scales."""
-    float8 = pytest.importorskip("torchao.float8")
-    model, batch = saved_model(tmp_path).bfloat16(), uneven_batch(0, rows=1)
+def rounded(values, scales):
+    return (values.float() * scales.reciprocal()).to(torch.float8_e4m3fn).float() * scales
+
+
+def rounded_by_token(values):
+    return rounded(values, (values.float().abs().amax(-1, keepdim=True) / 448).clamp(min=1e-30).log2().ceil().exp2())
+
+
+class Rounding(torch.autograd.Function):
+    """The recipe, as products in fp32 of operands that were rounded to fp8."""
+
+    @staticmethod
+    def forward(context, rows, weight):
+        context.rows, context.weight = rounded_by_token(rows), rounded(weight, weight.float().abs().max() / 448)
+        return (context.rows @ context.weight.T).bfloat16()
+
+    @staticmethod
+    def backward(context, gradient):
+        gradient = rounded_by_token(gradient)
+        return gradient @ context.weight, gradient.flatten(0, -2).T @ context.rows.flatten(0, -2)
+
+
+def plain_gradient(folder, convert, batch):
+    model = saved_model(folder).bfloat16()
     model.set_attn_implementation("sdpa")
     model.model.rotary_emb = type(model.model.rotary_emb)(model.config)  # its table stays in fp32
-    float8.convert_to_float8_training(model.model.layers, config=float8.Float8LinearConfig(pad_inner_dim=True))
-    plain_loss(model, batch).backward()
-    theirs = torch.cat([part.grad.flatten().float() for _, part in sorted(model.named_parameters())])
+    convert(model.model.layers)
+    (loss := plain_loss(model, batch)).backward()
+    return loss.item(), torch.cat([part.grad.flatten().float() for _, part in sorted(model.named_parameters())])
+
+
+def test_gradients_are_those_of_the_recipe_on_the_plain_model(tmp_path, fp8_engine):
+    def convert(layers):
+        for module in layers.modules():
+            if type(module) is torch.nn.Linear:
+                module.forward = partial(lambda module, rows: Rounding.apply(rows, module.weight), module)
+
+    batch = uneven_batch(0, rows=1)
+    loss, theirs = plain_gradient(tmp_path, convert, batch)
+    our_loss, ours = gradient_of(fp8_engine(tmp_path), batch)
+    _, exact = gradient_of(fp8_engine(tmp_path, fp8=False), batch)
+    assert our_loss == pytest.approx(loss, rel=1e-5)
+    assert (ours - theirs).norm() < 0.02 * theirs.norm() < 0.4 * (exact - theirs).norm()
+
+
+def test_gradients_are_about_as_close_to_bf16_as_torchaos(tmp_path, fp8_engine):
+    """On full rows, since padding counts in torchao's scales."""
+    float8, batch = pytest.importorskip("torchao.float8"), uneven_batch(0, rows=1)
+    convert = partial(float8.convert_to_float8_training, config=float8.Float8LinearConfig(pad_inner_dim=True))
+    _, theirs = plain_gradient(tmp_path, convert, batch)
     _, ours = gradient_of(fp8_engine(tmp_path), batch)
     _, exact = gradient_of(fp8_engine(tmp_path, fp8=False), batch)
     assert 0.01 * exact.norm() < (ours - exact).norm() < 1.1 * (theirs - exact).norm()
