@@ -234,3 +234,5 @@ if __name__ == "__main__":
         if not name.startswith("_") and name not in ("saved", "engine"):
             print(f"rank {rank} of {count}: {name}", flush=True)  # says where a hang was
             getattr(cases, name)()
+    del cases
+    torch.distributed.destroy_process_group()  # or one of gloo's threads could still be running as Python exits
