@@ -28,7 +28,7 @@ def apply_experts(
 ) -> Tensor:
     """`hidden` is (tokens, width). `chosen` and `shares` hold each token's experts, and their weights in its result.
 
-    With `direct`, the backward pass must run within `projections.receiving`. `factors` holds adapters, by the
+    With `direct`, the backward pass must run within `receiving`. `factors` holds adapters, by the
     name of their stack. Their gradients go to autograd, and they are never computed in fp8.
     """
     numbers, order = chosen.flatten().int().sort(stable=True)

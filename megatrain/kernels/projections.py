@@ -5,9 +5,6 @@ gives each token the sum of its results. The wide copies on the tokens' side are
 exist only inside an operator, so they are neither saved nor alive at the same time.
 """
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -15,24 +12,7 @@ from torch import Tensor
 
 from megatrain.kernels import grouped
 from megatrain.kernels.grouped import GroupedProduct
-
-Receive = Callable[[Tensor, GroupedProduct], None]
-
-_receive: ContextVar[Receive] = ContextVar("receive_grouped")
-
-
-@contextmanager
-def receiving(receive: Receive) -> Iterator[None]:
-    """Around the backward pass of `direct` projections. `receive` gets each stack of weights with its gradient.
-
-    Autograd then gets zeros for those weights, with strides of zero.
-    """
-    token = _receive.set(receive)
-    try:
-        with torch.autograd.set_multithreading_enabled(False):  # autograd's own threads would not see `receive`
-            yield
-    finally:
-        _receive.reset(token)
+from megatrain.kernels.receiving import hand_over, nothing_left
 
 
 @torch.library.custom_op("megatrain::project_experts", mutates_args=())
@@ -73,11 +53,11 @@ def _gradients(
         gradient = grouped.spread(gradient, places)
         of_rows = grouped.multiply(gradient, backwards, ends)
 
-    of_weights = _for_autograd(weights, direct, trained)
     product = GroupedProduct(rows, gradient, ends) if transposed else GroupedProduct(gradient, rows, ends)
     if trained and direct:
-        _receive.get()(weights, product)
-    elif trained:
+        return of_rows, hand_over(weights, product)
+    of_weights = _for_autograd(weights, direct, trained)
+    if trained:
         product.write_to(of_weights)
     return of_rows, of_weights
 
@@ -89,7 +69,7 @@ def _(gradient: Tensor, rows: Tensor, weights: Tensor, *rest: Any) -> tuple[Tens
 
 
 def _for_autograd(weights: Tensor, direct: bool, trained: bool) -> Tensor:
-    return weights.new_empty(weights.shape) if trained and not direct else weights.new_zeros(()).expand_as(weights)
+    return weights.new_empty(weights.shape) if trained and not direct else nothing_left(weights)
 
 
 def _multiply(rows: Tensor, weights: Tensor, ends: Tensor, places: Tensor, from_tokens: bool, fp8: bool) -> Tensor:

@@ -26,7 +26,7 @@ def is_stack_of_experts(entry: Entry) -> bool:
 def group_experts(model: PreTrainedModel, fp8: bool = False) -> None:
     """Experts that do not go through transformers' interface, such as Llama 4's, keep their own code.
 
-    The weights' gradients then go to the caller of `projections.receiving`, and not to autograd.
+    The weights' gradients then go to the caller of `kernels.receiving`, and not to autograd.
     """
     _choose(model, *((_IN_FP8, _in_fp8) if fp8 else ("sorted_groups", _exactly)))
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from megatrain.hardware.host_memory import allocate_host
 from megatrain.kernels.optimizers.arguments import Step
 from megatrain.optim.rule import UpdateRule
-from megatrain.state.buffers import DISK_CHUNK, DISK_THREADS, GRADIENT_READERS
+from megatrain.state.buffers import DISK_THREADS, GRADIENT_READERS
 from megatrain.state.disk import DiskArray, whole_blocks
 from megatrain.state.layout import Role
 from megatrain.state.unit_state import UnitState
@@ -20,9 +20,9 @@ class DiskStaging:
     Where it `only_reads_gradients`, the arithmetic takes longer than the disk, and needs every core.
     """
 
-    def __init__(self, states: Sequence[UnitState], rule: UpdateRule) -> None:
+    def __init__(self, states: Sequence[UnitState], chunk: int, rule: UpdateRule) -> None:
         self._layout, self._rule = states[0].layout, rule
-        size = min(DISK_CHUNK, max(state.trained_size for state in states))
+        size = min(chunk, max(state.trained_size for state in states))
         arrays = [
             array
             for array in self._layout.arrays

@@ -109,7 +109,7 @@ class Optimizer:
         layout = next(iter(states.values())).layout
         self._staging = Staging(STAGING_BUFFERS, CHUNK, layout, rule, sharing) if sharing else None
         on_disk = [state for state in states.values() if state.on_disk and state.trained_size]
-        self._disk_staging = DiskStaging(on_disk, rule) if on_disk and not rule.whole_tensors else None
+        self._disk_staging = DiskStaging(on_disk, DISK_CHUNK, rule) if on_disk and not rule.whole_tensors else None
         gpu_threads, disk_threads = STAGING_BUFFERS if sharing else 0, DISK_THREADS if self._disk_staging else 0
         self._workers = Workers(threads, gpu_threads, disk_threads, numa.cores_by_node(), device or sharing)
         self._steps: dict[Unit, Step] = {}

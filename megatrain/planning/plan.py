@@ -1,5 +1,6 @@
 """A plan: the choices that the engine runs by, and the memory that they should take."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, fields
 from typing import Any
@@ -26,6 +27,11 @@ class Policy:
     weights_on_disk: int = 0  # this many of those units keep their weights and gradient on disk too
     cached_layers: int = 0  # the head and this many last layers are uploaded once a step, and stay for all groups
     gradients_on_disk: int = 0  # this many last units keep their gradient on disk, even if their weights are not
+
+    @property
+    def groups(self) -> int:
+        """How many depth-first groups an accumulation step has."""
+        return math.ceil(self.accumulation_size / (self.depth_first_size or self.accumulation_size))
 
     @property
     def uses_disk(self) -> bool:

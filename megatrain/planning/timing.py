@@ -65,7 +65,7 @@ def step_time(work: Workload, policy: Policy, rates: Rates, deferred: float = 0)
     updates = rates.updates * (rates.int8_speed_up if settings.moments == "int8" else 1)
     rates = replace(rates, updates=updates / sharing, disk_bytes=rates.disk_bytes / sharing)
     accumulations = math.ceil(work.batch_size / policy.accumulation_size)
-    groups = math.ceil(policy.accumulation_size / (policy.depth_first_size or policy.accumulation_size))
+    groups = policy.groups
     # Forward passes that only count the experts' tokens.
     counting = accumulations if size.router_loss and accumulations * groups > 1 else 0
     forward, backward = _arithmetic(work, policy, rates, tokens=_computed_tokens(work, policy) / accumulations)
@@ -182,8 +182,7 @@ def _arithmetic(work: Workload, policy: Policy, rates: Rates, tokens: float) -> 
     head = tokens * size.vocabulary * (head_flops * size.hidden / rates.flops + 3 * element / rates.memory_bytes)
     sum_bytes = 2 * element if needs_no_sum(work, policy) else (8 + element) * (micro_batches + 1)  # for a parameter
     summing = sum_bytes * size.trained.streamed(0)[0] / rates.memory_bytes
-    groups = math.ceil(policy.accumulation_size / (policy.depth_first_size or policy.accumulation_size))
-    casts = 1.5 * recomputed + groups * (differentiated - recomputed)
+    casts = 1.5 * recomputed + policy.groups * (differentiated - recomputed)
     summing += work.settings.fp8 * _FP8_TRAFFIC * casts * sum(size.layers) / rates.memory_bytes
     # Recomputing leaves out a layer's last product.
     again = 0.73 * products * (differentiated if policy.slice_tokens else recomputed) + recomputed * attention / 0.85

@@ -5,17 +5,14 @@ the second kernel costs 3% of a layer's products, and with fewer tokens more.
 """
 
 from collections.abc import Callable, Sequence
-from contextvars import ContextVar
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from megatrain.kernels.projections import receiving
+from megatrain.kernels.receiving import hand_over, nothing_left, receiving
 from megatrain.runtime.gradients import Add, Pending, Product
-
-_receive: ContextVar[Callable[[Tensor, Pending], None]] = ContextVar("receive")
 
 
 def sum_directly(layer: nn.Module) -> None:
@@ -36,26 +33,11 @@ def add_gradients(
         summed.add(own := places[weight.data_ptr()])
         add([product if place == own else None for place in range(len(parameters))])
 
-    token = _receive.set(receive)
-    try:
-        with receiving(receive):
-            found = differentiate([*others, *parameters])
-    finally:
-        _receive.reset(token)
+    with receiving(receive):
+        found = differentiate([*others, *parameters])
     rest = enumerate(found[len(others) :])  # a weight that has another use as well gets more than the zeros below
     add([None if place in summed and not any(gradient.stride()) else gradient for place, gradient in rest])
     return found[: len(others)]
-
-
-def hand_over(weight: Tensor, product: Pending) -> Tensor:
-    """From inside an operator: add the product to the weight's sum, and return what is left for autograd."""
-    _receive.get()(weight, product)
-    return nothing_left(weight)
-
-
-def nothing_left(weight: Tensor, *_: Any) -> Tensor:
-    """Zeros that take no memory. Returning them keeps the operator in a compiled graph."""
-    return weight.new_zeros(()).expand_as(weight)
 
 
 class _SummingLinear(nn.Linear):

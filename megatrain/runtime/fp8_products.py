@@ -10,10 +10,10 @@ from torch.nn import functional
 
 from megatrain.errors import Unsupported
 from megatrain.kernels.fp8_linear import ALIGNMENT, Fp8Product, Rows, cast_rows, multiply
+from megatrain.kernels.receiving import hand_over, nothing_left
 from megatrain.model.decoder import Decoder
 from megatrain.model.experts import experts_without_fp8, is_grouped
 from megatrain.model.hooks import replaced
-from megatrain.runtime.direct_sums import hand_over, nothing_left
 
 _LEFT_ALONE = {"gate", "router", "lora_A", "lora_B"}
 

@@ -12,7 +12,7 @@ from transformers.models.nemotron_h.modeling_nemotron_h import NemotronHExperts
 from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeExperts
 
 from megatrain.kernels.experts import apply_experts
-from megatrain.kernels.projections import receiving
+from megatrain.kernels.receiving import receiving
 
 # Gated; transposed, interleaved and with biases; and without a gate.
 FAMILIES = {
