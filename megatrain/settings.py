@@ -43,6 +43,7 @@ class SystemOptions:
     update_in_backward: bool = option(False, "store no gradient; needs optim.clip=0")
     placement: str = option("auto", "auto also keeps state on the GPU, and host does not", choices=("auto", "host"))
     disk_dir: str | None = option(None, "a folder for state that fits nowhere else")
+    expert_groups: int | None = option(None, "a layer's experts reach the GPU in this many groups", range=(1,))
 
     # How a batch is divided. A full row has `seq_len` tokens.
     accumulation_size: int | None = option(None, "full rows in one gradient accumulation step", range=(1,))

@@ -4,6 +4,7 @@ Rows are sorted by group, and the int32 `ends` holds where each group ends. A gr
 at the last row. `places` is (tokens, copies), and holds the row of each copy of a token.
 """
 
+from collections.abc import Iterator
 from types import ModuleType
 from typing import NamedTuple
 
@@ -16,6 +17,22 @@ from megatrain.kernels import plain
 from megatrain.kernels.casts import kept_cast
 
 
+class Part(NamedTuple):
+    """Some neighbouring groups, as a problem of their own."""
+
+    groups: slice
+    rows: slice
+    ends: Tensor
+
+
+def in_parts(ends: Tensor, most_groups: int) -> Iterator[Part]:
+    """The host waits for `ends`."""
+    bounds = [0, *ends.tolist()]
+    for first in range(0, len(ends), most_groups):
+        last = min(first + most_groups, len(ends))
+        yield Part(slice(first, last), slice(bounds[first], bounds[last]), ends[first:last] - bounds[first])
+
+
 class GroupedProduct(NamedTuple):
     """A gradient that is still to be multiplied out: for each group, its rows of `left`, transposed, times `right`'s.
 
@@ -25,6 +42,9 @@ class GroupedProduct(NamedTuple):
     left: Tensor
     right: Tensor
     ends: Tensor
+
+    def of(self, part: Part) -> "GroupedProduct":
+        return GroupedProduct(self.left[part.rows], self.right[part.rows], part.ends)
 
     def add_to(self, total: Tensor) -> None:
         self._multiply(total, adds=True)

@@ -11,6 +11,8 @@ import torch
 from torch import Tensor
 
 from megatrain.kernels import grouped
+from megatrain.kernels.casts import keeping_casts
+from megatrain.kernels.fetching import fetcher_of
 from megatrain.kernels.grouped import GroupedProduct
 from megatrain.kernels.receiving import hand_over, nothing_left
 
@@ -20,7 +22,7 @@ def project(
     rows: Tensor, weights: Tensor, ends: Tensor, places: Tensor, up: bool, transposed: bool, fp8: bool, direct: bool
 ) -> Tensor:
     """`weights` is (experts, outputs, inputs), or (experts, inputs, outputs) if `transposed`."""
-    return _multiply(rows, weights if transposed else weights.mT, ends, places.contiguous(), up, fp8)
+    return _multiply(rows, weights, not transposed, ends, places.contiguous(), up, fp8)
 
 
 @project.register_fake
@@ -42,16 +44,16 @@ def _gradients(
     trained: bool,
 ) -> tuple[Tensor, Tensor]:
     """Of the rows and of the weights. The weights' is never computed in fp8."""
-    places, backwards = places.contiguous(), weights.mT if transposed else weights
+    places = places.contiguous()
     if up or fp8:
-        of_rows = _multiply(gradient, backwards, ends, places, not up, fp8)
+        of_rows = _multiply(gradient, weights, transposed, ends, places, not up, fp8)
         if trained and up:
             rows = grouped.spread(rows, places)
         elif trained:
             gradient = grouped.spread(gradient, places)
     else:  # both products read the same copies
         gradient = grouped.spread(gradient, places)
-        of_rows = grouped.multiply(gradient, backwards, ends)
+        of_rows = _product(gradient, weights, transposed, ends, None, fp8)
 
     product = GroupedProduct(rows, gradient, ends) if transposed else GroupedProduct(gradient, rows, ends)
     if trained and direct:
@@ -72,12 +74,26 @@ def _for_autograd(weights: Tensor, direct: bool, trained: bool) -> Tensor:
     return weights.new_empty(weights.shape) if trained and not direct else nothing_left(weights)
 
 
-def _multiply(rows: Tensor, weights: Tensor, ends: Tensor, places: Tensor, from_tokens: bool, fp8: bool) -> Tensor:
-    if fp8:
-        results = grouped.multiply_in_fp8(rows, weights, ends, places if from_tokens else None)
-    else:
-        results = grouped.multiply(grouped.spread(rows, places) if from_tokens else rows, weights, ends)
+def _multiply(
+    rows: Tensor, weights: Tensor, flipped: bool, ends: Tensor, places: Tensor, from_tokens: bool, fp8: bool
+) -> Tensor:
+    results = _product(rows, weights, flipped, ends, places if from_tokens else None, fp8)
     return results if from_tokens else grouped.collect(results, places)
+
+
+def _product(rows: Tensor, weights: Tensor, flipped: bool, ends: Tensor, places: Tensor | None, fp8: bool) -> Tensor:
+    """With each expert's matrix, transposed if `flipped`. With `places`, the rows are spread first."""
+    fetch, matrices = fetcher_of(weights), weights.mT if flipped else weights
+    if fp8 and not fetch:
+        return grouped.multiply_in_fp8(rows, matrices, ends, places)
+    rows = rows if places is None else grouped.spread(rows, places)
+    if not fetch:
+        return grouped.multiply(rows, matrices, ends)
+    results = rows.new_empty((len(rows), matrices.shape[2]))
+    with keeping_casts({}, with_values=False):  # casts are known by their address, which the parts share
+        for part, fetched in fetch(ends):
+            results[part.rows] = _product(rows[part.rows], fetched, flipped, part.ends, None, fp8)
+    return results
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:

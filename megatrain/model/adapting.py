@@ -16,7 +16,6 @@ from transformers.pytorch_utils import Conv1D
 
 from megatrain.errors import InputError, Unsupported, listed
 from megatrain.model.adapters import ADAPTER_TENSORS, Adapters, StoredAdapter, is_named
-from megatrain.model.experts import is_grouped
 from megatrain.model.token_rows import TokenRows, train_rows
 from megatrain.model.units import Entry
 
@@ -137,7 +136,7 @@ def _candidates(
         parent, _, leaf = paths[module].rpartition(".")
         # Mamba's fused kernels read these modules' weights, and never call them.
         is_bypassed = "Mamba" in type(model.get_submodule(parent)).__name__ and leaf != "in_proj"
-        if is_grouped(entry):
+        if entry.is_grouped:
             found[entry.names[0]] = entry
         elif isinstance(module, nn.Linear | Conv1D) and attribute == "weight" and not is_bypassed:
             found |= {} if _ROUTERS.intersection(paths[module].split(".")) else {paths[module]: entry}
@@ -176,8 +175,8 @@ def _inject(stack: nn.ModuleList, path: str, chosen: dict[str, Entry], adapters:
         lora_alpha=adapters.alpha,
         lora_dropout=adapters.dropout,
         use_rslora=adapters.use_rslora,
-        target_modules=[within[name] for name, entry in chosen.items() if not is_grouped(entry)],
-        target_parameters=[within[name] for name, entry in chosen.items() if is_grouped(entry)] or None,
+        target_modules=[within[name] for name, entry in chosen.items() if not entry.is_grouped],
+        target_parameters=[within[name] for name, entry in chosen.items() if entry.is_grouped] or None,
         rank_pattern={key: rank for key, (rank, _) in sizes.items() if rank != adapters.rank},
         alpha_pattern={key: alpha for key, (_, alpha) in sizes.items() if alpha != adapters.alpha},
     )

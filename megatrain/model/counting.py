@@ -9,7 +9,7 @@ from transformers import PreTrainedConfig
 
 from megatrain.model import routers
 from megatrain.model.attention import MASK_FREE, PACKED, key_size
-from megatrain.model.experts import is_grouped, is_stack_of_experts
+from megatrain.model.experts import is_stack_of_experts
 from megatrain.model.size import ModelSize, TowerSize
 from megatrain.model.tower import Tower, is_projector
 from megatrain.model.units import Entry, Unit
@@ -30,8 +30,9 @@ def count(decoder: "Decoder") -> ModelSize:
     heads, attention_widths, key_widths = zip(*map(_attention, configs), strict=True)
     masks = attention not in (MASK_FREE, PACKED)
     windows = [getattr(each, name, None) for each in configs for name in ("sliding_window", "attention_chunk_size")]
-    stacks = [sum(entry.placeholder.numel() for entry in unit.entries if is_grouped(entry)) for unit in decoder.layers]
+    stacks = [sum(entry.placeholder.numel() for entry in unit.entries if entry.is_grouped) for unit in decoder.layers]
     expert_weights = max(stacks)
+    of_stacks = [stack.placeholder.shape for unit in decoder.layers for stack in unit.stacks]
     # A dense layer among the sparse ones may be the widest once the copies are left out.
     is_sparse_everywhere = expert_weights and all(
         stack or width <= max(widths) - 2 * chosen * hidden for stack, width in zip(stacks, widths, strict=True)
@@ -54,7 +55,10 @@ def count(decoder: "Decoder") -> ModelSize:
         sliceable=decoder.abilities.replaceable_attention and not (masks or structure.linked_width or decoder.tower),
         has_experts=decoder.has_experts,
         expert_weights=expert_weights,
-        experts_train=any(is_grouped(entry) for unit in decoder.layers for entry in unit.trained),
+        experts=max((shape[0] for shape in of_stacks), default=0),
+        expert_size=max((shape[1:].numel() for shape in of_stacks), default=0),
+        largest_core=max(len(unit.core) for unit in decoder.layers),
+        experts_train=any(entry.is_grouped for unit in decoder.layers for entry in unit.trained),
         copied_width=2 * chosen * hidden if is_sparse_everywhere else 0,
         adapted_width=sum(map(sum, adapted)) // len(decoder.layers),
         router_loss=bool(routers.loss_coefficient(decoder.model)),

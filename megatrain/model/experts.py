@@ -43,11 +43,6 @@ def autocast_experts(model: PreTrainedModel) -> None:
     _choose(model, "grouped_mm_in_bf16", _stock_in_bf16)
 
 
-def is_grouped(entry: Entry) -> bool:
-    """Whether this is a stack of experts that `group_experts` takes over."""
-    return entry.placeholder.ndim == 3 and hasattr(entry.owners[0][0], "has_gate")
-
-
 @contextmanager
 def computing_experts(model: PreTrainedModel, function: Callable[..., Tensor]) -> Iterator[None]:
     earlier = _choose(model, "temporary", function)

@@ -59,6 +59,9 @@ class ModelSize:
     router_loss: bool = False
     has_experts: bool = False
     expert_weights: int = 0  # of the largest layer, in stacks that our grouped products compute
+    experts: int = 0  # in a stack
+    expert_size: int = 0  # of one expert's largest matrix
+    largest_core: int = 0  # of a layer without its stacks
     experts_train: bool = True  # whether any of those stacks has a gradient
     copied_width: int = 0  # of `activation_width`: a token's copies for its experts, which those products never save
     adapted_width: int = 0  # of `activation_width`, in a mean layer: that of the matrices with an adapter
@@ -130,6 +133,14 @@ class ModelSize:
     def with_grouped_experts(self) -> "ModelSize":
         """For the memory of activations in the engine. A baseline computes experts in transformers' way."""
         return replace(self, activation_width=self.activation_width - self.copied_width, copied_width=0)
+
+    @cached_property
+    def cores(self) -> "ModelSize":
+        """With each layer cut to the largest core, and as much of that trained as can be."""
+        first = self.units - len(self.layers)
+        layers = tuple(min(layer, self.largest_core) for layer in self.layers)
+        frozen = [max(0, core - trained) for core, trained in zip(layers, self.trained.layers, strict=True)]
+        return replace(self, layers=layers, frozen=(*self.frozen[:first], *frozen) if self.frozen else ())
 
     @cached_property
     def largest_layer(self) -> int:

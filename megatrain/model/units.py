@@ -29,6 +29,11 @@ class Entry:
         is_norm = "Norm" in type(module).__name__ and not isinstance(module, nn.Embedding | nn.Linear)
         return self.placeholder.ndim > 1 and not (attribute.endswith("bias") or is_norm or self.idle)
 
+    @property
+    def is_grouped(self) -> bool:
+        """Whether this is a stack of experts that our grouped products compute."""
+        return self.placeholder.ndim == 3 and hasattr(self.owners[0][0], "has_gate")
+
     def dtype_under(self, dtype: torch.dtype) -> torch.dtype:
         """The parameter's type in a model of `dtype`. transformers keeps some, such as many routers, in fp32."""
         return torch.float32 if self.placeholder.dtype == torch.float32 else dtype
@@ -70,21 +75,28 @@ class Unit:
 
     The weights span all of it. The gradient and the optimizer's state end at `trained_size`.
     The trained and the frozen stretch each divide evenly among the `ranks`.
+    Its `stacks` of experts lie at the two ends without padding, so that all the rest is one stretch, the `core`.
     """
 
     def __init__(self, name: str, entries: list[Entry], ranks: int | None = None) -> None:
         self.name = name
         self._alignment = SHARD_ALIGNMENT * ranks if ranks else UNIT_ALIGNMENT
-        self.trained = sorted((entry for entry in entries if not entry.frozen), key=lambda entry: not entry.decays)
-        frozen = [entry for entry in entries if entry.frozen]
+        grouped = (entry for entry in entries if entry.is_grouped and entry.decays)
+        self.stacks = [entry for entry in grouped if entry.placeholder.numel() % PARAMETER_ALIGNMENT == 0]
+        trained = (entry for entry in entries if not entry.frozen)
+        self.trained = sorted(trained, key=lambda entry: (entry not in self.stacks, not entry.decays))
+        frozen = sorted((entry for entry in entries if entry.frozen), key=lambda entry: entry in self.stacks)
         self.entries = [*self.trained, *frozen]
         self.table: Table | None = None
         self.offsets: list[int] = []
         self.decayed_size = 0
         self.trained_size = self._lay_out(self.trained, 0)
         self.size = self._lay_out(frozen, self.trained_size)
-        placed = zip(self.entries, self.offsets, strict=True)
+        placed = list(zip(self.entries, self.offsets, strict=True))
         self._in_fp32 = [(entry, offset) for entry, offset in placed if entry.placeholder.dtype == torch.float32]
+        start = sum(stack.placeholder.numel() for stack in self.stacks if not stack.frozen)
+        stop = min((offset for entry, offset in placed if entry.frozen and entry in self.stacks), default=self.size)
+        self.core = range(start, stop)
 
     def _lay_out(self, entries: list[Entry], end: int) -> int:
         for entry in entries:
@@ -96,11 +108,16 @@ class Unit:
 
     def views(self, flat: Tensor) -> list[Tensor]:
         """Each parameter's view of the array. An array of `trained_size` has views only for those that train."""
-        return [
-            flat[offset : offset + entry.placeholder.numel()].view(entry.placeholder.shape)
+        return list(self.views_from(0, flat).values())
+
+    def views_from(self, start: int, flat: Tensor) -> dict[Entry, Tensor]:
+        """The same for the parameters within an array that begins at `start`."""
+        return {
+            entry: flat[offset - start : offset - start + entry.placeholder.numel()].view(entry.placeholder.shape)
             for entry, offset in zip(self.entries, self.offsets, strict=True)
-            if not entry.frozen or len(flat) > self.trained_size
-        ]
+            if start <= offset <= start + len(flat) - entry.placeholder.numel()
+            and (not entry.frozen or start + len(flat) > self.trained_size)
+        }
 
     def named_views(self, flat: Tensor) -> Iterator[tuple[str, Tensor]]:
         return zip((entry.names[0] for entry in self.entries), self.views(flat), strict=True)
@@ -109,24 +126,26 @@ class Unit:
         """The parameters that stay in fp32 in a model of that type, each with its offset."""
         return [(entry, offset) for entry, offset in self._in_fp32 if dtype != torch.float32]
 
-    def bind(self, flat: Tensor, exact: Mapping[Entry, Tensor] | None = None) -> list[nn.Parameter]:
-        """Point the unit's modules at `flat`, and return the parameters that they now hold.
+    def bind(self, flat: Tensor, given: Mapping[Entry, Tensor] | None = None, start: int = 0) -> list[nn.Parameter]:
+        """Point the unit's modules at `flat`, which begins at `start`, and return the parameters that they now hold.
 
-        One that stays in fp32 gets its value from `exact`, or else a widened copy of its part of `flat`.
+        Those that are `given` take that value instead. Any other that stays in fp32 gets a widened copy of its part.
         """
-        values = dict(zip(self.entries, self.views(flat), strict=True))
+        values = {**self.views_from(start, flat), **(given or {})}
         for entry, _ in self.wider_than(flat.dtype):
-            values[entry] = exact[entry] if exact else values[entry].float()
+            values[entry] = values[entry].float()
         # `.data` drops the slot's version counter. A saved graph outlives several uploads into its slot, and
         # autograd would refuse it although the same weights are back by then.
-        parameters = [nn.Parameter(value.data) for value in values.values()]
+        parameters = [nn.Parameter(values[entry].data) for entry in self.entries]
         for entry, parameter in zip(self.entries, parameters, strict=True):
             entry.assign(parameter)
         return parameters
 
-    def bind_for_training(self, flat: Tensor, exact: Mapping[Entry, Tensor] | None = None) -> list[nn.Parameter]:
+    def bind_for_training(
+        self, flat: Tensor, given: Mapping[Entry, Tensor] | None = None, start: int = 0
+    ) -> list[nn.Parameter]:
         """As `bind`, but only the parameters that train get a gradient and are returned."""
-        parameters = self.bind(flat, exact)
+        parameters = self.bind(flat, given, start)
         for parameter in parameters[len(self.trained) :]:
             parameter.requires_grad_(False)
         return parameters[: len(self.trained)]

@@ -16,6 +16,7 @@ def conflict(settings: Settings) -> str | None:
     """Why these settings cannot run together, if they cannot."""
     in_backward, is_adafactor = settings.update_in_backward, settings.optimizer == "adafactor"
     is_accumulated = (settings.accumulation_size or settings.full_rows) < settings.full_rows
+    is_grouped = (settings.expert_groups or 1) > 1
     rules = [
         (settings.fold and settings.placement != "host", 'fold needs placement="host".'),
         (
@@ -32,6 +33,10 @@ def conflict(settings: Settings) -> str | None:
             settings.ranks and (is_adafactor or settings.fold),
             "A rank holds a part of each tensor, so ranks cannot be used with Adafactor or fold.",
         ),
+        (
+            is_grouped and not may_group_experts(settings),
+            "expert_groups cannot be used with Adafactor, ranks or uncheckpointed_layers.",
+        ),
         (settings.fp8 and settings.dtype == "fp32", "fp8 needs dtype=bf16."),
         (is_adafactor and settings.moments != "fp32", f"moments={settings.moments} is for AdamW. Adafactor has none."),
     ]
@@ -47,20 +52,22 @@ def check_policy(work: Workload, policy: Policy) -> None:
     """For a plan that comes from outside. The search makes none that would be refused."""
     size, depth = work.size, work.size.backward_layers
     streamed = size.units - policy.resident_units
+    is_whole = policy.expert_groups == 1
     limits = {
-        "resident_units": (0, 0 if work.settings.fold else len(size.by_residence())),
+        "expert_groups": (1, max(1, size.experts) if may_group_experts(work.settings) else 1),
+        "resident_units": (0, 0 if work.settings.fold else most_residents(work, policy)),
         "micro_batch_size": (1, policy.depth_first_size or policy.accumulation_size),
         "accumulation_size": (work.batch_size if work.settings.update_in_backward else 1, 2**20),
         "checkpoint_interval": (1, 2**20),
-        "uncheckpointed_layers": (0, depth),
+        "uncheckpointed_layers": (0, depth * is_whole),
         "loss_slice": (1, 2**31),
         "offloaded_layers": (0, depth - policy.uncheckpointed_layers),
         "slice_tokens": (0, work.seq_len if size.sliceable else 0),
         "depth_first_size": (0, policy.accumulation_size),
-        "cached_layers": (0, depth),
+        "cached_layers": (0, depth * is_whole),
         "optimizer_on_disk": (0, streamed if work.settings.disk_dir else 0),
-        "weights_on_disk": (0, policy.optimizer_on_disk),
-        "gradients_on_disk": (0, streamed if work.settings.disk_dir and may_spill_gradients(work) else 0),
+        "weights_on_disk": (0, policy.optimizer_on_disk * is_whole),
+        "gradients_on_disk": (0, streamed if work.settings.disk_dir and may_spill_gradients(work, policy) else 0),
     }
     for name, (least, most) in limits.items():
         if type(value := getattr(policy, name)) is not int or not least <= value <= most:
@@ -72,9 +79,18 @@ def uses_triton(work: Workload, plan: Plan) -> bool:
     return plan.compiled or plan.shares_update or bool(plan.policy.resident_units and not work.layout.whole_tensors)
 
 
-def may_spill_gradients(work: Workload) -> bool:
+def may_group_experts(settings: Settings) -> bool:
+    """Adafactor updates whole tensors on the device, and ranks gather whole layers there."""
+    return not (settings.optimizer == "adafactor" or settings.ranks or settings.uncheckpointed_layers)
+
+
+def most_residents(work: Workload, policy: Policy) -> int:
+    return work.size.units - len(work.size.layers) * (policy.expert_groups > 1)
+
+
+def may_spill_gradients(work: Workload, policy: Policy) -> bool:
     """Whether gradients may go to disk by themselves. The backward pass then hides their writing."""
-    return work.layout.stores_gradient and not work.layout.whole_tensors
+    return work.layout.stores_gradient and not work.layout.whole_tensors and policy.expert_groups == 1
 
 
 def spreads_disk(work: Workload, policy: Policy) -> bool:
@@ -103,9 +119,9 @@ def needs_no_sum(work: Workload, policy: Policy) -> bool:
     )
 
 
-def last_resorts(policy: Policy) -> tuple[bool, bool]:
-    """What is chosen only to fit, however fast it would be: the disk, which wears, and slices of a row."""
-    return policy.uses_disk, bool(policy.slice_tokens)
+def last_resorts(policy: Policy) -> tuple[bool, bool, bool]:
+    """What is chosen only to fit, however fast it would be: the disk, which wears, groups of experts, and slices."""
+    return policy.uses_disk, policy.expert_groups > 1, bool(policy.slice_tokens)
 
 
 def may_find_disk(settings: Settings) -> bool:
@@ -124,7 +140,8 @@ def may_save_activations(settings: Settings, policy: Policy) -> bool:
     Gradient accumulation steps round the running gradient once each, so they are chosen only to fit, with none spare.
     """
     by_hand = settings.uncheckpointed_layers is not None or settings.checkpoint_interval is not None
-    return not by_hand and policy.checkpoint_interval == 1 and policy.accumulation_size >= settings.full_rows
+    is_short = policy.checkpoint_interval > 1 or policy.expert_groups > 1
+    return not by_hand and not is_short and policy.accumulation_size >= settings.full_rows
 
 
 def selective_options(work: Workload, policy: Policy) -> list[bool]:
@@ -161,6 +178,7 @@ def notices(work: Workload, plan: Plan, is_replayed: bool = False) -> Iterator[s
         ("accumulation_size", differs("accumulation_size"), f"a step has only {work.batch_size:,} full rows"),
         ("uncheckpointed_layers", differs("uncheckpointed_layers"), f"backward passes through only {depth:,} layers"),
         ("offloaded_layers", differs("offloaded_layers"), f"only {checkpointed:,} layers are checkpointed"),
+        ("expert_groups", differs("expert_groups"), f"a layer has {work.size.experts:,} experts in grouped products"),
         ("checkpoint_interval", not checkpointed, "no layer is checkpointed"),
         ("disk_dir", not plan.disk_bytes, "everything fits in memory"),
         *((name, settings.optimizer != "adamw", "it is AdamW's") for name in ("beta1", "beta2", "eps")),

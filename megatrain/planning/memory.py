@@ -2,7 +2,7 @@
 
 import math
 
-from megatrain.model.size import CHUNK_PATCHES, DECODED_AHEAD_BYTES
+from megatrain.model.size import CHUNK_PATCHES, DECODED_AHEAD_BYTES, ModelSize
 from megatrain.planning.choices import needs_no_sum
 from megatrain.planning.plan import Policy
 from megatrain.planning.workload import Workload
@@ -12,6 +12,7 @@ from megatrain.state.buffers import (
     DISK_SLOTS,
     DISK_THREADS,
     GRADIENT_BUFFERS,
+    GROUP_SLOTS,
     STAGING_BUFFERS,
     UPDATE_CHUNK,
     WHOLE_TENSOR_BLOCK,
@@ -115,20 +116,36 @@ def host_bytes(work: Workload, policy: Policy) -> int:
         buffers += DISK_THREADS * min(DISK_CHUNK, largest) * (layout.state_bytes + element)
     if policy.weights_on_disk or policy.gradients_on_disk or (policy.optimizer_on_disk and layout.whole_tensors):
         buffers += DISK_THREADS * DISK_BUFFER_BYTES
+    if policy.expert_groups > 1:  # a layer is loaded here, in fp32
+        buffers += 4 * work.size.largest_layer
     buffers += _decoded_bytes(work)
     return int(process_bytes(work.has_gpu) + buffers + state + offloaded_bytes(work, policy))
+
+
+def _group_size(work: Workload, policy: Policy) -> int:
+    """The weights of the largest group of experts, or 0 if layers stay whole."""
+    return math.ceil(work.size.experts / policy.expert_groups) * work.size.expert_size * (policy.expert_groups > 1)
+
+
+def _as_streamed(work: Workload, policy: Policy) -> ModelSize:
+    """The parts of the units that are on the compute device all at once."""
+    return work.size if policy.expert_groups == 1 else work.size.cores
 
 
 def _buffer_bytes(work: Workload, policy: Policy) -> float:
     """On the compute device: the slots, the fp32 sum of a gradient, and what the update keeps there."""
     layout, settings, element = work.layout, work.settings, work.element_bytes
-    size, without_slot = work.size, work.without_slot(policy.resident_units)
-    weights, (streamed, gradient) = size.streamed(without_slot)[1], size.trained.streamed(policy.resident_units)
+    size, without_slot = _as_streamed(work, policy), work.without_slot(policy.resident_units)
+    weights = (work.size if settings.reserved_device_bytes else size).streamed(without_slot)[
+        1
+    ]  # a teacher's stay whole
+    streamed, gradient = size.trained.streamed(policy.resident_units)
     gradient //= work.ranks
     has_gradient_slots = layout.stores_gradient or not layout.whole_tensors
     buffers: float = element * (
         settings.weight_slots * weights + has_gradient_slots * settings.gradient_slots * gradient
     )
+    buffers += element * GROUP_SLOTS * _group_size(work, policy) * (1 + size.experts_train)
     if policy.cached_layers:
         head = (size.head or size.embedding) * (without_slot < size.outer_units)
         buffers += element * (head + size.last(min(policy.cached_layers, size.units - without_slot)))
@@ -196,6 +213,8 @@ def device_bytes(work: Workload, policy: Policy) -> int:
     if not work.settings.fp8:  # frozen weights have no gradient, but they are cast
         of_weights = min(of_weights, element * trained.largest_layer)
     of_weights += size.expert_weights * (1 if needs_no_sum(work, policy) else 2) if work.settings.fp8 else 0
+    if group := _group_size(work, policy):  # a group's gradient is added up in fp32
+        of_weights = element * size.largest_core + 4 * group
     in_layer: float = (
         micro_tokens * ((peak if recomputed or not policy.uncheckpointed_layers else beside_saved) + mask) + of_weights
     )
@@ -221,6 +240,8 @@ def device_bytes(work: Workload, policy: Policy) -> int:
         working = max(working, 20 * min(WHOLE_TENSOR_BLOCK, trained.streamed(0)[1]))
     # The allocator's rounding spares the resident state, which lies in a few large blocks.
     tensors = 1.04 * (_buffer_bytes(work, policy) + carried + held + working)
-    tensors = max(tensors, 4 * size.streamed(0)[1])  # loading takes a unit in fp32, even a frozen one
+    tensors = max(
+        tensors, 4 * _as_streamed(work, policy).streamed(0)[1]
+    )  # loading takes a unit in fp32, even a frozen one
     workspaces = WORKSPACE_BYTES if work.has_gpu else 0
     return int(resident_bytes(work, policy.resident_units) + tensors + workspaces + work.settings.reserved_device_bytes)

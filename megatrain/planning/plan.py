@@ -27,6 +27,7 @@ class Policy:
     weights_on_disk: int = 0  # this many of those units keep their weights and gradient on disk too
     cached_layers: int = 0  # the head and this many last layers are uploaded once a step, and stay for all groups
     gradients_on_disk: int = 0  # this many last units keep their gradient on disk, even if their weights are not
+    expert_groups: int = 1  # with more, a layer is never on the compute device whole
 
     @property
     def groups(self) -> int:

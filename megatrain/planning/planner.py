@@ -20,7 +20,7 @@ from megatrain.state.layout import Layout
 _MOST_ON_DISK = 0.25  # of the state, on a disk that the user did not name
 _PLANNED = (
     *("host_gb", "gpu_gb", "accumulation_size", "checkpoint_interval"),
-    *("uncheckpointed_layers", "offloaded_layers", "slice_tokens"),
+    *("uncheckpointed_layers", "offloaded_layers", "slice_tokens", "expert_groups"),
 )
 
 

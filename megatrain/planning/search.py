@@ -37,9 +37,11 @@ _PLACED = (
     "gradients_on_disk",
     "offloaded_layers",
     "cached_layers",
+    "expert_groups",
 )
 _RETREAT = 0.7  # of the memory that a plan could do without, the share that it keeps after running out
 _MOST_TOKENS_FOR_EXPERTS = 2**17
+_GROUP_SIZE = 2**26  # the most weights in a group of experts. The link takes milliseconds for so many
 _WORKER_BYTES = 1.5e9  # of host memory that compiling for a GPU takes for a while
 _FEWEST_DEPTH_FIRST_TOKENS = 8192  # fewer give the GPU too little work for each visit that Python must queue
 
@@ -99,8 +101,10 @@ class Search:
     def policies(self) -> Iterator[Policy]:
         """With no more uncheckpointed layers than were asked for."""
         residents = self._residents() if self._settings.placement == "auto" else [0]
-        for policy, resident in itertools.product(self._schedules(), residents):
-            yield self._spilling(self._offloading(replace(policy, resident_units=resident)))
+        for groups, schedule, resident in itertools.product(self._expert_groups(), self._schedules(), residents):
+            policy = replace(schedule, resident_units=resident, expert_groups=groups)
+            if resident <= choices.most_residents(self.work, policy):
+                yield self._spilling(self._offloading(policy))
 
     def _schedules(self) -> Iterator[Policy]:
         """With all state on the host, and nothing else there."""
@@ -155,7 +159,7 @@ class Search:
         larger = replace(policy, loss_slice=min(2 * policy.loss_slice, self._most_targets))
         return larger if self.work.has_gpu and self.fits(larger) else policy
 
-    def _rank(self, policy: Policy) -> tuple[bool, bool, float, float]:
+    def _rank(self, policy: Policy) -> tuple[bool, bool, bool, float, float]:
         """One more round of generating takes longer than resident state saves."""
         rounds = generating_rounds(self.work, policy, self._device_budget)
         return *choices.last_resorts(policy), rounds, self._seconds(policy)
@@ -167,6 +171,12 @@ class Search:
         """Counts whose state alone fits the GPU. Of very many, evenly spaced ones stand for the rest."""
         most = largest(self.work.size.units, lambda count: resident_bytes(self.work, count) <= self._device_budget)
         return sorted({most, *range(min(most, 3)), *range(0, most, most // 64 + 1)})
+
+    def _expert_groups(self) -> list[int]:
+        size, by_hand = self.work.size, self._settings.expert_groups
+        if by_hand or not (size.experts > 1 and self.work.has_gpu and choices.may_group_experts(self._settings)):
+            return [max(1, min(by_hand or 1, size.experts))]
+        return [1, math.ceil(size.experts / max(1, min(_GROUP_SIZE // size.expert_size, size.experts // 4)))]
 
     def _slices(self) -> list[int]:
         """0 stands for whole rows."""
@@ -210,7 +220,7 @@ class Search:
         """Send as little to disk as makes the rest fit the host, or else as much as the disk takes."""
         if not self._disk_budget or self._host_bytes(policy) <= self._host_budget:
             return policy
-        if self._device_bytes(policy) > self._device_budget or not choices.may_spill_gradients(self.work):
+        if self._device_bytes(policy) > self._device_budget or not choices.may_spill_gradients(self.work, policy):
             return self._spilling_in_order(policy, gradients_first=False)
         options = [self._spilling_in_order(policy, gradients_first) for gradients_first in (False, True)]
         return min(
@@ -219,7 +229,8 @@ class Search:
 
     def _spilling_in_order(self, policy: Policy, gradients_first: bool) -> Policy:
         """Every streamed unit gives up one kind of state before any gives up the next."""
-        kinds = [*(["gradients_on_disk"] if gradients_first else []), "optimizer_on_disk", "weights_on_disk"]
+        kinds = [*(["gradients_on_disk"] if gradients_first else []), "optimizer_on_disk"]
+        kinds += ["weights_on_disk"] if policy.expert_groups == 1 else []
         streamed = self.work.size.units - policy.resident_units
 
         def spilling(count: int) -> Policy:

@@ -48,6 +48,8 @@ def _state(work: Workload, plan: Plan) -> str:
         words += f" Of that, {size} are on disk in {folder}, and each step writes those {size} again."
         if plan.disk_dir:
             words += " They fit nowhere else. system.disk_dir names another folder, and memory.disk_gb=0 forbids it."
+    if plan.policy.expert_groups > 1:
+        words += f" A layer's experts stream in {plan.policy.expert_groups:,} groups."
     if work.settings.update_in_backward:
         words += " Each layer is updated during backward, and no gradient is stored."
     return words

@@ -93,7 +93,11 @@ def step_time(work: Workload, policy: Policy, rates: Rates, deferred: float = 0)
     if groups > 1:
         waits = groups * _depth_first_wait(work, policy, rates, layer_seconds=forward / depth / groups)
         forward, backward = forward - later, backward + later + waits
-    if settings.weight_slots == 1:
+    if policy.expert_groups > 1:  # each product fetches them anew, and each gradient but the first comes back
+        parts = _micro_batches(work, policy)
+        forward, backward = forward + parts * weights, backward + (parts * (uploads + 2) - 1) * weights
+        forward_link, backward_link = parts * weights, (parts * (uploads + 2) - 1) * weights
+    elif settings.weight_slots == 1:
         forward, backward = forward + weights, backward + weights * uploads
     disk_pass = work.element_bytes * size.last(policy.weights_on_disk) / work.ranks / rates.disk_bytes
     first_forward, forward = forward + disk_pass, max(forward, forward_link) + disk_pass
@@ -148,6 +152,12 @@ def _computed_tokens(work: Workload, policy: Policy) -> float:
     return tokens * work.settings.repeating(policy.micro_batch_size * work.seq_len) / work.settings.repeating()
 
 
+def _micro_batches(work: Workload, policy: Policy) -> int:
+    """In a gradient accumulation step. Each slice of a row counts."""
+    slices = math.ceil(work.seq_len / (policy.slice_tokens or work.seq_len))
+    return slices * math.ceil(policy.accumulation_size / policy.micro_batch_size)
+
+
 def _refilled(work: Workload, policy: Policy) -> float:
     """The share of the layers that run once more in backward, only to get the other inputs of a block back."""
     return _recomputed(work, policy) * (1 - 1 / policy.checkpoint_interval)
@@ -165,8 +175,7 @@ def _arithmetic(work: Workload, policy: Policy, rates: Rates, tokens: float) -> 
     # Between its products, a layer moves its activations through memory about one and a half times.
     moved = (1.5 if work.compiled else 6) * element * size.activation_width * depth
     products = tokens * (forward_flops(size, 0) / rates.flops + moved / rates.memory_bytes)
-    micro_batches = math.ceil(policy.accumulation_size / policy.micro_batch_size)
-    micro_batches *= math.ceil(work.seq_len / (policy.slice_tokens or work.seq_len))
+    micro_batches = _micro_batches(work, policy)
     products += micro_batches * 2 * _IDLE_ROWS * size.expert_weights * depth / rates.flops if work.has_gpu else 0
     is_fp8 = work.settings.fp8 and not size.has_experts
     products *= _FP8_TIME if is_fp8 else _FP8_EXPERTS_TIME if work.settings.fp8 else 1

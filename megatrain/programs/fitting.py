@@ -48,6 +48,8 @@ class Fitting:
         tried = 0
         # A measurement holds for any smaller micro-batch.
         while (rows := self._trial_rows()) * (length := self._trial_length()) > tried:
+            if self.plan.policy.expert_groups > 1:  # a trial needs room for a whole layer
+                return
             tried = rows * length
             # On a CPU, only eager layers can be followed. They take more than compiled ones.
             is_compiled = self.plan.compiled and self.work.has_gpu

@@ -12,7 +12,7 @@ from megatrain.errors import Unsupported
 from megatrain.kernels.fp8_linear import ALIGNMENT, Fp8Product, Rows, cast_rows, multiply
 from megatrain.kernels.receiving import hand_over, nothing_left
 from megatrain.model.decoder import Decoder
-from megatrain.model.experts import experts_without_fp8, is_grouped
+from megatrain.model.experts import experts_without_fp8
 from megatrain.model.hooks import replaced
 
 _LEFT_ALONE = {"gate", "router", "lora_A", "lora_B"}
@@ -30,7 +30,7 @@ def convert(decoder: Decoder) -> None:
     The layers' backward pass must then go through `direct_sums.add_gradients`.
     """
     modules = [module for layer in decoder.templates for name, module in layer.named_modules() if _suits(module, name)]
-    if not modules and not any(is_grouped(entry) for unit in decoder.layers for entry in unit.entries):
+    if not modules and not any(entry.is_grouped for unit in decoder.layers for entry in unit.entries):
         raise Unsupported(
             f"fp8 needs linear modules whose sides are multiples of {ALIGNMENT}, and this model has none."
         )

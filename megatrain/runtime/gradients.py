@@ -3,7 +3,7 @@
 from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,11 +11,12 @@ from torch import Tensor
 from megatrain.hardware.ranks import Ranks, Sum
 from megatrain.kernels.fp8_linear import Fp8Product
 from megatrain.kernels.grouped import GroupedProduct
-from megatrain.model.experts import is_grouped
-from megatrain.model.units import UNIT_ALIGNMENT, Unit
-from megatrain.runtime.slots import Slot, make_slots
+from megatrain.kernels.norms import square_sum
+from megatrain.model.units import Unit
+from megatrain.runtime.expert_groups import ExpertGroups
+from megatrain.runtime.slots import Slot, make_slots, take_next
 from megatrain.runtime.streams import Event, Streams
-from megatrain.state.unit_state import States, largest_gradient, weights_dtype
+from megatrain.state.unit_state import States, weights_dtype, within
 
 
 class Product(NamedTuple):
@@ -53,15 +54,19 @@ def _fastest_add(has_triton: bool) -> Callable[[Tensor, Tensor], object]:
 class Gradients:
     """A unit may get several contributions in a step: one from each accumulation step, and two if it is tied."""
 
-    def __init__(self, slots: int, states: States, streams: Streams, ranks: Ranks, compiled: bool = False) -> None:
+    def __init__(
+        self, slots: int, states: States, streams: Streams, ranks: Ranks, groups: ExpertGroups, compiled: bool
+    ) -> None:
         self.has_updated = False  # whether this step's backward pass has changed any weight
         self._states = states
         self._streams = streams
         self._dtype = weights_dtype(states)
-        self._slots = deque(make_slots(slots, largest_gradient(states), self._dtype, streams))  # the next one first
+        self._groups = groups
+        sizes = [state.trained_size - groups.whole(unit).start for unit, state in states.items() if not state.resident]
+        self._slots = deque(make_slots(slots, max(sizes, default=0), self._dtype, streams))
         self._ranks = ranks
         self._memory = torch.empty(0, dtype=torch.uint8, device=streams.device)  # for a sum; it grows when it must
-        self._with_experts = {unit for unit in states if any(map(is_grouped, unit.trained))}
+        self._with_experts = {unit for unit in states if any(entry.is_grouped for entry in unit.trained)}
         self._reducing: tuple[Unit, Sum] | None = None
         self._square_sum = torch.zeros((), dtype=torch.float64, device=streams.device)
         self._due: Counter[Unit] = Counter()
@@ -98,23 +103,27 @@ class Gradients:
         is_only = in_one_piece and not continues and self._due[unit] == 1 and unit not in self._stored
         is_narrow = is_only and unit in self._with_experts and not self._ranks.is_joined
         total = self._unfinished.pop(unit, None)
-        written: set[int] = set(range(len(unit.trained))) if total is not None else set()
+        written = set(unit.trained if total is not None else ())
+        start = self._groups.whole(unit).start
         if total is None:
-            total = self._new_sum(unit, self._dtype if is_narrow else torch.float32)
-        views = unit.views(total)
+            total = self._new_sum(unit.trained_size - start, self._dtype if is_narrow else torch.float32)
+        views = unit.views_from(start, total)
 
         def add(gradients: Sequence[Gradient]) -> None:
-            for place, (view, gradient) in enumerate(zip(views, gradients, strict=True)):
-                if isinstance(gradient, GroupedProduct) and place not in written:
-                    gradient.write_to(view)
+            for entry, gradient in zip(unit.trained, gradients, strict=True):
+                if gradient is None:
+                    continue
+                if isinstance(gradient, GroupedProduct) and entry not in views:
+                    self._groups.add(entry, gradient)
+                elif isinstance(gradient, GroupedProduct) and entry not in written:
+                    gradient.write_to(views[entry])
                 elif isinstance(gradient, Pending):
-                    gradient.add_to(view)
-                elif gradient is not None and gradient.is_sparse:
-                    view.add_(gradient.float().coalesce())  # a row that came twice would be added in any order
-                elif gradient is not None:
-                    self._add_into(view, gradient)
-                if gradient is not None:
-                    written.add(place)
+                    gradient.add_to(views[entry])
+                elif gradient.is_sparse:
+                    views[entry].add_(gradient.float().coalesce())  # a row that came twice would be added in any order
+                else:
+                    self._add_into(views[entry], gradient)
+                written.add(entry)
 
         if continues:
             yield add
@@ -135,7 +144,7 @@ class Gradients:
     @contextmanager
     def fetched(self, unit: Unit) -> Iterator[Tensor]:
         """A streamed unit's stored gradient, back on the compute device."""
-        slot = self._take_slot()
+        slot = take_next(self._slots)
         slot.upload(self._states[unit].gradient, name=f"gradient of {unit.name}")
         yield slot.for_compute(unit.trained_size)
         slot.release(self._streams.computed())
@@ -163,31 +172,30 @@ class Gradients:
             self._store(unit, total, state.gradient)
             self._stored[unit] = None
             return
-        slot = self._take_slot()
+        slot = take_next(self._slots)
         if unit in self._stored:  # fetch the earlier contributions, once they have reached the host
-            slot.upload(state.gradient, self._stored[unit], name=f"gradient of {unit.name}")
+            slot.upload(self._stored_part(unit), self._stored[unit], name=f"gradient of {unit.name}")
         yield
         self._store(unit, total, slot.for_compute(len(total)))
         self._stored[unit] = self._download(unit, slot)
 
-    def _take_slot(self) -> Slot:
-        self._slots.rotate(-1)
-        self._slots[-1].take()
-        return self._slots[-1]
+    def _stored_part(self, unit: Unit) -> Any:
+        """Where a streamed unit's sum goes."""
+        return within(self._states[unit].gradient, self._groups.whole(unit))
 
     def _download(self, unit: Unit, slot: Slot) -> Event:
-        target = self._states[unit].gradient
+        target = self._stored_part(unit)
         source = slot.for_compute(len(target))
         # Without the event, the download would take the slot before the gradient is in it.
         arrived = self._streams.download(target, source, self._streams.computed(), name=f"gradient of {unit.name}")
         slot.release(arrived)
         return arrived
 
-    def _new_sum(self, unit: Unit, dtype: torch.dtype) -> Tensor:
+    def _new_sum(self, size: int, dtype: torch.dtype) -> Tensor:
         """Of the unfinished sums, the first has the shared memory. That is the head's, often the largest."""
         if self._unfinished or self._ranks.is_joined:
-            return self._memory.new_zeros(unit.trained_size, dtype=dtype)
-        if (size_bytes := unit.trained_size * dtype.itemsize) > len(self._memory):
+            return self._memory.new_zeros(size, dtype=dtype)
+        if (size_bytes := size * dtype.itemsize) > len(self._memory):
             self._memory = self._memory.new_empty(0)  # frees the smaller one first
             self._memory = self._memory.new_empty(size_bytes)
         return self._memory[:size_bytes].view(dtype).zero_()
@@ -202,7 +210,5 @@ class Gradients:
         """Count a contribution. Returns whether it was the last, after which `total` is part of the norm."""
         self._due[unit] -= 1
         if not self._due[unit]:
-            # One long fp32 sum loses digits on a CPU. Short rows do not, and they are added in fp64.
-            rows = torch.linalg.vector_norm(total.view(-1, UNIT_ALIGNMENT), dim=1, dtype=torch.float32)
-            self._square_sum += rows.double().square().sum()
+            self._square_sum += square_sum(total) + self._groups.finish(unit)
         return not self._due[unit]

@@ -13,7 +13,9 @@ from megatrain.hardware.ranks import Ranks
 from megatrain.model.units import Unit
 from megatrain.optim.optimizer import Optimizer
 from megatrain.runtime.device_update import DeviceUpdate
+from megatrain.runtime.expert_groups import ExpertGroups
 from megatrain.runtime.gradients import Gradients
+from megatrain.runtime.slots import take_next
 from megatrain.runtime.streams import Streams
 from megatrain.state.buffers import GRADIENT_BUFFERS
 from megatrain.state.unit_state import States, largest_gradient
@@ -28,11 +30,12 @@ class AppliedGradients(Gradients):
         states: States,
         streams: Streams,
         ranks: Ranks,
+        groups: ExpertGroups,
+        compiled: bool,
         optimizer: Optimizer,
         on_device: DeviceUpdate | None,
-        compiled: bool = False,
     ) -> None:
-        super().__init__(0 if on_device else slots, states, streams, ranks, compiled)
+        super().__init__(0 if on_device else slots, states, streams, ranks, groups, compiled)
         self._optimizer = optimizer
         self._on_device = on_device
         self._earlier: dict[Unit, Tensor] = {}  # a tied unit's gradient from the head, until the embedding adds its own
@@ -67,6 +70,8 @@ class AppliedGradients(Gradients):
 
     @contextmanager
     def _delivering(self, unit: Unit, total: Tensor) -> Iterator[None]:
+        if in_groups := bool(self._groups.whole(unit).start):  # its experts' gradients leave during the arithmetic
+            self._states[unit].gradient = self._free_buffer(unit)
         yield
         if unit in self._earlier:
             total.add_(self._earlier.pop(unit))
@@ -84,8 +89,9 @@ class AppliedGradients(Gradients):
             self._states[unit].gradient = total.to(self._dtype)
             self._optimizer.launch([unit])
         else:
-            self._states[unit].gradient = self._free_buffer(unit)
-            slot = self._take_slot()
+            if not in_groups:
+                self._states[unit].gradient = self._free_buffer(unit)
+            slot = take_next(self._slots)
             slot.for_compute(len(total)).copy_(total)
             self._optimizer.launch([unit], self._download(unit, slot))
 

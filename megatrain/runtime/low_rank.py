@@ -7,14 +7,13 @@ from torch import Tensor
 
 from megatrain.kernels.experts import Factors
 from megatrain.model.adapting import ADAPTER, Adapted, by_expert
-from megatrain.model.experts import is_grouped
 
 
 def compute_adapters(adapted: Adapted) -> None:
     """The model's experts must be grouped."""
     for low_rank in adapted.low_ranks:
         wrapper = low_rank.wrapper
-        wrapper.__class__ = _faster(wrapper.__class__, is_grouped(low_rank.base))
+        wrapper.__class__ = _faster(wrapper.__class__, low_rank.base.is_grouped)
 
 
 @cache

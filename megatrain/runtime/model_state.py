@@ -29,19 +29,25 @@ def build_states(
     statistics: Statistics = lambda _: {},
     fold: int | None = None,
 ) -> States:
-    scratch = torch.empty(max(unit.size for unit in decoder.units), dtype=torch.float32, device=device)
+    filled_on = {unit: torch.device("cpu") if placed[unit].is_too_large else device for unit in decoder.units}
+    scratch = {
+        own: torch.empty(
+            max(unit.size for unit in filled_on if filled_on[unit] == own), dtype=torch.float32, device=own
+        )
+        for own in set(filled_on.values())
+    }
     states: States = {}
     alike: dict[int, list[Unit]] = defaultdict(list)  # layers by their size
     # Reading a unit's weights takes host memory too, so the units that will fill that memory come last.
-    for unit in sorted(decoder.units, key=lambda unit: not any(placed[unit])):
+    for unit in sorted(decoder.units, key=lambda unit: not (placed[unit].resident or placed[unit].on_disk)):
         if fold and unit in decoder.layers:
             alike[unit.size].append(unit)
             if len(alike[unit.size]) > fold:
                 states[unit] = states[alike[unit.size][-1 - fold]]
                 continue
-        master = scratch[: unit.size].zero_()
+        master = scratch[filled_on[unit]][: unit.size].zero_()
         source.fill(unit, master)
-        resident, on_disk = placed[unit]
+        resident, on_disk, _ = placed[unit]
         shard, size = Shard.of(unit, ranks), unit.size // ranks.count
         state = UnitState.allocate(size, layout, device, resident, disk, on_disk, len(shard.frozen))
         states[unit], state.shard = state, shard

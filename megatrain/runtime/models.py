@@ -17,6 +17,7 @@ from megatrain.planning.plan import Plan
 from megatrain.planning.workload import Workload
 from megatrain.runtime.activations import OffloadedInputs
 from megatrain.runtime.device_update import DeviceUpdate
+from megatrain.runtime.expert_groups import ExpertGroups
 from megatrain.runtime.gradients import Gradients
 from megatrain.runtime.in_backward import AppliedGradients
 from megatrain.runtime.model_state import build_states
@@ -41,13 +42,13 @@ class StreamedModel:
 
     @staticmethod
     def load(
-        decoder: Decoder, source: Weights, prefetcher: Prefetcher, device: torch.device, ranks: Ranks
+        decoder: Decoder, source: Weights, prefetcher: Prefetcher, streams: Streams, ranks: Ranks
     ) -> "StreamedModel":
         """With nothing but its weights, in host memory."""
-        move_buffers(decoder.model.eval(), device)
+        move_buffers(decoder.model.eval(), streams.device)
         on_host = dict.fromkeys(decoder.units, Place(resident=False, on_disk=()))
-        states = build_states(decoder, source, weights_only_layout(decoder.dtype), on_host, device, ranks)
-        prefetcher.add(states)
+        states = build_states(decoder, source, weights_only_layout(decoder.dtype), on_host, streams.device, ranks)
+        prefetcher.add(states, ExpertGroups(1, states, streams))
         return StreamedModel(decoder, states)
 
     def require_whole(self) -> None:
@@ -84,12 +85,14 @@ class TrainedModel(StreamedModel):
         sharing = device if plan.shares_update else None
         self.optimizer = optimizer = Optimizer(states, rule, settings, threads, streams.timeline, sharing, device)
         cached = [*decoder.layers[-count:], decoder.head] if (count := plan.policy.cached_layers) else []
-        prefetcher.add(states, optimizer, cached)
+        self.groups = ExpertGroups(plan.policy.expert_groups, states, streams)
+        prefetcher.add(states, self.groups, optimizer, cached)
         self.on_device = DeviceUpdate(states, optimizer, prefetcher, streams) if rule.whole_tensors else None
+        summing = (settings.gradient_slots, states, streams, ranks, self.groups, plan.compiled)
         self.gradients = (
-            AppliedGradients(settings.gradient_slots, states, streams, ranks, optimizer, self.on_device, plan.compiled)
+            AppliedGradients(*summing, optimizer, self.on_device)
             if settings.update_in_backward
-            else Gradients(settings.gradient_slots, states, streams, ranks, plan.compiled)
+            else Gradients(*summing)
         )
         self.offloaded = OffloadedInputs(plan.offloaded_bytes, streams)
 
@@ -116,6 +119,7 @@ class TrainedModel(StreamedModel):
     def reset(self) -> None:
         """Forget the transfers of a pass. No stream may have work left."""
         self.gradients.reset()
+        self.groups.reset()
         self.offloaded.reset()
         if self.on_device:
             self.on_device.reset()
@@ -124,7 +128,7 @@ class TrainedModel(StreamedModel):
         super().close()
         if self.disk:
             self.disk.close()
-        del self.optimizer, self.gradients, self.offloaded, self.on_device
+        del self.optimizer, self.gradients, self.groups, self.offloaded, self.on_device
 
 
 def update_threads(cores: int, device: torch.device, shares_update: bool) -> int:

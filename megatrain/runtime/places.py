@@ -14,6 +14,7 @@ from megatrain.state.layout import UPDATE_ONLY, Role
 class Place(NamedTuple):
     resident: bool
     on_disk: tuple[Role, ...]
+    is_too_large: bool = False  # to be on the compute device all at once
 
 
 def places(decoder: Decoder, work: Workload, policy: Policy) -> dict[Unit, Place]:
@@ -25,12 +26,15 @@ def places(decoder: Decoder, work: Workload, policy: Policy) -> dict[Unit, Place
             (UPDATE_ONLY if later < policy.optimizer_on_disk else ())
             + ((Role.WEIGHTS,) if later < policy.weights_on_disk else ())
             + ((Role.GRADIENT,) if later < max(policy.weights_on_disk, policy.gradients_on_disk) else ()),
+            policy.expert_groups > 1 and bool(unit.stacks),
         )
         for later, unit in enumerate(reversed(units))
     }
-    alike: dict[tuple[int, int], list[Unit]] = defaultdict(list)  # these can swap places within the plan's memory
+    alike: dict[tuple[int, int, range], list[Unit]] = defaultdict(
+        list
+    )  # these can swap places within the plan's memory
     for layer in decoder.layers:
-        alike[layer.size, layer.trained_size].append(layer)
+        alike[layer.size, layer.trained_size, layer.core].append(layer)
     for layers in alike.values():
         on_disk = [placed[layer] for layer in layers if placed[layer].on_disk]
         in_memory = [placed[layer] for layer in layers if not placed[layer].on_disk]

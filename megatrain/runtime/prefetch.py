@@ -11,11 +11,12 @@ from torch import Tensor, nn
 from megatrain.hardware.ranks import Ranks
 from megatrain.model.units import Unit
 from megatrain.optim.optimizer import Optimizer
+from megatrain.runtime.expert_groups import ExpertGroups
 from megatrain.runtime.routes import Graph
 from megatrain.runtime.slots import Slot, make_slots
 from megatrain.runtime.streams import Streams
 from megatrain.state.parts import fp32_parameters
-from megatrain.state.unit_state import States
+from megatrain.state.unit_state import States, within
 
 
 class _Booking(NamedTuple):
@@ -35,6 +36,7 @@ class Prefetcher:
         self._dtype, self._streams, self._ranks = dtype, streams, ranks
         self._states: States = {}
         self._optimizers: dict[Unit, Optimizer] = {}  # of the units that are updated
+        self._groups: dict[Unit, ExpertGroups] = {}
         self._in_place: set[Unit] = set()
         self._slot_size = 0
         self._slots = make_slots(slots, 0, dtype, streams)
@@ -44,23 +46,25 @@ class Prefetcher:
         self._is_written = False
         self._updated_in: dict[Slot, Unit] = {}  # slots that still hold weights which were updated there
 
-    def add(self, states: States, optimizer: Optimizer | None = None, cached: Sequence[Unit] = ()) -> None:
+    def add(
+        self, states: States, groups: ExpertGroups, optimizer: Optimizer | None = None, cached: Sequence[Unit] = ()
+    ) -> None:
         """Take on a model's units. The `cached` ones have a slot each, so a step uploads them once."""
         self._streams.drain()  # or another stream could use a slot before this one has finished with its memory
         self._states |= states
+        self._groups |= dict.fromkeys(states, groups)
         self._optimizers |= dict.fromkeys(states, optimizer) if optimizer else {}
         self._in_place |= {unit for unit, state in states.items() if state.resident and not self._ranks.is_joined}
         streamed = [unit for unit in states if unit not in self._in_place]
-        if self.growth_bytes(streamed):
+        if self.growth_bytes(largest := max((len(groups.whole(unit)) for unit in streamed), default=0)):
             self.forget()
-            count, self._slots, self._slot_size = len(self._slots), [], max(unit.size for unit in streamed)
+            count, self._slots, self._slot_size = len(self._slots), [], largest
             self._slots = make_slots(count, self._slot_size, self._dtype, self._streams)
         for unit in set(cached).intersection(streamed):
             (self._own[unit],) = make_slots(1, unit.size, self._dtype, self._streams)
 
-    def growth_bytes(self, units: Sequence[Unit]) -> int:
-        """What the slots must grow by to take these units."""
-        largest = max((unit.size for unit in units), default=0)
+    def growth_bytes(self, largest: int) -> int:
+        """What the slots must grow by to take that many elements."""
         return max(0, largest - self._slot_size) * len(self._slots) * self._dtype.itemsize
 
     def expect(self, order: Sequence[tuple[Unit, Graph]]) -> None:
@@ -93,7 +97,7 @@ class Prefetcher:
 
     def close(self) -> None:
         self.forget()
-        for held in (self._states, self._optimizers, self._slots, self._own, self._waiting, self._issued):
+        for held in (self._states, self._optimizers, self._groups, self._slots, self._own, self._waiting, self._issued):
             held.clear()
 
     def reset(self) -> None:
@@ -110,15 +114,17 @@ class Prefetcher:
 
         Unless it must be `whole`, rows of its table that the batch does not look up may still await their update.
         """
-        state, in_place = self._states[unit], unit in self._in_place
+        state, in_place, groups = self._states[unit], unit in self._in_place, self._groups[unit]
+        stretch = groups.whole(unit)
         with self._streams.timeline.waiting(unit.name) as wait:
             if optimizer := self._optimizers.get(unit):
                 wait.updated_at = optimizer.wait(unit, whole)  # or the layer would compute with half-updated weights
             self._prefetch()
-            weights = state.weights if in_place else self._issued[0].slot.for_compute(unit.size)
+            weights = state.weights if in_place else self._issued[0].slot.for_compute(len(stretch))
         exact = fp32_parameters(unit, state, self._streams.device, self._ranks)
         try:
-            yield unit.bind_for_training(weights, exact), weights.data_ptr()
+            with groups.fetching(unit):
+                yield unit.bind_for_training(weights, groups.stand_ins(unit) | exact, stretch.start), weights.data_ptr()
         finally:
             unit.unbind()
         if not in_place:
@@ -152,7 +158,7 @@ class Prefetcher:
             if upload and self._ranks.is_joined:
                 slot.gather(unit, self._states[unit], self._ranks)
             elif upload:
-                slot.upload(self._states[unit].weights, name=unit.name)
+                slot.upload(within(self._states[unit].weights, self._groups[unit].whole(unit)), name=unit.name)
             self._issued.append(self._waiting.popleft())
 
     def _is_ready(self, unit: Unit) -> bool:

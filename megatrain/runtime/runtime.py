@@ -61,14 +61,14 @@ class Runtime:
         """A model that only goes forward, such as a teacher. All its parameters must be frozen."""
         assert not decoder.trained_parameters and decoder.dtype == self.dtype
         host_bytes = sum(unit.size for unit in decoder.units) * self.dtype.itemsize // self.ranks.count
-        device_bytes = self.prefetcher.growth_bytes(decoder.units)
+        device_bytes = self.prefetcher.growth_bytes(max(unit.size for unit in decoder.units))
         if host_bytes > self.host_bytes or device_bytes > self.device_bytes:
             raise DoesNotFit(
                 f"A second model needs {host_bytes / 1e9:,.3g} GB more on the host, and {device_bytes / 1e9:,.3g} GB "
                 "more on the device."
             )
         self.host_bytes, self.device_bytes = self.host_bytes - host_bytes, self.device_bytes - device_bytes
-        self.models.append(model := StreamedModel.load(decoder, source, self.prefetcher, self.device, self.ranks))
+        self.models.append(model := StreamedModel.load(decoder, source, self.prefetcher, self.streams, self.ranks))
         return model
 
     @property

@@ -1,5 +1,6 @@
 """A buffer on the compute device that one unit after another passes through."""
 
+from collections import deque
 from functools import partial
 
 import torch
@@ -97,3 +98,10 @@ class Slot:
 
 def make_slots(count: int, size: int, dtype: torch.dtype, streams: Streams) -> list[Slot]:
     return [Slot(torch.empty(size, dtype=dtype, device=streams.device), streams) for _ in range(count)]
+
+
+def take_next(slots: deque[Slot]) -> Slot:
+    """They take turns."""
+    slots.rotate(-1)
+    slots[-1].take()
+    return slots[-1]

@@ -13,7 +13,6 @@ from megatrain.config.adapter_folder import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from megatrain.errors import InputError
 from megatrain.model.adapters import BASE_FINGERPRINT, KEY_PREFIX, TOKEN_ROWS, is_named
 from megatrain.model.decoder import Decoder
-from megatrain.model.experts import is_grouped
 from megatrain.model.hub import name_and_revision
 from megatrain.model.skeleton import load_config
 from megatrain.model.vocabulary import new_tokens
@@ -76,8 +75,8 @@ class AdapterFiles:
     def _config(self, source: str) -> dict[str, Any]:
         """Only the fields in use, so that older releases of PEFT and other tools read it too."""
         adapters, low_ranks = self._adapted.adapters, self._adapted.low_ranks
-        modules = [each for each in low_ranks if not is_grouped(each.base)]
-        stacks = [each for each in low_ranks if is_grouped(each.base)]
+        modules = [each for each in low_ranks if not each.base.is_grouped]
+        stacks = [each for each in low_ranks if each.base.is_grouped]
         base, revision = name_and_revision(source)
         optional = {
             "revision": revision,

@@ -4,6 +4,7 @@
 UPDATE_CHUNK = 2**22
 STAGING_BUFFERS = 3  # for the GPU's share of the update: one uploading, one downloading and one between
 GRADIENT_BUFFERS = 2  # on the host, for an update in backward: one being filled and one being read
+GROUP_SLOTS = 2  # for the weights of experts that stream in groups, and as many for their gradients
 WHOLE_TENSOR_BLOCK = 2**25  # elements that a whole-tensor rule works on at once
 DISK_CHUNK = 2**21  # elements read or written at once
 DISK_SLOTS = 2  # for remainders from the disk, which works on one while the other awaits its update

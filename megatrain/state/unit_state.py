@@ -197,5 +197,10 @@ def largest_gradient(states: States) -> int:
     return max((state.trained_size for state in states.values() if not state.resident), default=0)
 
 
+def within(array: Any, stretch: range) -> Any:
+    """A view of those elements of the stretch that the array has. On disk, they must be all of them."""
+    return array if stretch.start == 0 and stretch.stop >= len(array) else array[stretch.start : stretch.stop]
+
+
 def weights_dtype(states: States) -> torch.dtype:
     return next(iter(states.values())).weights.dtype

@@ -28,7 +28,7 @@ def gradients_and_sum_bytes(family, **settings):
 def test_one_contribution_needs_no_fp32_sum_and_gives_the_same_gradients(monkeypatch, family, placement):
     narrow, narrow_bytes = gradients_and_sum_bytes(family, placement=placement)
     assert gradients_and_sum_bytes(family, placement=placement, micro_batch_size=3)[1] == 4
-    monkeypatch.setattr("megatrain.runtime.gradients.is_grouped", lambda _: False)
+    monkeypatch.setattr("megatrain.model.units.Entry.is_grouped", False)
     summed, summed_bytes = gradients_and_sum_bytes(family, placement=placement)
     assert (narrow_bytes, summed_bytes) == (2, 4)
     assert all(torch.equal(narrow[name], summed[name]) for name in summed)
