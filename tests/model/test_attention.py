@@ -45,10 +45,10 @@ def plain_attention(query, key, value, sinks, bounds, window, cap):
     return torch.cat(outputs)
 
 
-def assert_equals_plain(lengths, window, cap, with_sinks, tolerance, **kind):
+def assert_equals_plain(lengths, window, cap, with_sinks, tolerance, size=16, **kind):
     torch.manual_seed(0)
     bounds = torch.tensor([0, *lengths], device=kind.get("device")).cumsum(0).int()
-    shapes = [(sum(lengths), heads, 16) for heads in (4, 2, 2)] + [(4,)] * with_sinks
+    shapes = [(sum(lengths), heads, size) for heads in (4, 2, 2)] + [(4,)] * with_sinks
     ours = [torch.randn(shape, **kind, requires_grad=True) for shape in shapes]
     theirs = [part.detach().double().requires_grad_() for part in ours]
     output = kernel.row_attention(*[*ours, None][:4], bounds, max(lengths), 0.3, window, cap, 0.0)[0]

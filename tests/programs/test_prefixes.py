@@ -122,12 +122,14 @@ def test_a_new_tree_does_not_compile_again():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("family", "compiled"), [("qwen2", True), ("gpt_oss", False)])
-def test_on_a_gpu_the_flash_kernel_tracks_fp32(tmp_path, family, compiled):
+@pytest.mark.parametrize(
+    ("family", "compiled", "size"), [("qwen2", True, 64), ("qwen2", False, 8), ("gpt_oss", False, 64)]
+)
+def test_on_a_gpu_the_flash_kernels_track_fp32(tmp_path, family, compiled, size):
     """Every token goes to every expert, since rounding would otherwise change some choices."""
     experts = {"num_local_experts": 4, "num_experts_per_tok": 4} if family == "gpt_oss" else {}
     kinds = {"layer_types": ["sliding_attention", "full_attention"], "max_position_embeddings": 512}
-    model = saved_model(tmp_path, family, num_hidden_layers=2, **experts, **kinds)
+    model = saved_model(tmp_path, family, num_hidden_layers=2, head_dim=size, **experts, **kinds)
     choices = {"batch_size": 24, "seq_len": 300, "compile": compiled, "uncheckpointed_layers": 0}
     with cpu_engine(tmp_path, device="cuda", share_prefixes=True, **choices) as engine:
         for batch in (random_tree(seed, rows=24, width=300) for seed in range(2)):

@@ -8,6 +8,7 @@ import torch
 from megatrain import Batch, Settings
 from megatrain.errors import DoesNotFit, InputError
 from megatrain.runtime import fp8_products, slots
+from megatrain.runtime.streams import Streams
 from tests.planning.test_search import H200, decoder, make_plan
 from tests.reference import (
     assert_trains_like,
@@ -86,3 +87,23 @@ def test_groups_that_cannot_run_are_refused_and_needless_ones_get_a_notice(tmp_p
         cpu_engine(tmp_path, expert_groups=2, optimizer="adafactor")
     with pytest.warns(UserWarning, match="expert_groups=2 does not take effect: a layer has 0 experts"):
         cpu_engine(tmp_path, expert_groups=2).close()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "settings", [{"compile": True}, {"fp8": True}, {"micro_batch_size": 2, "clip": 0, "update_in_backward": True}]
+)
+def test_on_a_gpu_groups_track_whole_layers_even_if_copies_are_late(tmp_path, monkeypatch, settings):
+    saved_model(tmp_path, "mixtral", num_local_experts=16, num_hidden_layers=3, hidden_size=128, intermediate_size=256)
+    queue, found = Streams._queue, []
+
+    def late(streams, stream, work, *rest):
+        return queue(streams, stream, lambda: (torch.cuda._sleep(2_000_000), work()), *rest)
+
+    for groups in (1, 6):
+        with cpu_engine(tmp_path, device="cuda", placement="host", expert_groups=groups, lr=1e-3, **settings) as engine:
+            found.append(
+                [value for result in map(engine.step, [BATCH] * 3) for value in (result.loss, result.grad_norm)]
+            )
+        monkeypatch.setattr(Streams, "_queue", late)
+    assert found[1] == pytest.approx(found[0], rel=1e-2) and found[0][4] < 0.95 * found[0][0]

@@ -3,8 +3,8 @@
 Tensors are (tokens, heads, size), and `bounds` holds the offsets at which rows start and end. `lse` is the log-sum-exp
 of each query's scores, as (heads, tokens) in fp32, and `sinks` is (heads,).
 
-The compiler sees one opaque operator. It runs PyTorch's flash kernel where that applies, and otherwise goes
-through blocks of queries.
+The compiler sees one opaque operator. It runs the first of these that applies: the line kernel, PyTorch's flash
+kernel, or a loop over blocks of queries.
 """
 
 from typing import Any
@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from megatrain.kernels.attention import line
 from megatrain.kernels.attention.blocks import Rule, backward_in_blocks, blocks_of, forward_in_blocks
 
 
@@ -29,7 +30,11 @@ def row_attention(
     dropout: float,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The output, each head's log-sum-exp of scores for each token, and the seed of the dropout masks."""
-    return attend(query, key, value, sinks, bounds, bounds, Rule(longest, scale, window, cap, dropout))
+    rule = Rule(longest, scale, window, cap, dropout)
+    if not line.applies(query, value, rule):
+        return attend(query, key, value, sinks, bounds, bounds, rule)
+    output, lse = line.forward(query, key, value, line.reach_of_rows(bounds, len(query)), scale)
+    return output, add_sinks(output, lse, sinks), query.new_zeros(2, dtype=torch.int64)
 
 
 @torch.library.custom_op("megatrain::row_attention_backward", mutates_args=())
@@ -49,7 +54,9 @@ def _gradients(
     dropout: float,
 ) -> tuple[Tensor, Tensor, Tensor]:
     rule = Rule(longest, scale, window, cap, dropout)
-    return attend_backward(gradient, query, key, value, output, lse, seed, bounds, bounds, rule)
+    if not line.applies(query, value, rule):
+        return attend_backward(gradient, query, key, value, output, lse, seed, bounds, bounds, rule)
+    return line.backward(gradient, query, key, value, output, lse, line.reach_of_rows(bounds, len(query)), scale)
 
 
 def empty_results(query: Tensor, key: Tensor, value: Tensor, *_: Any) -> tuple[Tensor, Tensor, Tensor]:

@@ -1,7 +1,8 @@
 """Causal attention over a line in which tokens that several rows begin with stand only once.
 
-Each row adds to the line the tokens that the row before it lacks. Those are its queries, and all its tokens are its
-keys. The keys are gathered for a few rows at a time, and the packed kernel does the rest, windows and sinks included.
+Each row adds to the line the tokens that the row before it lacks. The line kernel takes that as it is. Elsewhere, the
+tokens that a row adds are its queries, and all its tokens are its keys. Those are gathered for a few rows at a time,
+and the packed kernel does the rest, windows included.
 """
 
 from collections.abc import Iterator
@@ -12,8 +13,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from megatrain.kernels.attention import line
 from megatrain.kernels.attention.blocks import Rule
-from megatrain.kernels.attention.packed import attend, attend_backward, sink_gradient
+from megatrain.kernels.attention.packed import add_sinks, attend, attend_backward, sink_gradient
 
 _KEYS_FOR_A_TOKEN = 2  # that are gathered at once, which bounds the memory however much is shared
 
@@ -28,13 +30,14 @@ class _Chunk(NamedTuple):
 def describe_tree(places: list[NDArray[np.int64]], added: list[int], device: torch.device) -> list[Tensor]:
     """The `tree` for rows whose tokens lie at these `places` in the line, and which add that many tokens to it.
 
-    It holds each key's place, each chunk's bounds of queries and keys, and on the host each chunk's sizes.
+    It holds each token's reach, each key's place, each chunk's bounds, and on the host each chunk's sizes.
     """
     rows = [(row, count) for row, count in zip(places, added, strict=True) if count]
     most_keys = _KEYS_FOR_A_TOKEN * sum(added)
     chunks: list[list[tuple[int, int]]] = []
-    room = 0
+    room, end, reach = 0, 0, np.empty(sum(added), dtype=np.int32)
     for row, count in rows:
+        reach[row] = end = end + count
         if len(row) > room:
             chunks.append([])
             room = most_keys
@@ -43,6 +46,7 @@ def describe_tree(places: list[NDArray[np.int64]], added: list[int], device: tor
     bounds = np.concatenate([np.cumsum([(0, 0), *chunk], axis=0).T.ravel() for chunk in chunks])
     sizes = [(len(chunk), *np.sum(chunk, axis=0), max(keys for _, keys in chunk)) for chunk in chunks]
     return [
+        torch.from_numpy(reach).to(device),
         torch.from_numpy(np.concatenate([row for row, _ in rows])).to(device),
         torch.tensor(bounds, dtype=torch.int32, device=device),
         torch.from_numpy(np.ravel(sizes)),
@@ -61,6 +65,9 @@ def tree_attention(
     cap: float,
 ) -> tuple[Tensor, Tensor]:
     """The output, (tokens, heads, size), and the log-sum-exp of each query's scores, (heads, tokens)."""
+    if line.applies(query, value, _rule(tree, scale, window, cap)):
+        output, lse = line.forward(query, key, value, tree[0], scale)
+        return output, add_sinks(output, lse, sinks)
     results = [
         attend(query[chunk.queries], *_gathered(key, value, chunk), sinks, chunk.bounds, chunk.key_bounds, rule)
         for chunk, rule in _chunks(tree, len(query), scale, window, cap)
@@ -83,6 +90,8 @@ def _gradients(
     cap: float,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """A shared key gets a gradient from every row that holds it. Those are summed in fp32."""
+    if line.applies(query, value, _rule(tree, scale, window, cap)):
+        return line.backward(gradient, query, key, value, output, lse, tree[0], scale)
     query_grads, no_seed = [], query.new_zeros(2, dtype=torch.int64)
     sums: list[Tensor] = []
     for chunk, rule in _chunks(tree, len(query), scale, window, cap):
@@ -123,8 +132,12 @@ def _backward(context: Any, gradient: Tensor, *_: Tensor) -> tuple[Any, ...]:
 tree_attention.register_autograd(_backward, setup_context=_save)
 
 
+def _rule(tree: list[Tensor], scale: float, window: int, cap: float) -> Rule:
+    return Rule(max(tree[-1].tolist()[3::4]), scale, window, cap, dropout=0.0)
+
+
 def _chunks(tree: list[Tensor], tokens: int, scale: float, window: int, cap: float) -> Iterator[tuple[_Chunk, Rule]]:
-    places, bounds, sizes = tree
+    _, places, bounds, sizes = tree
     first_query = first_key = first_bound = 0
     for rows, queries, keys, longest in sizes.view(-1, 4).tolist():
         own_places = places[first_key : first_key + keys] if len(places) > tokens else None
