@@ -21,9 +21,8 @@ class Tiling(NamedTuple):
     stages: int
 
 
-FORWARD = Tiling(128, 128, warps=8, stages=3)
-FOR_QUERIES = Tiling(128, 64, warps=8, stages=3)
-FOR_KEYS = Tiling(64, 128, warps=8, stages=3)
+# Two such programs share a multiprocessor, so one's products run beside the other's exponentials.
+FORWARD = FOR_QUERIES = FOR_KEYS = Tiling(64, 64, warps=4, stages=2)
 
 _LOG2_E = tl.constexpr(math.log2(math.e))
 
@@ -227,11 +226,12 @@ def _for_keys(
             q, g = query.load([start, head * SIZE]), gradient.load([start, head * SIZE])
             lse2 = tl.load(lse + head * tokens + queries, queries < tokens, 0.0) * _LOG2_E
             delta = tl.load(deltas + head * tokens + queries, queries < tokens, 0.0)
-            scores, of_p = tl.dot(k, q.T), tl.dot(v, g.T)
+            scores = tl.dot(k, q.T)
             p = tl.exp2(scores * scale2 - lse2[None, :])
             if in_part:
                 p = tl.where((keys[:, None] <= queries[None, :]) & (queries[None, :] < reaches[:, None]), p, 0.0)
             value_total = tl.dot(p.to(g.dtype), g, value_total)
+            of_p = tl.dot(v, g.T)
             key_total = tl.dot((p * (of_p - delta[None, :])).to(q.dtype), q, key_total)
     of_key.store([first, head * SIZE], (key_total * scale).to(k.dtype))
     of_value.store([first, head * SIZE], value_total.to(v.dtype))
