@@ -16,6 +16,8 @@ from typing import NamedTuple
 
 from megatrain.hardware.machine import free_disk_bytes
 
+BLOCK_BYTES = 4096  # direct I/O moves whole blocks, to and from memory that starts at one
+
 _LOCAL = ("ext2", "ext3", "ext4", "xfs", "btrfs", "f2fs", "zfs", "bcachefs")
 _NOT_A_DISK = re.compile(r"/dev/(nbd|rbd|drbd|z?ram)")
 _FIEMAP = 0xC020660B  # asks which blocks of a device hold a file
@@ -42,6 +44,10 @@ def use_direct_io(descriptor: int) -> None:
     """Direct I/O keeps the page cache out of the memory budget. Without it, a run only uses more cache."""
     with suppress(OSError):
         fcntl.fcntl(descriptor, fcntl.F_SETFL, fcntl.fcntl(descriptor, fcntl.F_GETFL) | os.O_DIRECT)
+
+
+def whole_blocks(size_bytes: int) -> int:
+    return -(-size_bytes // BLOCK_BYTES) * BLOCK_BYTES
 
 
 def _is_local(folder: Path, mounts: Path) -> bool:

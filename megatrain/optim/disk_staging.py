@@ -5,11 +5,12 @@ from queue import SimpleQueue
 
 from torch import Tensor
 
+from megatrain.hardware.disks import whole_blocks
 from megatrain.hardware.host_memory import allocate_host
 from megatrain.kernels.optimizers.arguments import Step
 from megatrain.optim.rule import UpdateRule
 from megatrain.state.buffers import DISK_THREADS, GRADIENT_READERS
-from megatrain.state.disk import DiskArray, whole_blocks
+from megatrain.state.disk import DiskArray
 from megatrain.state.layout import Role
 from megatrain.state.unit_state import UnitState
 

@@ -24,7 +24,10 @@ class Staging:
             staged = UnitState.allocate(size, layout, device, resident=True)
             staged.gradient = torch.empty_like(staged.weights)
             # With priority, the short kernel gets in between the forward pass's long ones.
-            self._free.put((staged, torch.cuda.Stream(device, priority=-1) if device.type == "cuda" else None))
+            stream = torch.cuda.Stream(device, priority=-1) if device.type == "cuda" else None
+            if stream:  # or the buffer's zeros could land on the first upload
+                stream.wait_stream(torch.cuda.current_stream(device))
+            self._free.put((staged, stream))
 
     def update(self, state: UnitState, start: int, stop: int, step: Step) -> None:
         """Does what the rule would do on the host, and returns when the state is back there."""

@@ -1,19 +1,17 @@
 """Arrays on disk. They lie in one file without a name, so the system frees it however the process ends."""
 
-import fcntl
 import os
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from megatrain.errors import MegaTrainError
+from megatrain.hardware.disks import BLOCK_BYTES, use_direct_io, whole_blocks
 from megatrain.hardware.host_memory import allocate_host
-
-BLOCK_BYTES = 4096  # direct I/O moves whole blocks, to and from memory that starts at one
 
 
 class Disk:
@@ -23,9 +21,7 @@ class Disk:
         with self._failing_clearly():
             Path(folder).expanduser().mkdir(parents=True, exist_ok=True)
             self._file = tempfile.TemporaryFile(dir=Path(folder).expanduser(), buffering=0)  # noqa: SIM115
-        # Direct I/O keeps the page cache out of the memory budget. Without it, a run only uses more cache.
-        with suppress(OSError):
-            fcntl.fcntl(self._file, fcntl.F_SETFL, fcntl.fcntl(self._file, fcntl.F_GETFL) | os.O_DIRECT)
+        use_direct_io(self._file.fileno())
 
     def allocate(self, length: int, dtype: torch.dtype) -> "DiskArray":
         """An array of zeros. Its space is reserved now, so that a disk which fills up later cannot fail a step."""
@@ -106,7 +102,3 @@ class DiskArray:
         blocks = allocate_host(max(whole_blocks(stop) - first, BLOCK_BYTES), pinned=False)
         self._disk.move(blocks, self._offset + first, write=False)
         return blocks, self._offset + first, blocks[start - first : stop - first].view(self.dtype)
-
-
-def whole_blocks(size_bytes: int) -> int:
-    return -(-size_bytes // BLOCK_BYTES) * BLOCK_BYTES

@@ -12,9 +12,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from megatrain import Engine, InputError, MegaTrainError, Settings
+from megatrain.hardware.disks import BLOCK_BYTES
 from megatrain.kernels.optimizers import adamw_cpu
 from megatrain.optim import optimizer
-from megatrain.state.disk import BLOCK_BYTES, Disk
+from megatrain.state.disk import Disk
 from tests.kernels.optimizers.test_adamw import DEVICES
 from tests.programs.test_exactness import force_policy
 from tests.reference import ROWS, WIDTH, cpu_engine, small_config, uneven_batch, whole_state
