@@ -4,6 +4,7 @@ Under bf16 an fp32 master is stored as its rounded bf16 value and a signed 16-bi
 the half that the GPU needs is ready to upload.
 """
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -22,5 +23,13 @@ def split_master(master: Tensor) -> tuple[Tensor, Tensor]:
     return ((bits + 0x8000) >> 16).to(torch.int16).view(torch.bfloat16), bits.to(torch.int16)
 
 
-def join_master(weights: Tensor, remainder: Tensor) -> Tensor:
-    return ((weights.view(torch.int16).to(torch.int32) << 16) + remainder).view(torch.float32)
+def join_master(weights: Tensor, remainder: Tensor, out: Tensor | None = None) -> Tensor:
+    """On the host, temporaries would take fresh pages, which costs several times the arithmetic. NumPy makes none."""
+    out = torch.empty_like(weights, dtype=torch.float32) if out is None else out
+    high, bits = weights.view(torch.int16), out.view(torch.int32)
+    if weights.is_cuda:
+        torch.add(high.to(torch.int32) << 16, remainder, out=bits)
+    else:
+        np.left_shift(high.numpy(), 16, out=bits.numpy(), dtype=np.int32)
+        np.add(bits.numpy(), remainder.numpy(), out=bits.numpy())
+    return out

@@ -130,9 +130,13 @@ class UnitState:
     ) -> Tensor:
         """A copy of these weights."""
         stop = len(self.weights) if stop is None else stop
-        master = torch.empty(stop - start, dtype=dtype, device=device)
+        master = _empty(stop - start, dtype, torch.device(device))
         for stretch in self._chunks(start, master):
-            master[stretch.start - start : stretch.stop - start] = self.exact_weights(stretch)
+            part = master[stretch.start - start : stretch.stop - start]
+            if self._has_remainder(stretch) and dtype == torch.float32 and part.is_cuda == self.on_gpu:
+                join_master(self.weights[stretch], self.arrays["remainder"][stretch], out=part)
+            else:
+                part.copy_(self.exact_weights(stretch))
         for kept, wanted in self._kept_within(master, start):
             wanted.copy_(kept)
         return master
@@ -170,6 +174,13 @@ class UnitState:
         most = CHUNK if self.on_gpu or self.on_disk or master.is_cuda else min(CHUNK, _HOST_CHUNK)
         yield from chunks(start, min(stop, self.trained_size), most)
         yield from chunks(max(start, self.trained_size), stop, most)
+
+
+def _empty(size: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """A large array on the host gets huge pages, since taking small ones is slower than a disk."""
+    if device.type == "cpu" and size >= _HOST_CHUNK:
+        return allocate_host(size * dtype.itemsize, pinned=False, zero=lambda _: None).view(dtype)
+    return torch.empty(size, dtype=dtype, device=device)
 
 
 def _spread(arrays: list[Array], spaces: list[int], memory: Tensor) -> None:
