@@ -5,7 +5,7 @@ No sum is atomic, so results do not vary.
 """
 
 import math
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import triton
@@ -13,24 +13,14 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-
-class Tiling(NamedTuple):
-    queries: int
-    keys: int
-    warps: int
-    stages: int
-
-
-# Two such programs share a multiprocessor, so one's products run beside the other's exponentials.
-FORWARD = FOR_QUERIES = FOR_KEYS = Tiling(64, 64, warps=4, stages=2)
-
+# Two programs of this size share a multiprocessor, so one's products run beside the other's exponentials.
+_BLOCK, _WARPS, _STAGES = tl.constexpr(64), 4, 2
 _LOG2_E = tl.constexpr(math.log2(math.e))
 
 
 def forward(query: Tensor, key: Tensor, value: Tensor, reach: Tensor, scale: float) -> tuple[Tensor, Tensor]:
     output, lse = torch.empty_like(query), query.new_empty(query.shape[1::-1], dtype=torch.float32)
-    rest = (lse, _list_keys(reach, FORWARD), reach, scale)
-    _launch(_forward, FORWARD, FORWARD.queries, [query, output], [key, value], rest)
+    _launch(_forward, [query, output, key, value], [lse, _list_keys(reach), reach, scale])
     return output, lse
 
 
@@ -45,49 +35,43 @@ def backward(
     scale: float,
 ) -> tuple[Tensor, Tensor, Tensor]:
     of_query, deltas = torch.empty_like(query), torch.empty_like(lse)
-    rest: tuple[Any, ...] = (lse, deltas, _list_keys(reach, FOR_QUERIES), reach, scale)
-    _launch(_for_queries, FOR_QUERIES, FOR_QUERIES.queries, [query, gradient, output, of_query], [key, value], rest)
+    rest = [lse, deltas, _list_keys(reach), reach, scale]
+    _launch(_for_queries, [query, gradient, output, of_query, key, value], rest)
     # Each query head has programs of its own, or a long shared prefix would leave most of the GPU idle.
     both = query.new_empty((2, *query.shape))
-    _launch(_for_keys, FOR_KEYS, FOR_KEYS.keys, [query, gradient], [key, value, *both], (lse, deltas, reach, scale))
+    _launch(_for_keys, [query, gradient, key, value, *both], [lse, deltas, reach, scale])
     of_key, of_value = (each.unflatten(1, (key.shape[1], -1)).sum(dim=2) for each in both)
     return of_query, of_key, of_value
 
 
-def _launch(
-    kernel: Any, tiling: Tiling, block: int, by_query: list[Tensor], by_key: list[Tensor], rest: tuple[Any, ...]
-) -> None:
-    """One program for each head and each `block` of tokens."""
-    tokens, heads, size = by_query[0].shape
-    blocks = [
-        TensorDescriptor.from_tensor(tensor.view(tokens, -1), [height, size])
-        for tensors, height in ((by_query, tiling.queries), (by_key, tiling.keys))
-        for tensor in tensors
-    ]
-    sizes = (heads, heads // by_key[0].shape[1], size, tiling.queries, tiling.keys)
-    kernel[(heads * triton.cdiv(tokens, block),)](
-        *blocks, *rest, tokens, *sizes, num_warps=tiling.warps, num_stages=tiling.stages
+def _launch(kernel: Any, tensors: list[Tensor], rest: list[Any]) -> None:
+    """One program for each query head and each block of tokens. The first of the `tensors` is the queries."""
+    tokens, heads, size = tensors[0].shape
+    in_blocks = [TensorDescriptor.from_tensor(tensor.view(tokens, -1), [_BLOCK.value, size]) for tensor in tensors]
+    group = heads // min(tensor.shape[1] for tensor in tensors)  # of query heads that share a key head
+    kernel[(heads * triton.cdiv(tokens, _BLOCK.value),)](
+        *in_blocks, *rest, tokens, heads, group, size, num_warps=_WARPS, num_stages=_STAGES
     )
 
 
-def _list_keys(reach: Tensor, tiling: Tiling) -> Tensor:
+def _list_keys(reach: Tensor) -> Tensor:
     """For each block of queries: how many blocks of keys it sees whole, how many at all, and then their starts."""
-    width = triton.cdiv(len(reach), tiling.keys)
-    lists = reach.new_empty((triton.cdiv(len(reach), tiling.queries), 2 + width))
-    _list[(len(lists),)](lists, reach, len(reach), tiling.queries, tiling.keys)
+    blocks = triton.cdiv(len(reach), _BLOCK.value)
+    lists = reach.new_empty((blocks, 2 + blocks))
+    _list[(blocks,)](lists, reach, len(reach))
     return lists
 
 
 @triton.jit(do_not_specialize=["tokens"])
-def _list(lists: tl.tensor, reach: tl.tensor, tokens: tl.tensor, QUERIES: tl.constexpr, KEYS: tl.constexpr) -> None:
-    own, first = _own_list(lists, tl.program_id(0), tokens, KEYS), tl.program_id(0) * QUERIES
-    end, count = tl.minimum(first + QUERIES, tokens), 0
+def _list(lists: tl.tensor, reach: tl.tensor, tokens: tl.tensor) -> None:
+    own, first = _own_list(lists, tl.program_id(0), tokens), tl.program_id(0) * _BLOCK
+    end, count = tl.minimum(first + _BLOCK, tokens), 0
     for in_part in tl.static_range(2):
-        for chunk in range(0, end, 32 * KEYS):
-            starts = chunk + tl.arange(0, 32) * KEYS
-            places = starts[:, None] + tl.arange(0, KEYS)[None, :]
+        for chunk in range(0, end, 32 * _BLOCK):
+            starts = chunk + tl.arange(0, 32) * _BLOCK
+            places = starts[:, None] + tl.arange(0, _BLOCK)[None, :]
             reaches = tl.load(reach + places, places < end, 0)
-            is_whole = (tl.min(reaches, 1) >= end) & (starts + KEYS <= first)
+            is_whole = (tl.min(reaches, 1) >= end) & (starts + _BLOCK <= first)
             listed = ((tl.max(reaches, 1) > first) & ~is_whole if in_part else is_whole).to(tl.int32)
             tl.store(own + 1 + count + tl.cumsum(listed), starts, listed > 0)
             count += tl.sum(listed)
@@ -95,8 +79,8 @@ def _list(lists: tl.tensor, reach: tl.tensor, tokens: tl.tensor, QUERIES: tl.con
 
 
 @triton.jit
-def _own_list(lists: tl.tensor, block: tl.tensor, tokens: tl.tensor, KEYS: tl.constexpr) -> tl.tensor:
-    return lists + block * (2 + tl.cdiv(tokens, KEYS))
+def _own_list(lists: tl.tensor, block: tl.tensor, tokens: tl.tensor) -> tl.tensor:
+    return lists + block * (2 + tl.cdiv(tokens, _BLOCK))
 
 
 @triton.jit
@@ -106,10 +90,8 @@ def _last_first(HEADS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
 
 
 @triton.jit
-def _visible(
-    queries: tl.tensor, start: tl.tensor, reach: tl.tensor, tokens: tl.tensor, KEYS: tl.constexpr
-) -> tl.tensor:
-    keys = start + tl.arange(0, KEYS)
+def _visible(queries: tl.tensor, start: tl.tensor, reach: tl.tensor, tokens: tl.tensor) -> tl.tensor:
+    keys = start + tl.arange(0, _BLOCK)
     return (keys[None, :] <= queries[:, None]) & (queries[:, None] < tl.load(reach + keys, keys < tokens, 0)[None, :])
 
 
@@ -127,25 +109,23 @@ def _forward(
     HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     SIZE: tl.constexpr,
-    QUERIES: tl.constexpr,
-    KEYS: tl.constexpr,
 ) -> None:
     head, block = _last_first(HEADS)
-    own, queries = _own_list(lists, block, tokens, KEYS), block * QUERIES + tl.arange(0, QUERIES)
-    q, column, scale2 = query.load([block * QUERIES, head * SIZE]), head // GROUP * SIZE, scale * _LOG2_E
-    largest = tl.full((QUERIES,), -1e30, tl.float32)  # finite, since a query may see nothing of its first block
-    weight, total = tl.zeros((QUERIES,), tl.float32), tl.zeros((QUERIES, SIZE), tl.float32)
+    own, queries = _own_list(lists, block, tokens), block * _BLOCK + tl.arange(0, _BLOCK)
+    q, column, scale2 = query.load([block * _BLOCK, head * SIZE]), head // GROUP * SIZE, scale * _LOG2_E
+    largest = tl.full((_BLOCK,), -1e30, tl.float32)  # finite, since a query may see nothing of its first block
+    weight, total = tl.zeros((_BLOCK,), tl.float32), tl.zeros((_BLOCK, SIZE), tl.float32)
     for in_part in tl.static_range(2):
         for entry in range(tl.load(own) if in_part else 0, tl.load(own + in_part)):
             start = tl.load(own + 2 + entry)
             scores = tl.dot(q, key.load([start, column]).T)
             if in_part:
-                scores = tl.where(_visible(queries, start, reach, tokens, KEYS), scores, -float("inf"))
+                scores = tl.where(_visible(queries, start, reach, tokens), scores, -float("inf"))
             larger = tl.maximum(largest, tl.max(scores, 1) * scale2)
             p, shrink = tl.exp2(scores * scale2 - larger[:, None]), tl.exp2(largest - larger)
             weight, largest = weight * shrink + tl.sum(p, 1), larger
             total = tl.dot(p.to(q.dtype), value.load([start, column]), total * shrink[:, None])
-    output.store([block * QUERIES, head * SIZE], (total * (1 / weight)[:, None]).to(q.dtype))
+    output.store([block * _BLOCK, head * SIZE], (total * (1 / weight)[:, None]).to(q.dtype))
     tl.store(lse + head * tokens + queries, (largest + tl.log2(weight)) / _LOG2_E, queries < tokens)
 
 
@@ -166,18 +146,16 @@ def _for_queries(
     HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     SIZE: tl.constexpr,
-    QUERIES: tl.constexpr,
-    KEYS: tl.constexpr,
 ) -> None:
     """Also writes `deltas`: for each query, its output times that output's gradient."""
     head, block = _last_first(HEADS)
-    own, queries = _own_list(lists, block, tokens, KEYS), block * QUERIES + tl.arange(0, QUERIES)
+    own, queries = _own_list(lists, block, tokens), block * _BLOCK + tl.arange(0, _BLOCK)
     column, scale2 = head // GROUP * SIZE, scale * _LOG2_E
-    q, g = query.load([block * QUERIES, head * SIZE]), gradient.load([block * QUERIES, head * SIZE])
-    delta = tl.sum(g.to(tl.float32) * output.load([block * QUERIES, head * SIZE]).to(tl.float32), 1)
+    q, g = query.load([block * _BLOCK, head * SIZE]), gradient.load([block * _BLOCK, head * SIZE])
+    delta = tl.sum(g.to(tl.float32) * output.load([block * _BLOCK, head * SIZE]).to(tl.float32), 1)
     tl.store(deltas + head * tokens + queries, delta, queries < tokens)
     lse2 = tl.load(lse + head * tokens + queries, queries < tokens, 0.0) * _LOG2_E
-    total = tl.zeros((QUERIES, SIZE), tl.float32)
+    total = tl.zeros((_BLOCK, SIZE), tl.float32)
     for in_part in tl.static_range(2):
         for entry in range(tl.load(own) if in_part else 0, tl.load(own + in_part)):
             start = tl.load(own + 2 + entry)
@@ -185,9 +163,9 @@ def _for_queries(
             scores, of_p = tl.dot(q, k.T), tl.dot(g, value.load([start, column]).T)
             p = tl.exp2(scores * scale2 - lse2[:, None])
             if in_part:
-                p = tl.where(_visible(queries, start, reach, tokens, KEYS), p, 0.0)
+                p = tl.where(_visible(queries, start, reach, tokens), p, 0.0)
             total = tl.dot((p * (of_p - delta[:, None])).to(k.dtype), k, total)
-    of_query.store([block * QUERIES, head * SIZE], (total * scale).to(q.dtype))
+    of_query.store([block * _BLOCK, head * SIZE], (total * scale).to(q.dtype))
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -206,23 +184,21 @@ def _for_keys(
     HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     SIZE: tl.constexpr,
-    QUERIES: tl.constexpr,
-    KEYS: tl.constexpr,
 ) -> None:
     """Scores are transposed here. The queries that see a block of keys are one stretch, so they need no list."""
-    head, first = tl.program_id(0) % HEADS, tl.program_id(0) // HEADS * KEYS
-    keys, scale2 = first + tl.arange(0, KEYS), scale * _LOG2_E
+    head, first = tl.program_id(0) % HEADS, tl.program_id(0) // HEADS * _BLOCK
+    keys, scale2 = first + tl.arange(0, _BLOCK), scale * _LOG2_E
     k, v = key.load([first, head // GROUP * SIZE]), value.load([first, head // GROUP * SIZE])
     reaches = tl.load(reach + keys, keys < tokens, 0)
     whole = (
-        tl.maximum(tl.min(reaches) - first - KEYS, 0) // QUERIES
+        tl.maximum(tl.min(reaches) - first - _BLOCK, 0) // _BLOCK
     )  # blocks that follow the keys' own, and see them all
-    key_total, value_total = tl.zeros((KEYS, SIZE), tl.float32), tl.zeros((KEYS, SIZE), tl.float32)
+    key_total, value_total = tl.zeros((_BLOCK, SIZE), tl.float32), tl.zeros((_BLOCK, SIZE), tl.float32)
     for in_part in tl.static_range(2):
-        for step in range(tl.cdiv(tl.max(reaches) - first, QUERIES) - whole if in_part else whole):
-            skipped = tl.where(step < KEYS // QUERIES, 0, whole) if in_part else KEYS // QUERIES
-            start = first + (step + skipped) * QUERIES
-            queries = start + tl.arange(0, QUERIES)
+        for step in range(tl.cdiv(tl.max(reaches) - first, _BLOCK) - whole if in_part else whole):
+            skipped = tl.where(step < 1, 0, whole) if in_part else 1  # the keys' own block comes first
+            start = first + (step + skipped) * _BLOCK
+            queries = start + tl.arange(0, _BLOCK)
             q, g = query.load([start, head * SIZE]), gradient.load([start, head * SIZE])
             lse2 = tl.load(lse + head * tokens + queries, queries < tokens, 0.0) * _LOG2_E
             delta = tl.load(deltas + head * tokens + queries, queries < tokens, 0.0)
