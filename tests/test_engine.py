@@ -1,5 +1,6 @@
 """The engine as a library: its guards, its failures and its transfers."""
 
+import gc
 import math
 import threading
 from collections import Counter
@@ -142,3 +143,20 @@ WRONG_TYPES = [
 def test_an_impossible_setting_is_refused_by_name(wrong):
     with pytest.raises(InputError, match=f"^{next(iter(wrong))} must be"):
         Settings(**{"batch_size": 1, "seq_len": 2, **wrong})
+
+
+def test_a_step_and_a_reply_leave_no_tensor_to_the_garbage_collector():
+    """Until a collection, it would keep GPU memory that the plan has given to the next pass."""
+    with cpu_engine(small_config(), placement="host") as engine:
+        for debug in (0, gc.DEBUG_SAVEALL):  # the first time, libraries load and compile
+            gc.collect()
+            gc.set_debug(debug)
+            try:
+                engine.step(uneven_batch(0))
+                engine.generate([[3, 4]], 3)
+                gc.collect()
+            finally:
+                gc.set_debug(0)
+    tensors = sum(type(found) in (torch.Tensor, torch.nn.Parameter) for found in gc.garbage)
+    gc.garbage.clear()
+    assert tensors == 0

@@ -176,8 +176,9 @@ class Decoder:
     def embed(self, input_ids: Tensor, **packing: Any) -> tuple[Tensor, list[Arguments]]:
         """The first layer's input, and every layer's other arguments. The embedding must be bound."""
         mask = torch.ones_like(input_ids)  # some models build no causal mask unless they are given a padding mask
-        with self._without_tower(), self._stand_ins.recording(self._as_layer_output) as recorded:
-            self.model(input_ids=input_ids, attention_mask=mask, use_cache=False, **self._options, **packing)
+        inputs = {"input_ids": input_ids, "attention_mask": mask, "use_cache": False, **self._options, **packing}
+        with self._without_tower():
+            recorded = self._stand_ins.record(lambda: self.model(**inputs), self._as_layer_output)
         return recorded.inputs[0], recorded.arguments
 
     def logits(self, hidden: Tensor, **inputs: Any) -> Tensor:

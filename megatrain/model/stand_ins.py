@@ -81,9 +81,14 @@ class StandIns:
             for stand_in in self._stand_ins:
                 vars(stand_in)["handler"] = None  # it may hold activations
 
-    @contextmanager
-    def recording(self, as_output: Callable[[Tensor], Any] = lambda hidden: hidden) -> Iterator[Recorded]:
-        """Each layer hands its input on. The model's forward ends at the last one."""
+    def record(
+        self, forward: Callable[[], Any], as_output: Callable[[Tensor], Any] = lambda hidden: hidden
+    ) -> Recorded:
+        """Each layer hands its input on. The model's `forward` ends at the last one, by an exception.
+
+        That exception must pass through no generator. From Python 3.12 on, that would keep every caller's tensors alive
+        until the next garbage collection.
+        """
         recorded = Recorded([], [])
 
         def record(index: int, hidden: Tensor, arguments: Arguments) -> Any:
@@ -94,4 +99,5 @@ class StandIns:
             return as_output(hidden)
 
         with self.answering(record), suppress(_ReachedLastLayer):
-            yield recorded
+            forward()
+        return recorded

@@ -118,8 +118,7 @@ class Tower:
 
     def stem(self, inputs: Inputs) -> tuple[Tensor, list[Arguments]]:
         """The first block's input, and every block's other arguments. The ends must be bound."""
-        with self._stand_ins.recording() as recorded:
-            self._owner.get_image_features(**inputs, return_dict=True)
+        recorded = self._stand_ins.record(lambda: self._owner.get_image_features(**inputs, return_dict=True))
         return recorded.inputs[0], recorded.arguments
 
     def features(self, inputs: Inputs, outputs: Mapping[int, Tensor]) -> Tensor:
