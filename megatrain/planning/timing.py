@@ -95,8 +95,11 @@ def step_time(work: Workload, policy: Policy, rates: Rates, deferred: float = 0)
         forward, backward = forward - later, backward + later + waits
     if policy.expert_groups > 1:  # each product fetches them anew, and each gradient but the first comes back
         parts = _micro_batches(work, policy)
-        forward, backward = forward + parts * weights, backward + (parts * (uploads + 2) - 1) * weights
-        forward_link, backward_link = parts * weights, (parts * (uploads + 2) - 1) * weights
+        forward_link, backward_link = (
+            parts * weights,
+            (parts * (uploads + 1) + (parts - 1) * size.experts_train) * weights,
+        )
+        forward, backward = forward + forward_link, backward + backward_link
     elif settings.weight_slots == 1:
         forward, backward = forward + weights, backward + weights * uploads
     disk_pass = work.element_bytes * size.last(policy.weights_on_disk) / work.ranks / rates.disk_bytes

@@ -66,13 +66,14 @@ def print_plan(config: Config) -> None:
     elif batches:
         whole = WholeRun.of(config, decoder, sharing, batches, rates)
         for row, estimate in zip(rows, estimates, strict=True):
+            row |= _cells(replace(estimate, step_seconds=whole.step_seconds(estimate)), whole.step_tokens)
             row["Hours"] = f"{sum(seconds) / 3600:,.3g}" if (seconds := whole.seconds(estimate)) else "-"
         name = engine_name(config.system.placement, settings.weights, bool(settings.fold))
         chosen = next((estimate for estimate in estimates if estimate.system == name), estimates[0])
         sentences = (
             whole.size(),
             whole.time_and_disk(chosen),
-            "In the table, all but the hours are for the largest step.",
+            "In the table, memory is for the largest step, and times are for the mean one.",
         )
         run = textwrap.fill(" ".join(sentences), 110) + "\n"
     note = (
@@ -141,7 +142,7 @@ def _rates(stated: RatesConfig, machines: int) -> Rates:
     )
 
 
-def _cells(estimate: Estimate, tokens: int) -> dict[str, str]:
+def _cells(estimate: Estimate, tokens: float) -> dict[str, str]:
     seconds, batch = estimate.step_seconds, estimate.largest_batch
     return {
         "System": estimate.system,

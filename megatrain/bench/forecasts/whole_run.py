@@ -71,17 +71,20 @@ class WholeRun:
             mean_step = Load.of(tokens * (1 - shared.sum() / lengths.sum()), lengths, shared)
         return cls(config, decoder, settings, batches, rates, tokens, mean_step)
 
+    def step_seconds(self, estimate: Estimate) -> float | None:
+        """Of the mean step. A baseline's is known for the largest step only, and is scaled by the tokens."""
+        if not estimate.planned:
+            most_tokens = self.batches.source.most_tokens(self.batches.steps)
+            return estimate.step_seconds and estimate.step_seconds * self.step_tokens / most_tokens
+        work, policy = _resized(*estimate.planned, self.mean_step)
+        return step_time(work, policy, self.rates, deferred_parameters(work, policy)).step
+
     def seconds(self, estimate: Estimate) -> Seconds | None:
-        if estimate.step_seconds is None:
+        if (step := self.step_seconds(estimate)) is None:
             return None
         steps, batches, rates = self.batches.steps, self.batches, self.rates
-        if estimate.planned:
-            work, policy = _resized(*estimate.planned, self.mean_step)
-            step = step_time(work, policy, rates, deferred_parameters(work, policy)).step
-            scoring = scoring_seconds(work, policy, rates)
-        else:  # A baseline's step is known for the largest batch only, and a third of it is the forward pass.
-            step = estimate.step_seconds * self.step_tokens / batches.source.most_tokens(steps)
-            scoring = step / 3
+        # A third of a baseline's step is the forward pass.
+        scoring = scoring_seconds(*_resized(*estimate.planned, self.mean_step), rates) if estimate.planned else step / 3
 
         # An evaluated batch is taken to cost as much for each token as a trained one.
         evaluated = batches.eval_rows.lengths().sum() / self.step_tokens if batches.eval_rows else 0
