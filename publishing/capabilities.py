@@ -34,8 +34,8 @@ def workloads() -> Rows:
     return _runs(records_in("workloads").values())
 
 
-def largest_model() -> Rows:
-    return _runs([_of_model("throughput", "120b")])
+def largest_models() -> Rows:
+    return _runs([*records_in("on-disk").values(), _of_model("throughput", "120b")])
 
 
 def _of_model(folder: str, model: str) -> Record:

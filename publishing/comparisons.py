@@ -7,8 +7,17 @@ import pandas as pd
 from megatrain.bench.report.cells import COMMIT, commit_cell, ratio, short_gpu, speed_ups, system_order
 from megatrain.bench.report.headline import ROW, lead_cell, leads
 from megatrain.bench.report.pooling import pooled
-from publishing.records import HOSTS, PUBLISHED, SUPPORTING, clipped_leads, reference_runs, runs_under
-from publishing.tables import Rows
+from publishing.records import (
+    HOSTS,
+    PUBLISHED,
+    SUPPORTING,
+    Record,
+    clipped_leads,
+    records_in,
+    reference_runs,
+    runs_under,
+)
+from publishing.tables import Rows, commit_of
 
 
 def against_the_baselines(folder: Path = PUBLISHED) -> Rows:
@@ -29,6 +38,36 @@ def without_clipping() -> Rows:
 
 def beside_fsdp() -> Rows:
     return _beside_the_engine(runs_under(SUPPORTING / "width-unfolded"))
+
+
+def beside_plain_pytorch() -> Rows:
+    engine, peer = records_in("mixture").values()
+    for record in (engine, peer):
+        yield {"System": f"`{record['config']['system']['name']}`", **_against(engine, record)}
+
+
+def shared_prefixes() -> Rows:
+    """The first run on each kind of rows is the engine's, with its defaults."""
+    by_rows: dict[str, list[Record]] = {}
+    for record in records_in("prefixes").values():
+        data = record["config"]["data"]
+        by_rows.setdefault(Path(data["path"] or data["lengths"]).stem.replace("_", " "), []).append(record)
+    for rows, records in by_rows.items():
+        for record in records:
+            config, timed = record["config"], slice(-record["timed_steps"], None)
+            is_off = config["data"]["share_prefixes"] is False
+            yield {
+                "Rows": f"{rows}, {config['model']['name'].upper()}",
+                "System": f"`{config['system']['name']}`{', sharing off' if is_off else ''}",
+                "Computed": f"{sum(record['computed_tokens'][timed]) / sum(record['step_tokens'][timed]):.0%}",
+                **_against(records[0], record),
+            }
+
+
+def _against(engine: Record, record: Record) -> dict[str, str]:
+    assert (engine["machine_id"], engine["step_tokens"]) == (record["machine_id"], record["step_tokens"])
+    lead = "" if record is engine else ratio(engine["tokens_per_second"] / record["tokens_per_second"])
+    return {"Tokens/s": f"{record['tokens_per_second']:,.0f}", "The engine's lead": lead, **commit_of(record)}
 
 
 def whole_7b() -> Rows:
