@@ -1,6 +1,6 @@
 """What the training loop asks of a system. The engine and every baseline implement it."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypedDict, runtime_checkable
 
@@ -78,6 +78,15 @@ class System(Protocol):
 
     def describe(self) -> dict[str, Any]:
         """The choices that the system made for this run, for the record."""
+
+
+class WholeGrpo(Protocol):
+    """A baseline that samples, weighs and trains by itself."""
+
+    def step_on_prompts(
+        self, prompts: list[list[int]], reward: Callable[[list[list[int]]], list[float]], lr: float
+    ) -> StepResult:
+        """`reward` is called once, with the replies of one prompt after another."""
 
 
 @runtime_checkable

@@ -15,3 +15,4 @@ hydra:
     params:
       model: 7b
       train.batch_size: 32,64
+      system: megatrain,trl

@@ -21,6 +21,7 @@ SYSTEMS = {
     "fsdp_tuned": ("liger", "compile"),
     "native": (),
     "native_tuned": ("liger", "compile"),
+    "trl": (),
 }
 TUNED_BASELINES = ("zero3_tuned", "reflow", "fsdp_tuned", "native_tuned")
 DEFAULT_ROWS_FILE = "rows.jsonl"  # under `results_dir`

@@ -17,7 +17,7 @@ PACKAGE_PARENT = Path(__file__).parents[2]
 
 _LIBRARIES = (
     *("megatrain", "torch", "transformers", "numba", "triton"),
-    *("deepspeed", "liger-kernel", "fla-core"),
+    *("deepspeed", "liger-kernel", "fla-core", "trl"),
 )
 
 

@@ -40,6 +40,10 @@ def start_system(job: Job, scratch: Path, limits: Limits | None, ranks: Ranks = 
         from megatrain.baselines.fsdp import Fsdp
 
         return Fsdp(setup, system)
+    if system.name == "trl":
+        from megatrain.baselines.grpo_trainer import Trl
+
+        return Trl(setup, job.config.train.samples or 1, job.config.generation)
     from megatrain.baselines.zero import Zero
 
     return Zero(setup, system)

@@ -33,6 +33,7 @@ from megatrain.saving.export import Origin
 from megatrain.saving.identity import DATE, Identity, identify
 from megatrain.settings import Settings
 from megatrain.training.batches import KEEPS_TOGETHER, keeps_together, read_batches
+from megatrain.training.delegating import DelegatedGrpo
 from megatrain.training.objective import Objective
 from megatrain.training.objectives import find_objective
 from megatrain.training.opening import open_before_rows, open_decoder, open_model, pinned, usual_length
@@ -116,7 +117,7 @@ class Job:
 def prepare(config: Config, tell: Tell) -> Job:
     config = pinned(config)
     data, train = config.data, config.train
-    objective = find_objective(train.loss)
+    objective = DelegatedGrpo if config.system.name == "trl" else find_objective(train.loss)
     _check_system(config, objective)
     if objective.pairs:
         _check_pairs(config)
@@ -204,6 +205,9 @@ def _check_system(config: Config, objective: type[Objective]) -> None:
         if config.train.samples and config.parallel.world_size:
             raise Unsupported("A run that samples its rows is one process, so it cannot be used with parallel.ranks.")
         return
+    is_timing = config.has_random_tokens and not (config.exports or config.data.eval_path or config.parallel.ranks)
+    if config.system.name == "trl" and not (config.train.loss == "grpo" and is_timing):
+        raise Unsupported("system=trl only times train.loss=grpo on random tokens, in one process and with no export.")
     if config.system.name.startswith("native") and config.parallel.ranks:
         raise Unsupported("system=native is one process. system=fsdp is PyTorch on several ranks.")
     if config.optim.name != "adamw":

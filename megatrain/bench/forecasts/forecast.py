@@ -26,6 +26,8 @@ _START_SECONDS = 50  # to load, allocate and compile
 
 def forecast(config: Config, free: Resources, decoders: dict[str, Decoder]) -> dict[str, Any]:
     """`obstacle` says why the job cannot run, if it cannot. `seconds` needs a GPU and a known number of steps."""
+    if config.system.name == "trl":  # nothing here models its memory or its time
+        return {"obstacle": None, "seconds": None}
     model, encoder = open_model(config)
     seq_len, dtype = usual_length(config, model), config.train.dtype or "bf16"
     settings = replace(config, train=replace(config.train, seq_len=seq_len, dtype=dtype)).settings()

@@ -108,6 +108,8 @@ def _row(record: dict[str, Any]) -> dict[str, Any]:
     options |= record["removed_options"]
     if settings.pop("data.share_prefixes", None) is False and system["name"] == "megatrain":  # the rows are the same
         options["share_prefixes"] = False
+    if system["name"] == "trl" and train["dtype"] == "bf16":  # it keeps no masters
+        options["weights"] = "bf16"
     if "optim.name" in settings:  # so that no table shows such a run as AdamW's
         options["optim.name"] = settings["optim.name"]
     plan = record.get("plan") or {}
@@ -229,7 +231,7 @@ def host_label(environment: dict[str, Any]) -> str:
 def _where_state_was(system: dict[str, Any], plan: dict[str, Any], uses_disk: bool) -> str:
     """The weights and optimizer state that were not on the host."""
     name, away = system["name"], []
-    if name.startswith("native"):
+    if name.startswith(("native", "trl")):
         return "all on the GPU"
     if name == "megatrain":
         if resident := _number(plan.get("resident_units", 0)):
