@@ -34,7 +34,8 @@ def accuracy_table(all_runs: pd.DataFrame) -> Table:
     for _, group in runs.groupby(["model", "test"]):
         engines = group[group["system"].str.startswith("megatrain") & (group["status"] == "ok")]
         engine_loss = engines.groupby("workload")["eval_loss"].first()
-        for run in group.itertuples():
+        seeds = group["settings"].map(lambda settings: settings.get("train.seed", 0))
+        for run, seed in zip(group.itertuples(), seeds, strict=True):
             trained = run.system != UNTUNED and run.status == "ok"
             gap = run.eval_loss / engine_loss.get(run.workload, math.nan) - 1 if run.eval_loss else math.nan
             share = run.correct / run.scored_rows
@@ -44,7 +45,7 @@ def accuracy_table(all_runs: pd.DataFrame) -> Table:
                     "Model": run.model,
                     "Source": f"{run.hardware} (stand-in)" if is_stand_in(run.model, run.settings) else run.hardware,
                     "Data": run.data,
-                    "System": run.system,
+                    "System": f"{run.system}, seed {seed}" if seeds.nunique() > 1 else run.system,
                     "Exact match, %": run.status.replace("_", " ")
                     if run.status != "ok"
                     else EMPTY
