@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 PARAMETER_ALIGNMENT = 128  # elements; the fast GPU kernels want aligned addresses
-UNIT_ALIGNMENT = 1024  # elements; lets a norm be summed row by row
+UNIT_ALIGNMENT = 1024  # elements; lets a norm be summed in long rows
 SHARD_ALIGNMENT = 2048  # elements; in bf16 they fill a block on disk
 
 

@@ -136,9 +136,8 @@ def _buffer_bytes(work: Workload, policy: Policy) -> float:
     """On the compute device: the slots, the fp32 sum of a gradient, and what the update keeps there."""
     layout, settings, element = work.layout, work.settings, work.element_bytes
     size, without_slot = _as_streamed(work, policy), work.without_slot(policy.resident_units)
-    weights = (work.size if settings.reserved_device_bytes else size).streamed(without_slot)[
-        1
-    ]  # a teacher's stay whole
+    in_slots = work.size if settings.reserved_device_bytes else size  # a teacher's reserve counts on whole layers
+    weights = in_slots.streamed(without_slot)[1]
     streamed, gradient = size.trained.streamed(policy.resident_units)
     gradient //= work.ranks
     has_gradient_slots = layout.stores_gradient or not layout.whole_tensors
@@ -240,8 +239,7 @@ def device_bytes(work: Workload, policy: Policy) -> int:
         working = max(working, 20 * min(WHOLE_TENSOR_BLOCK, trained.streamed(0)[1]))
     # The allocator's rounding spares the resident state, which lies in a few large blocks.
     tensors = 1.04 * (_buffer_bytes(work, policy) + carried + held + working)
-    tensors = max(
-        tensors, 4 * _as_streamed(work, policy).streamed(0)[1]
-    )  # loading takes a unit in fp32, even a frozen one
+    loading = 4 * _as_streamed(work, policy).streamed(0)[1]  # it takes a unit in fp32, even a frozen one
+    tensors = max(tensors, loading)
     workspaces = WORKSPACE_BYTES if work.has_gpu else 0
     return int(resident_bytes(work, policy.resident_units) + tensors + workspaces + work.settings.reserved_device_bytes)

@@ -95,10 +95,8 @@ def step_time(work: Workload, policy: Policy, rates: Rates, deferred: float = 0)
         forward, backward = forward - later, backward + later + waits
     if policy.expert_groups > 1:  # each product fetches them anew, and each gradient but the first comes back
         parts = _micro_batches(work, policy)
-        forward_link, backward_link = (
-            parts * weights,
-            (parts * (uploads + 1) + (parts - 1) * size.experts_train) * weights,
-        )
+        forward_link = parts * weights
+        backward_link = (parts * (uploads + 1) + (parts - 1) * size.experts_train) * weights
         forward, backward = forward + forward_link, backward + backward_link
     elif settings.weight_slots == 1:
         forward, backward = forward + weights, backward + weights * uploads

@@ -30,12 +30,8 @@ def build_states(
     fold: int | None = None,
 ) -> States:
     filled_on = {unit: torch.device("cpu") if placed[unit].is_too_large else device for unit in decoder.units}
-    scratch = {
-        own: torch.empty(
-            max(unit.size for unit in filled_on if filled_on[unit] == own), dtype=torch.float32, device=own
-        )
-        for own in set(filled_on.values())
-    }
+    sizes = {filled_on[unit]: unit.size for unit in sorted(decoder.units, key=lambda unit: unit.size)}  # the largest
+    scratch = {own: torch.empty(size, dtype=torch.float32, device=own) for own, size in sizes.items()}
     states: States = {}
     alike: dict[int, list[Unit]] = defaultdict(list)  # layers by their size
     # Reading a unit's weights takes host memory too, so the units that will fill that memory come last.

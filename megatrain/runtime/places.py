@@ -30,9 +30,8 @@ def places(decoder: Decoder, work: Workload, policy: Policy) -> dict[Unit, Place
         )
         for later, unit in enumerate(reversed(units))
     }
-    alike: dict[tuple[int, int, range], list[Unit]] = defaultdict(
-        list
-    )  # these can swap places within the plan's memory
+    # Layers that are alike can swap places within the plan's memory.
+    alike: dict[tuple[int, int, range], list[Unit]] = defaultdict(list)
     for layer in decoder.layers:
         alike[layer.size, layer.trained_size, layer.core].append(layer)
     for layers in alike.values():
