@@ -5,26 +5,22 @@ The library's own writer would bring a whole file to the host first, and its che
 
 import hashlib
 import json
-import mmap
 import os
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Self
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from megatrain.errors import Unsupported
-from megatrain.hardware.disks import use_direct_io, whole_blocks
 from megatrain.hardware.threads import bind_thread
 
 THREADS = 8  # A disk needs about four streams, and a thread spends half of its time on copying and hashing.
 WAITING_BYTES = 2**29  # the most that tensors may take while they wait to be written, beside those of the latest file
-PIECE_BYTES = 2**22  # copied from a GPU at once
-WRITTEN_BYTES = 2**23  # hashed and written at once
+PIECE_BYTES = 2**22  # copied from a GPU, hashed and written at once
 
 _KINDS = {
     torch.float64: "F64",
@@ -88,18 +84,19 @@ class Writer:
             raise self._failure
 
     def _write(self, path: Path, header: bytes, tensors: list[Tensor], size_bytes: int) -> str | None:
-        digest, length = hashlib.sha256(), len(header) + size_bytes
+        digest = hashlib.sha256(header)
         try:
-            with path.open("wb", buffering=0) as file:
-                use_direct_io(file.fileno())
-                for blocks, filled in _in_blocks(_contents(header, tensors)):
-                    if self._hashes:
-                        digest.update(blocks[:filled])
-                    while blocks:
-                        blocks = blocks[file.write(blocks) :]
+            with path.open("wb") as file:
+                file.write(header)
+                while tensors:
+                    for piece in _pieces(tensors.pop(0)):
+                        file.write(piece)
+                        if self._hashes:
+                            digest.update(piece)
+                        del piece  # it may be a view that keeps the whole tensor
                 self._release(size_bytes, files=0)
                 size_bytes = 0
-                file.truncate(length)
+                file.flush()
                 os.fsync(file.fileno())
         except BaseException as error:
             self._failure = self._failure or error
@@ -126,27 +123,6 @@ def _header(tensors: dict[str, Tensor], metadata: dict[str, str] | None) -> byte
     text = json.dumps(described, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
     return len(text).to_bytes(8, "little") + text
-
-
-def _contents(header: bytes, tensors: list[Tensor]) -> Iterator[memoryview]:
-    """Lets go of each tensor once it is read."""
-    yield memoryview(header)
-    while tensors:
-        yield from _pieces(tensors.pop(0))
-
-
-def _in_blocks(pieces: Iterable[memoryview]) -> Iterator[tuple[memoryview, int]]:
-    """The same bytes in whole blocks of aligned memory, for direct I/O, and how many of them are not padding."""
-    buffer, filled = np.frombuffer(mmap.mmap(-1, WRITTEN_BYTES, mmap.MAP_PRIVATE), np.uint8), 0
-    for piece in pieces:
-        while piece:
-            count = min(len(piece), WRITTEN_BYTES - filled)
-            buffer[filled : filled + count] = np.frombuffer(piece[:count], np.uint8)  # NumPy lets other threads run
-            piece, filled = piece[count:], (filled + count) % WRITTEN_BYTES
-            if not filled:
-                yield buffer.data, WRITTEN_BYTES
-        del piece  # it may be a view that keeps the whole tensor
-    yield buffer.data[: whole_blocks(filled)], filled
 
 
 def _pieces(tensor: Tensor) -> Iterator[memoryview]:

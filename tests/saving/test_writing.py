@@ -14,8 +14,7 @@ from megatrain.saving.writing import Writer
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_tensors_of_any_type_and_layout_are_read_back_by_the_library(tmp_path, monkeypatch, device):
-    monkeypatch.setattr(writing, "PIECE_BYTES", 60)
-    monkeypatch.setattr(writing, "WRITTEN_BYTES", 4096)
+    monkeypatch.setattr(writing, "PIECE_BYTES", 64)
     values = torch.rand(3, 7, 11, device=device) * 100
     tensors = {str(dtype): values.cpu().to(dtype).to(device) for dtype in writing._KINDS}
     tensors |= {"turned": values.permute(0, 2, 1), "column": values[0, :, 3], "one": values[0, :1, 3]}
