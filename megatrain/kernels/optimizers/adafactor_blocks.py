@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.linalg import vector_norm
 
+from megatrain.kernels.norms import square_sum
 from megatrain.kernels.optimizers.arguments import FlatState, Step
 
 LEAST_VARIANCE = torch.finfo(torch.float32).eps
@@ -97,12 +97,7 @@ class BlockPasses(Passes):
 
 
 def _square_sum(blocks: Iterator[Tensor]) -> Tensor:
-    """One long fp32 sum loses digits on a CPU, so short ones are joined in fp64."""
-    squares = []
-    for block in blocks:
-        whole = len(block) - len(block) % 1024
-        parts = (block[:whole].view(-1, 1024), block[whole:].view(1, -1))
-        squares += [vector_norm(part, dim=1, dtype=torch.float32).double().square().sum() for part in parts]
+    squares = [square_sum(block) for block in blocks]
     return torch.stack(squares).sum()
 
 
