@@ -155,6 +155,9 @@ def _follow(
                 progress(event.line)
             else:
                 report(said=f"Saved the {event.what}: {event.path}", **_resuming(training))
+                if event.seconds is not None:
+                    size_bytes = sum(file.stat().st_size for file in event.path.iterdir())
+                    report(checkpoint_bytes=[size_bytes], checkpoint_seconds=[event.seconds])
     except torch.OutOfMemoryError:
         if not isinstance(system, Engine) and (smaller := _smaller(plan, config)):
             report(try_again=smaller)

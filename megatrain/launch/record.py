@@ -69,6 +69,8 @@ class Record:
     update_wait_seconds: list[float] = field(default_factory=list)
     transfer_wait_seconds: list[float] = field(default_factory=list)
     allocator_retries: list[int] = field(default_factory=list)
+    checkpoint_bytes: list[int] = field(default_factory=list)
+    checkpoint_seconds: list[float] = field(default_factory=list)
     timeline: list[dict[str, Any]] = field(default_factory=list)
 
     def __post_init__(self) -> None:
@@ -88,7 +90,7 @@ class Record:
             elif name == "split":
                 for part, seconds in value.items():
                     getattr(self, f"{part}_seconds").append(seconds)
-            elif name in ("timeline", "allocator_retries"):
+            elif name in ("timeline", "allocator_retries", "checkpoint_bytes", "checkpoint_seconds"):
                 getattr(self, name).extend(value)
             elif name == "environment":
                 self.environment.update(value)

@@ -44,6 +44,7 @@ class Answers:
 class Saved:
     what: str
     path: Path
+    seconds: float | None = None  # that a checkpoint took, until it was safe on the disk
 
 
 @dataclass(frozen=True)

@@ -109,9 +109,10 @@ class Saver:
         if self._checkpoints and self._checkpoints.step < self._step:
             assert isinstance(self._system, Engine)
             notes = Notes(noted_settings(self._config), start=self._start, diverged=bool(self._divergence()))
+            began = time.monotonic()
             path = self._checkpoints.save(self._system, self._step, self._objective.saved(), notes)
             self.start_clock()
-            yield Saved("checkpoint", path)
+            yield Saved("checkpoint", path, self._saved_at - began)
 
     def _save_if_possible(self) -> Iterator[Saved]:
         """A checkpoint that nobody asked for must not end the run when it fails."""

@@ -85,6 +85,13 @@ def test_a_stopped_run_prints_the_command_that_finishes_it(tmp_path, job, monkey
     assert_same_model(folder / "model", "whole")
 
 
+def test_the_record_has_the_size_and_the_time_of_each_checkpoint(job):
+    record = job(*OWN, "train.steps=3", "checkpoint.every=2", "checkpoint.dir=kept")
+    sizes = [sum(len(file.read_bytes()) for file in folder.iterdir()) for folder in sorted(Path("kept").glob("step-*"))]
+    assert record.checkpoint_bytes == sizes
+    assert [seconds > 0 for seconds in record.checkpoint_seconds] == [True, True]
+
+
 def test_a_stop_during_the_last_evaluation_loses_no_step(job, monkeypatch):
     hang_up(monkeypatch, at=4, during="evaluate")  # each evaluation has three batches
     assert job(*OWN, "data.eval_path=rows.jsonl", "train.steps=2").status == "interrupted"
