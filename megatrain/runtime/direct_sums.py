@@ -19,7 +19,7 @@ def sum_directly(layer: nn.Module) -> None:
     """For its plain linear modules. The layer's backward pass must then go through `add_gradients`."""
     for module in layer.modules():
         if type(module) is nn.Linear:
-            module.__class__ = _SummingLinear
+            module.__class__ = SummingLinear
 
 
 def add_gradients(
@@ -40,7 +40,7 @@ def add_gradients(
     return found[: len(others)]
 
 
-class _SummingLinear(nn.Linear):
+class SummingLinear(nn.Linear):
     def forward(self, input: Tensor) -> Tensor:
         weight = self.weight
         if not (torch.is_grad_enabled() and weight.requires_grad and input.ndim >= 2 and input.dtype == weight.dtype):
@@ -59,12 +59,12 @@ class _Linear(torch.autograd.Function):
     @staticmethod
     def backward(context: Any, *gradients: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
         [gradient], (rows, weight) = gradients, context.saved_tensors
-        return gradient @ weight, _sum_product(weight, gradient, rows), gradient.sum(0) if context.has_bias else None
+        return gradient @ weight, sum_product(weight, gradient, rows), gradient.sum(0) if context.has_bias else None
 
 
 @torch.library.custom_op("megatrain::sum_product", mutates_args=())
-def _sum_product(weight: Tensor, gradient: Tensor, rows: Tensor) -> Tensor:
+def sum_product(weight: Tensor, gradient: Tensor, rows: Tensor) -> Tensor:
     return hand_over(weight, Product(gradient.T, rows))
 
 
-_sum_product.register_fake(nothing_left)
+sum_product.register_fake(nothing_left)

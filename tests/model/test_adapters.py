@@ -135,12 +135,18 @@ def test_shared_prefixes_and_an_own_loss_train_adapters(tmp_path):
 
 
 @slow
-def test_compiled_adapters_share_one_unbroken_graph(tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [
+        ("mixtral", {"target_modules": ["q_proj", "o_proj"], "target_parameters": EXPERTS}),
+        ("llama", {}),
+    ],
+)
+def test_compiled_adapters_share_one_unbroken_graph(tmp_path, monkeypatch, family, options):
     """The graphs are traced and divided as usual. Only building their C++ is left out, which takes a minute."""
     compile_ = partial(torch.compile, backend="aot_eager_decomp_partition")
     monkeypatch.setattr(torch, "compile", lambda function, dynamic, options: compile_(function, dynamic=dynamic))
-    options = {"target_modules": ["q_proj", "o_proj"], "target_parameters": EXPERTS}
-    model = peft_adapter(tmp_path, "mixtral", {**SMALL, "output_router_logits": False}, **options)
+    model = peft_adapter(tmp_path, family, {**SMALL, "output_router_logits": False, "mlp_bias": True}, **options)
     torch._dynamo.reset()
     counters = torch._dynamo.utils.counters
     counters.clear()
