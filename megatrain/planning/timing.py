@@ -14,6 +14,7 @@ _FP8_TIME = 0.61  # of a dense layer's products and casts, against bf16
 _FP8_EXPERTS_TIME = 0.82  # the same for a layer of experts, whose weights' gradient stays in bf16
 _IDLE_ROWS = 200  # that each expert costs in every micro-batch, however few tokens it gets
 _FP8_TRAFFIC = 6  # bytes that move to cast a weight for a forward and a backward pass
+_QUEUEING_SECONDS = 8e-4  # that Python takes to queue a layer's forward pass for a GPU. Backward takes twice as long
 _ONE_WAY = 0.8  # of a copy's time while another runs in the opposite direction
 _UPDATE_ALONE = 0.8  # of its time beside the transfers, with which it shares the host's memory
 
@@ -186,7 +187,8 @@ def _arithmetic(work: Workload, policy: Policy, rates: Rates, tokens: float) -> 
         products, attention = 1.05 * products, (1 + 800 / policy.slice_tokens) * attention
     # An adapter is too narrow for its arithmetic to count. It reads its matrix's input, and adds to the output.
     adapters = tokens * (1.5 if work.compiled else 2.5) * element * size.adapted_width * depth / rates.memory_bytes
-    forward = products + attention / 0.85 + adapters
+    queueing = work.has_gpu * _QUEUEING_SECONDS * micro_batches * depth
+    forward = max(products + attention / 0.85 + adapters, queueing)
     trained_head = size.trained.embedding if size.head is None else size.trained.head or 0
     head_flops = 6 if trained_head >= size.vocabulary * size.hidden / 2 else 4
     head = tokens * size.vocabulary * (head_flops * size.hidden / rates.flops + 3 * element / rates.memory_bytes)
@@ -199,7 +201,8 @@ def _arithmetic(work: Workload, policy: Policy, rates: Rates, tokens: float) -> 
     gradients = (differentiated + trained) * products + differentiated * 2 * attention / 0.6
     # Without the weights' gradients, the activations' still move. The adapters' two gradients read both sides again.
     gradients += (differentiated - trained) * tokens * moved / rates.memory_bytes + (1.7 + recomputed) * adapters
-    backward = gradients + again + _refilled(work, policy) * forward + head + summing
+    in_layers = max(gradients + again, queueing * (2 * differentiated + recomputed))
+    backward = in_layers + _refilled(work, policy) * forward + head + summing
     tower_forward, tower_backward = _tower_arithmetic(work, rates, tokens * work.settings.image_share)
     return forward + tower_forward, backward + tower_backward
 

@@ -60,6 +60,13 @@ def test_a_plan_leaves_room_for_the_weights_and_the_cache_of_generating():
     assert left_bytes(settings) < 1.1 * cache_bytes < left_bytes(replace(settings, cache_tokens=256 * 537))
 
 
+def test_adapters_on_a_small_card_get_micro_batches_that_python_can_keep_up_with():
+    """Frozen weights have no sum to which each micro-batch adds, so no other cost keeps these from being tiny."""
+    settings = Settings(batch_size=16, seq_len=1024, lora_rank=16, gpu_gb=12)
+    size = Decoder.of(decoder("3b").config, torch.bfloat16, settings).size()
+    assert make_plan(size, settings, H100).policy.micro_batch_size >= 4
+
+
 def test_14b_fits_an_h200_only_by_keeping_state_on_it():
     size = decoder("14b").size()
     policy = make_plan(size, REFERENCE, H200).policy
