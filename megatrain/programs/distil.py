@@ -6,12 +6,12 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
-from megatrain.batch import Batch
+from megatrain.batch import Batch, count_targets
 from megatrain.programs import score, train
 from megatrain.programs.executor import Executor
 from megatrain.programs.head import Head
 from megatrain.programs.micro_batches import Division, InFlight
-from megatrain.programs.teacher import Teacher, places_of_targets
+from megatrain.programs.teacher import Teacher
 from megatrain.system import KL, StepResult
 
 
@@ -48,7 +48,7 @@ class _TaughtHead(Head):
             executor.model.decoder, executor.fitting.kernels, batch, loss_slice, seed, executor.runtime.device
         )
         self._teacher, self._states, self._reverse = teacher.decoder, states, loss.reverse
-        self._places = places_of_targets(batch)
+        self._places = torch.arange(batch.targets).split([*map(count_targets, batch.labels)])
 
     def _labels(self, micro: InFlight) -> Tensor:
         places = torch.cat([self._places[row] for row in micro.rows])

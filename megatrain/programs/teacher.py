@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedConfig
 
-from megatrain.batch import Batch, count_targets
+from megatrain.batch import count_targets
 from megatrain.data.vocabularies import Vocabulary
 from megatrain.errors import Unsupported
 from megatrain.model import counting, sharing
@@ -52,6 +52,7 @@ class Teacher:
         self._student, self._settings = student, replace(settings, pack=packs)
         self._size = counting.count(self.decoder)
         self._micro_batch_size = min(settings.full_rows, max(1, _MICRO_BATCH_TOKENS[device.type] // settings.seq_len))
+        self._states = torch.empty((0, self._size.hidden), dtype=self.decoder.dtype)
 
     def vocabulary(self) -> Vocabulary:
         return Vocabulary.of(self.decoder.vocabulary, self._source)
@@ -86,16 +87,22 @@ class Teacher:
         runtime.host_bytes, runtime.device_bytes = budgets
 
     def last_states(self, executor: Executor, students: Division) -> Tensor:
-        """The last layer's output at each of the batch's targets, row after row: (targets, hidden) on the host."""
+        """The last layer's output at each of the batch's targets, row after row: (targets, hidden) on the host.
+
+        The next call overwrites it. A copy from the GPU into fresh pages takes several times as long.
+        """
         decoder, batch, rows = self.decoder, students.batch, self._micro_batch_size
-        states = torch.empty((batch.targets, self._size.hidden), dtype=decoder.dtype)
-        places = places_of_targets(batch)
+        if batch.targets > len(self._states):
+            self._states = self._states.new_empty((batch.targets, self._size.hidden))
+        states = self._states[: batch.targets]
+        of_row = states.split([*map(count_targets, batch.labels)])
 
         def keep(micro: InFlight, unit: Bound) -> None:
             passes.forward_dropping_input(micro, unit)
             positions = micro.positions if micro.merged is None else micro.positions[micro.merged]
             hidden = micro.inputs[len(decoder.layers)].flatten(0, 1)[positions]
-            states[torch.cat([places[row] for row in micro.rows])] = hidden.to("cpu", states.dtype)
+            for row, part in zip(micro.rows, hidden.split([len(of_row[row]) for row in micro.rows]), strict=True):
+                of_row[row].copy_(part)
 
         def embed(micro: InFlight, unit: Bound) -> None:
             # A token past the teacher's table is padding of the student's, which no text holds.
@@ -128,8 +135,3 @@ class Teacher:
             yield
         finally:
             head.unbind()
-
-
-def places_of_targets(batch: Batch) -> tuple[Tensor, ...]:
-    """For each row, the numbers of its targets among all the batch's."""
-    return torch.arange(batch.targets).split([*map(count_targets, batch.labels)])
