@@ -112,12 +112,13 @@ class UnitState:
 
     def set_master(self, master: Tensor, start: int = 0) -> None:
         """Overwrite the weights from `start` on."""
+        stored = torch.bfloat16 if self.layout.stochastic_rounding else self.weights.dtype
         for stretch in self._chunks(start, master):
             source = master[stretch.start - start : stretch.stop - start]
             if self._has_remainder(stretch):
                 self.weights[stretch], self.arrays["remainder"][stretch] = split_master(source.float())
-            else:
-                self.weights[stretch] = source.bfloat16() if self.layout.stochastic_rounding else source
+            else:  # a copy from the GPU that also converts would do so on the host, ten times more slowly
+                self.weights[stretch] = source.to(stored)
         for kept, given in self._kept_within(master, start):
             kept.copy_(given)
 
