@@ -40,6 +40,7 @@ class Record:
     parameters: int | None = None
     paper_flops_per_token: int | None = None
     startup_seconds: float | None = None
+    total_seconds: float | None = None
     last_update_seconds: float | None = None
     tokens_per_second: float | None = None
     tflops: float | None = None

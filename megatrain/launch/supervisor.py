@@ -117,6 +117,7 @@ def _attempt(
             display.show(fields)
             if metrics:
                 metrics.add(fields)
+    record.total_seconds = time.perf_counter() - started
     if record.status == "interrupted":
         when = "while generating" if config.task == "generate" else f"after step {record.last_step}"
         record.error = f"Interrupted {when}." + (f" {record.error}" if record.error else "")

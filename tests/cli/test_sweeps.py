@@ -191,7 +191,8 @@ def assert_one_after_the_other(records):
     first, second = sorted(records, key=lambda record: record["started"])
     assert first["status"] == second["status"] == "ok"
     between = datetime.fromisoformat(second["started"]) - datetime.fromisoformat(first["started"])
-    assert between > timedelta(seconds=first["startup_seconds"] + sum(first["step_seconds"]) - 1)
+    assert first["total_seconds"] > first["startup_seconds"] + sum(first["step_seconds"])
+    assert between > timedelta(seconds=first["total_seconds"] - 1)
 
 
 @pytest.mark.slow
