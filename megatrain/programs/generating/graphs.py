@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 _ALIGNMENT = 16  # rows
-_FEWEST_HALVED = 128  # with fewer rows, a step takes the time of reading the weights anyway
+_MOST_UNHALVED = 128  # with no more rows, a step takes the time of reading the weights anyway
 
 
 class Replayed:
@@ -23,7 +23,7 @@ class Replayed:
     def columns_for(self, rows: int) -> int:
         """Each width needs a graph of its own, so there are only a few."""
         columns = self._most_columns
-        while columns > (half := padded_rows(columns // 2)) >= max(rows, _FEWEST_HALVED):
+        while columns > _MOST_UNHALVED and (half := padded_rows(columns // 2)) >= rows:
             columns = half
         return columns
 

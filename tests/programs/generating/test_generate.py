@@ -201,8 +201,7 @@ def test_learned_positions_bound_a_row_and_a_diverged_model_is_named():
 
 
 @pytest.mark.parametrize(
-    ("fewest", "most_rows", "rows", "columns"), [(128, 500, 300, 512), (128, 500, 3, 128), (16, 30, 1, 16)]
+    ("most_rows", "rows", "columns"), [(500, 300, 512), (500, 3, 128), (384, 100, 192), (384, 3, 96), (30, 1, 32)]
 )
-def test_a_graphs_width_is_halved_as_rows_run_out(monkeypatch, fewest, most_rows, rows, columns):
-    monkeypatch.setattr(graphs, "_FEWEST_HALVED", fewest)
+def test_a_graphs_width_is_halved_as_rows_run_out(most_rows, rows, columns):
     assert graphs.Replayed(torch.neg, most_rows, torch.device("cpu")).columns_for(rows) == columns
