@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -17,6 +17,7 @@ from megatrain.baselines.plain import PlainModel, Setup
 from megatrain.batch import Batch
 from megatrain.config.schema import GenerationConfig
 from megatrain.errors import Unsupported
+from megatrain.kernels.attention.backends import fastest_attention
 from megatrain.model.attention import own_attention
 from megatrain.system import StepResult
 
@@ -39,6 +40,7 @@ class Trl:
         for _ in model.load():
             pass
         model.module.generation_config.eos_token_id = None
+        model.module.generate = partial(_with_growing_keys, model.module.generate, setup.device)
         self._optimizer = TorchOptimizer(model, setup)
         self._trainer_for = cache(self._make_trainer)
         self._reward: Callable[[list[list[int]]], list[float]]
@@ -94,6 +96,12 @@ class Trl:
         trainer = self._trl.GRPOTrainer(self._model.module, reward, arguments, unread, processing_class=tokenizer)
         trainer.current_gradient_accumulation_steps = rows // at_once  # as its own loop would set it
         return trainer
+
+
+def _with_growing_keys(generate: Callable[..., Any], device: torch.device, *args: Any, **kwargs: Any) -> Any:
+    """On Hopper, PyTorch would choose cuDNN's attention, and build a kernel for every token."""
+    with fastest_attention(device, fixed_shape=False):
+        return generate(*args, **kwargs)
 
 
 def _word(token: int) -> str:

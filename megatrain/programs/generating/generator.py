@@ -9,6 +9,7 @@ from functools import cached_property, partial
 
 import torch
 
+from megatrain.kernels.attention.backends import fastest_attention
 from megatrain.model.attention import own_attention, packed_attention
 from megatrain.model.routers import RouterLoss
 from megatrain.model.size import ModelSize
@@ -107,5 +108,6 @@ class Generator:
             attention = packed_attention if self._is_paged else own_attention
             for context in (self._runtime.computing(), self._runtime.streaming(), attention(model), torch.no_grad()):
                 stack.enter_context(context)
+            stack.enter_context(fastest_attention(self._runtime.device, fixed_shape=False))
             stack.enter_context(fp8_products.suspended(self._model.decoder))
             yield
