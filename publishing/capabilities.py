@@ -9,6 +9,7 @@ from publishing.records import Record, gpu_of, records_in
 from publishing.tables import Rows, commit_of
 
 _OVERRIDES = (
+    *("task", "model.lora_rank", "train.loss", "train.reward", "train.teacher", "train.samples"),
     *("data.lengths", "train.seq_len", "train.micro_batch_size"),
     *(key for key in dotted(Config()) if key.startswith("system.")),
     *("optim.name", "optim.clip", "memory.gpu_gb", "memory.host_gb"),
@@ -38,6 +39,25 @@ def largest_models() -> Rows:
     return _runs([*records_in("on-disk").values(), _of_model("throughput", "120b")])
 
 
+def post_training() -> Rows:
+    return _runs(records_in("post-training").values())
+
+
+def post_training_of_large_models() -> Rows:
+    return _runs(records_in("post-training-large").values())
+
+
+def untuned_mixture() -> Rows:
+    for record in records_in("untuned-mixture").values():
+        saves = zip(record["checkpoint_bytes"], record["checkpoint_seconds"], strict=True)
+        yield {
+            "`memory.gpu_gb`": f"{cap:g}" if (cap := record["config"]["memory"]["gpu_gb"]) else "the whole card",
+            "Tokens/s": f"{record['tokens_per_second']:,.0f}",
+            "Checkpoint": ", ".join(f"{size / 1e9:.0f} GB in {seconds:.0f} seconds" for size, seconds in saves),
+            **commit_of(record),
+        }
+
+
 def _of_model(folder: str, model: str) -> Record:
     unfolded = (record for record in records_in(folder).values() if record["kind"] != "folded")
     (record,) = (record for record in unfolded if record["config"]["model"]["name"] == model)
@@ -47,11 +67,12 @@ def _of_model(folder: str, model: str) -> Record:
 def _runs(records: Iterable[Record]) -> Rows:
     for record in sorted(records, key=lambda record: (record["parameters"], len(_overrides(record)))):
         config, losses = record["config"], record["losses"]
+        learns = config["data"]["path"] and not config["model"].get("lora_rank")  # a frozen random base cannot
         yield {
             "`python run.py`": f"`{_overrides(record)}`"
-            + (f", loss {losses[0]:.2f} to {losses[-1]:.2f}" if config["data"]["path"] else ""),
+            + (f", loss {losses[0]:.2f} to {losses[-1]:.2f}" if learns else ""),
             "GPU": gpu_of(record),
-            "Steps": f"{len(losses)}x{config['train']['batch_size']}",
+            "Steps": f"{len(record['step_seconds'])}x{config['train']['batch_size']}",
             "Tokens/s": f"{record['tokens_per_second']:,.0f}",
             "Host/GPU GB": f"{record['peak_host_gb']:.0f}/{record['peak_gpu_gb']:.0f}",
             **commit_of(record),

@@ -22,6 +22,7 @@ def three_results() -> Rows:
     }
 
     real = runs().query("status == 'ok' and kind != 'folded' and system.str.startswith('megatrain')")
+    real = real[[not record["config"]["model"].get("lora_rank") for record in real["record"]]]
     by_size, by_length = ["parameters", "tokens_per_second"], ["seq_len", "parameters"]
     yield {
         "Result": "Largest model",

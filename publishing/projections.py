@@ -39,16 +39,18 @@ def engine_runs() -> dict[str, Record]:
 
 
 def _is_plain(record: Record) -> bool:
-    """Runs for convergence shared their GPU, and the folded mixture had other kernels than the plan describes."""
+    """Runs for convergence shared their GPU."""
     if record["config"]["train"].get("epochs"):  # those are on real rows, which are uneven
         return False
     config = parse_config(record["config"])
+    if config.task != "train" or config.train.loss != "sft":
+        return False
     is_special = config.data.lengths != "full" or config.model.freeze or config.model.lora_rank or config.parallel.ranks
     if is_special or config.model.path or record["eval_losses"] or record["status"] != "ok":
         return False
     settings = config.settings()
     is_full = median(record["step_tokens"][1:]) == settings.batch_size * settings.seq_len
-    return is_full and "weights" in record["plan"] and not (config.model.fold and _decoder(config).has_experts)
+    return is_full and "weights" in record["plan"]
 
 
 def _decoder(config: Config) -> Decoder:

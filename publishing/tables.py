@@ -21,40 +21,28 @@ def verdicts() -> Rows:
 
 
 def convergence() -> Rows:
-    return _final_losses("convergence")
+    return _final_losses("convergence", "`native`")
 
 
-def convergence_of_adafactor() -> Rows:
-    return _final_losses("convergence-adafactor")
+def convergence_of_a_mixture() -> Rows:
+    return _final_losses("convergence-mixture", "exact")
 
 
-def convergence_of_fp8() -> Rows:
-    records = {
-        f"{precision_of(record) or 'exact'}, seed {record['config']['train']['seed']}": record
-        for record in records_in("convergence-fp8").values()
-    }
-    for setting, record in sorted(records.items()):
-        yield _final_loss(setting, record, records["exact, seed 0"])
+def _final_losses(folder: str, reference: str) -> Rows:
+    records = {_setting(record): record for record in records_in(folder).values()}
+    for setting in sorted(records, key=lambda name: (name != reference, bool(precision_of(records[name])), name)):
+        record = records[setting]
+        loss = record["eval_losses"][-1]
+        gap = "" if setting == reference else f"{loss / records[reference]['eval_losses'][-1] - 1:+.2%}"
+        yield {"Setting": setting, "Final loss": f"{loss:.4f}", "Gap": gap, **commit_of(record)}
 
 
-def _final_losses(folder: str) -> Rows:
-    def setting(record: Record) -> str:
-        config = record["config"]
-        if config["system"]["name"] == "native":
-            return f"`native`, seed {config['train']['seed']}"
-        rate = f", `optim.lr={config['optim']['lr']:g}`" if "Adafactor" in precision_of(record) else ""
-        return (precision_of(record) or "exact") + rate
-
-    (native,) = (record for record in records_in("convergence").values() if setting(record) == "`native`, seed 0")
-    records = records_in(folder).values()
-    for record in sorted(records, key=lambda run: ("native" not in setting(run), precision_of(run), setting(run))):
-        yield _final_loss(setting(record), record, native)
-
-
-def _final_loss(setting: str, record: Record, reference: Record) -> dict[str, str]:
-    loss = record["eval_losses"][-1]
-    gap = "" if record == reference else f"{loss / reference['eval_losses'][-1] - 1:+.2%}"
-    return {"Setting": setting, "Final loss": f"{loss:.4f}", "Gap": gap, **commit_of(record)}
+def _setting(record: Record) -> str:
+    config = record["config"]
+    words = ["`native`" if config["system"]["name"] == "native" else precision_of(record) or "exact"]
+    words += [f"seed {seed}"] if (seed := config["train"]["seed"]) else []
+    words += [f"`optim.lr={config['optim']['lr']:.1g}`"] if config["optim"]["name"] == "adafactor" else []
+    return ", ".join(words)
 
 
 def cpu_update() -> Rows:
