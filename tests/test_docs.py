@@ -128,7 +128,7 @@ def shrunk(config, tiny):
         config,
         system=replace(config.system, fp8=False) if is_engine else SystemConfig("native"),
         model=real_model if model.path else replace(tiny, fold=model.fold),
-        data=replace(data, path=path, eval_path=eval_path, subset=None, tokenizer=None),
+        data=replace(data, path=path, eval_path=eval_path, eval_rows=eval_path and 8, subset=None, tokenizer=None),
         train=replace(
             train, steps=2, epochs=None, batch_size=2, seq_len=seq_len, micro_batch_size=None, seed=0, teacher=teacher
         ),
