@@ -155,7 +155,7 @@ def _follow(
                 progress(event.line)
             else:
                 report(said=f"Saved the {event.what}: {event.path}", **_resuming(training))
-                if event.seconds is not None:
+                if event.seconds is not None and ranks.is_first:  # another machine may not see the folder yet
                     size_bytes = sum(file.stat().st_size for file in event.path.iterdir())
                     report(checkpoint_bytes=[size_bytes], checkpoint_seconds=[event.seconds])
     except torch.OutOfMemoryError:
