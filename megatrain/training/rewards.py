@@ -6,6 +6,7 @@ import inspect
 import math
 import numbers
 import re
+import weakref
 import zlib
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -40,7 +41,9 @@ class Rewards:
         short = [name.rpartition(":")[2] for name in names]
         labels = [each if short.count(each) == 1 else f"{each}_{place + 1}" for place, each in enumerate(short)]
         self._names = dict(zip(labels, names, strict=True))
-        self._functions = {name: _Function(name) for name in names if name not in _BUILT_IN}
+        runner = asyncio.Runner()  # one loop for the whole run, since a reward's clients stay bound to their first
+        weakref.finalize(self, runner.close)
+        self._functions = {name: _Function(name, runner) for name in names if name not in _BUILT_IN}
         for rows in data:
             if "exact_match" in names and (rows is None or rows.without_reference):
                 raise InputError(
@@ -89,7 +92,8 @@ class Rewards:
 class _Function:
     """One of the user's. Columns reach it under the letter case that it asks for them in."""
 
-    def __init__(self, named: str) -> None:
+    def __init__(self, named: str, runner: asyncio.Runner) -> None:
+        self._runner = runner
         file, _, self._name = named.rpartition(":")
         self._path = Path(file).expanduser().resolve()
         function = load_named(named, "train.reward")
@@ -118,7 +122,7 @@ class _Function:
         named = {name: arguments[name.lower()] for name in self._named if name.lower() in arguments}
         try:
             returned = self._function(**(arguments | named if self._takes_any else named))
-            returned = asyncio.run(returned) if inspect.iscoroutine(returned) else returned
+            returned = self._runner.run(returned) if inspect.iscoroutine(returned) else returned
         except (Exception, SystemExit) as error:
             said, place = first_line(error)[:300], place_in(self._path, error)
             raise RewardError(f"The reward {self._name} raised {type(error).__name__} in {place}: {said}").quoting(

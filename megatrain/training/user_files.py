@@ -35,8 +35,12 @@ def place_in(path: Path, error: BaseException) -> str:
 
 @cache
 def _module(path: Path, changed_ns: int) -> ModuleType:
-    """Runs the file once for each version of it."""
-    name = f"_megatrain_objective_{path.stem}"  # so that it hides no installed module
+    """Runs the file once for each version of it. It may import the files beside it, which hide no installed module."""
+    if str(path.parent) not in sys.path:
+        sys.path.append(str(path.parent))
+    # Its own worker processes can import it only under its own name.
+    known = importlib.util.find_spec(path.stem) if path.stem.isidentifier() else None
+    name = path.stem if known and known.origin == str(path) else f"_megatrain_user_{path.stem}"
     spec = importlib.util.spec_from_file_location(name, path)
     assert spec and spec.loader
     sys.modules[name] = module = importlib.util.module_from_spec(spec)  # a dataclass looks its module up there

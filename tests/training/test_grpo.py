@@ -1,6 +1,7 @@
 """GRPO against TRL's trainer, its rewards, and distillation from the command line."""
 
 import json
+import sys
 from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
@@ -233,6 +234,48 @@ def test_a_cut_reply_is_rewarded_only_for_an_answer_that_it_finished(text, if_st
     replies = [SimpleNamespace(tokens=[], stopped=stopped) for stopped in (True, False)]
     samples = Samples([SimpleNamespace(reference=12)] * 2, replies, 2, lambda _: text)
     assert Rewards(["exact_match"], [], steps=1)(samples, 1)[0].tolist() == [if_stopped, if_cut]
+
+
+def scores_by(*names, calls=1):
+    prompts, replies = [SimpleNamespace(given="?")] * 2, [SimpleNamespace(tokens=[1] * count) for count in (1, 2)]
+    rewards, samples = Rewards(names, [], steps=calls), Samples(prompts, replies, 2, lambda tokens: "a" * len(tokens))
+    return [rewards(samples, step)[0].tolist() for step in range(calls)]
+
+
+JUDGES = """
+import asyncio
+LIMIT = asyncio.Semaphore(1)  # like a client's connections, it belongs to the loop that first waits for it
+async def ask(text):
+    async with LIMIT:
+        return await asyncio.sleep(0, len(text))
+async def first(completions): return await asyncio.gather(*map(ask, completions))
+second = first
+"""
+
+
+def test_async_rewards_keep_their_event_loop():
+    Path("judges.py").write_text(JUDGES)
+    assert scores_by("judges.py:first", "judges.py:second", calls=2) == [[2, 4], [2, 4]]
+
+
+IN_WORKERS = """
+import concurrent.futures, csv, multiprocessing
+from grading_rules import POINTS
+def grade(text): return POINTS * len(text)
+def graded(completions):
+    with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return list(pool.map(grade, completions))
+"""
+
+
+def test_a_reward_imports_the_files_beside_it_and_they_hide_no_library(monkeypatch):
+    monkeypatch.setattr(sys, "path", [*sys.path])
+    Path("own").mkdir()
+    Path("own/grading_rules.py").write_text("POINTS = 3")
+    Path("own/in_workers.py").write_text(IN_WORKERS)
+    Path("own/csv.py").write_text("def ones(completions): return [1] * len(completions)")
+    assert scores_by("own/csv.py:ones", "own/in_workers.py:graded") == [[4, 7]]
+    assert sys.modules["csv"].reader
 
 
 def test_a_missing_reward_is_left_out_of_its_group():
