@@ -31,8 +31,8 @@ class Unsupported(MegaTrainError):
     """The request is well formed, but cannot run with this model or on this machine."""
 
 
-class RewardError(MegaTrainError):
-    """A reward failed during a run. The weights are whole, so the run saves them before it ends."""
+class Diverged(MegaTrainError):
+    """Training has ruined the weights. Unlike any other failure, this ends a run without saving them."""
 
 
 class Alternative(NamedTuple):

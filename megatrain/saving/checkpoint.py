@@ -49,7 +49,7 @@ class Notes:
     settings: dict[str, Any] = field(default_factory=dict)  # by dotted key
     keep: int | None = None  # how many checkpoints the user chose to keep
     start: tuple[int, float] | None = None  # the step and the value of the run's first loss
-    diverged: bool = False
+    diverged: bool | None = False  # None if the run failed before it could tell
 
 
 def read_notes(checkpoint: Path) -> Notes | None:

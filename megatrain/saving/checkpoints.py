@@ -166,9 +166,9 @@ class Checkpoints:
         return {self.path_of(best.step) for best in self._bests}
 
     def _remove_old(self) -> None:
-        """Remove the checkpoints beyond `keep`. One from a run that has diverged never pushes out a sound one."""
+        """Remove the checkpoints beyond `keep`. One from a run that may have diverged never pushes out a sound one."""
         paths = self.replaceable()
-        sound = [path for path in paths if not (read_notes(path) or Notes()).diverged]
+        sound = [path for path in paths if (read_notes(path) or Notes()).diverged is False]
         for old in set(paths) - {*paths[-self.keep :], *sound[-self.keep :], *self._best_paths()}:
             _remove(old)
 

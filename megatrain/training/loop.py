@@ -8,7 +8,7 @@ from megatrain.batch import Batch
 from megatrain.config.schema import Config
 from megatrain.data.decoding import decoded_ahead
 from megatrain.data.sources import Source
-from megatrain.errors import MegaTrainError
+from megatrain.errors import Diverged
 from megatrain.training.events import Step, plain_metrics
 from megatrain.training.objective import Objective
 from megatrain.training.schedules import learning_rate
@@ -53,7 +53,7 @@ def train(
         last = time.perf_counter() if pause else now
         skipped = skipped + 1 if result.skipped else 0
         if skipped == min(MOST_SKIPPED_IN_A_ROW, steps):
-            raise MegaTrainError(
+            raise Diverged(
                 f"The gradient was not finite in {skipped} steps in a row, up to step {number}. "
                 "The run has diverged, or its weights are damaged. Try a lower optim.lr."
             )

@@ -20,7 +20,7 @@ import torch
 from torch import Tensor
 
 from megatrain.data.prompt_rows import PromptRows
-from megatrain.errors import InputError, RewardError, first_line, listed, notify
+from megatrain.errors import InputError, first_line, listed, notify
 from megatrain.training.answers import same_answer
 from megatrain.training.samples import Samples
 from megatrain.training.user_files import load_named, place_in
@@ -65,7 +65,7 @@ class Rewards:
                 scores[label] = self._functions[name](self._arguments(samples, step, logged), len(samples.replies))
         each = torch.stack(list(scores.values()))
         if each.isnan().all():
-            raise RewardError("Every reward returned None for every reply, so there is nothing to learn from.")
+            raise InputError("Every reward returned None for every reply, so there is nothing to learn from.")
         applying = {label: values for label, values in scores.items() if len(scores) > 1 and not values.isnan().all()}
         metrics = {f"reward/{label}": values.nanmean().item() for label, values in applying.items()}
         metrics |= {f"logged/{name}": sum(values) / len(values) for name, values in logged.items()}
@@ -125,13 +125,13 @@ class _Function:
             returned = self._runner.run(returned) if inspect.iscoroutine(returned) else returned
         except (Exception, SystemExit) as error:
             said, place = first_line(error)[:300], place_in(self._path, error)
-            raise RewardError(f"The reward {self._name} raised {type(error).__name__} in {place}: {said}").quoting(
+            raise InputError(f"The reward {self._name} raised {type(error).__name__} in {place}: {said}").quoting(
                 said
             ) from error
         values = returned.tolist() if isinstance(returned, Tensor | np.ndarray) else returned
         if not isinstance(values, list | tuple) or len(values) != count:
             what = f"{len(values):,} values" if isinstance(values, list | tuple) else f"one {type(values).__name__}"
-            raise RewardError(f"The reward {self._name} returned {what}, and not a list of {count:,} numbers.")
+            raise InputError(f"The reward {self._name} returned {what}, and not a list of {count:,} numbers.")
         return torch.tensor([*map(self._number, values)], dtype=torch.float64)
 
     def _number(self, value: Any) -> float:
@@ -141,7 +141,7 @@ class _Function:
             value = value.item()
         if not isinstance(value, numbers.Real) or not -_LARGEST < cast(float, value) < _LARGEST:
             shown = repr(value)[:80]
-            raise RewardError(
+            raise InputError(
                 f"The reward {self._name} returned {shown} for a reply. It must give a finite number, or None where "
                 "it does not apply."
             ).quoting("" if isinstance(value, numbers.Real) else shown)

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from megatrain.data.decoding import decoded_ahead
 from megatrain.engine import Engine
-from megatrain.errors import RewardError, notify
+from megatrain.errors import Diverged, notify
 from megatrain.hardware.ranks import ALONE, Ranks
 from megatrain.programs.generating.untrained import rows_in_a_call
 from megatrain.saving.checkpoints import complete
@@ -87,11 +87,11 @@ class Run:
                 else:
                     stack.enter_context(handling_stop_signals(self._stop))  # an export that has begun is finished
                     yield from saver.at_end()
-            except RewardError:
-                if self._checkpoints or self._config.exports:
+            except Exception as error:
+                if not isinstance(error, Diverged):
                     yield from saver.at_failure()
-                if folder := self.resumes_from:
-                    notify(f"Once the reward is corrected, add checkpoint.dir={folder} to go on from where it failed.")
+                    if folder := self.resumes_from:
+                        notify(f"Once the cause is mended, add checkpoint.dir={folder} to go on.")
                 raise
 
     def _train(self, objective: Objective, saver: Saver) -> Iterator[Event]:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from megatrain.engine import Engine
-from megatrain.errors import MegaTrainError, notify
+from megatrain.errors import Diverged, MegaTrainError, first_line, notify
 from megatrain.hardware.ranks import Ranks
 from megatrain.saving.checkpoint import Checkpoint, Notes
 from megatrain.saving.checkpoints import Best
@@ -34,6 +34,7 @@ class Saver:
         start = checkpoints.latest.notes.start if checkpoints and checkpoints.latest else None
         self._start = Start(*start) if start else None
         self._verdicts: dict[int, str | None] = {}  # what `divergence` said, by step
+        self._updates: int | None = None  # the engine's, when the last step ended
         self.start_clock()
 
     def start_clock(self) -> None:
@@ -42,6 +43,7 @@ class Saver:
 
     def note(self, step: Step) -> None:
         self._step = step.number
+        self._updates = self._system.updates if isinstance(self._system, Engine) else None
         if self._start is None and math.isfinite(step.result.loss):
             self._start = Start(step.number, self._objective.evaluated_loss(step.result))
 
@@ -64,19 +66,26 @@ class Saver:
             checkpoints.keep_as_best(candidate)
             yield Saved("best checkpoint so far", checkpoints.path_of(step))
 
-    def at_stop(self) -> Iterator[Saved]:
+    def at_stop(self, judges: bool = True) -> Iterator[Saved]:
         """A checkpoint, or only the weights if there can be none."""
         checkpoints = self._checkpoints
         if checkpoints and checkpoints.step < self._step:
-            yield from self._save_if_possible() if self._outputs.is_automatic else self._save()
+            yield from self._save_if_possible(judges) if self._outputs.is_automatic else self._save(judges)
         if (checkpoints.step if checkpoints else 0) < self._step:
             folder = self._export(self._outputs.unfinished_model_dir(self._step))
             yield Saved(f"weights of step {self._step}, without the optimizer's state", folder)
 
     def at_failure(self) -> Iterator[Saved]:
-        """As at a stop, but without judging the run, which would call the failed reward again."""
-        self._verdicts.setdefault(self._step, None)
-        yield from self.at_stop()
+        """As at a stop, if the state is still that of the last whole step. Judging the run might fail again.
+
+        Several ranks save nothing, since the others may not know of the failure.
+        """
+        system, saves = self._system, self._checkpoints or self._config.exports
+        if saves and self._ranks.count == 1 and isinstance(system, Engine) and system.updates == self._updates:
+            try:
+                yield from self.at_stop(judges=False)
+            except Exception as error:  # the failure may have taken the GPU or the disk with it
+                notify(f"The latest steps could not be saved: {first_line(error)}")
 
     def at_end(self) -> Iterator[Saved]:
         """The model: the best one with `checkpoint.keep_best`, and never one that diverged."""
@@ -86,7 +95,7 @@ class Saver:
             best = checkpoints.best_on(rows.summary.fingerprint)
         if verdict := self._divergence():
             if not (best and folder):
-                raise MegaTrainError(f"{verdict} No model was saved or replaced. Try a lower optim.lr.")
+                raise Diverged(f"{verdict} No model was saved or replaced. Try a lower optim.lr.")
             notify(f"{verdict} The best checkpoint is from before that.")
         if folder is None:
             return
@@ -105,23 +114,24 @@ class Saver:
             which = f" of step {best.step}, the best, with an evaluation loss of {best.loss:.4f}" if best else ""
             yield Saved(f"model{which}", folder)
 
-    def _save(self) -> Iterator[Saved]:
+    def _save(self, judges: bool = True) -> Iterator[Saved]:
         if self._checkpoints and self._checkpoints.step < self._step:
             assert isinstance(self._system, Engine)
-            notes = Notes(noted_settings(self._config), start=self._start, diverged=bool(self._divergence()))
+            diverged = bool(self._divergence()) if judges else None
+            notes = Notes(noted_settings(self._config), start=self._start, diverged=diverged)
             began = time.monotonic()
             path = self._checkpoints.save(self._system, self._step, self._objective.saved(), notes)
             self.start_clock()
             yield Saved("checkpoint", path, self._saved_at - began)
 
-    def _save_if_possible(self) -> Iterator[Saved]:
+    def _save_if_possible(self, judges: bool = True) -> Iterator[Saved]:
         """A checkpoint that nobody asked for must not end the run when it fails."""
         self.start_clock()
         if self._outputs.lack_for_checkpoint():
             notify("A checkpoint was left out, because its disk has no room for it.")
             return
         try:
-            yield from self._save()
+            yield from self._save(judges)
         except MegaTrainError as error:
             if self._ranks.count > 1:  # the other ranks may not know of the error, and would wait for this one
                 raise

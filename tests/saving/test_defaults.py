@@ -107,6 +107,44 @@ def test_an_export_that_fails_leaves_a_checkpoint(job, monkeypatch):
     assert in_runs("*/*") == ["checkpoints/step-00000002"]
 
 
+def fail(monkeypatch, at, method):
+    """That call of the engine's method does its work, and then raises. Later calls pass."""
+    original, calls = getattr(Engine, method), iter(range(1, 10**6))
+
+    def failing(*arguments, **keywords):
+        result = original(*arguments, **keywords)
+        if next(calls) == at:
+            raise OSError("Stale file handle")
+        return result
+
+    monkeypatch.setattr(Engine, method, failing)
+
+
+def test_a_run_that_fails_saves_its_steps_and_resumes_to_the_same_result(job, monkeypatch):
+    job(*OWN, "train.steps=4", "export_dir=whole")
+    fail(monkeypatch, 3, "backward")
+    failed = job(*OWN, "train.steps=4")
+    assert (failed.status, failed.error) == ("failed", "OSError: Stale file handle")
+    assert in_runs("*/*") == ["checkpoints/step-00000002"]
+    [setting] = (word for word in failed.warnings[-1].split() if word.startswith("checkpoint.dir="))
+    assert job(*OWN, "train.steps=4", setting, "export_dir=resumed").first_step == 2
+    assert_same_model("resumed", "whole")
+
+
+@pytest.mark.parametrize(("method", "kept"), [("backward", [2, 3]), ("update", [2])])
+def test_a_failure_spares_the_last_sound_checkpoint_and_saves_no_half_step(tmp_path, job, monkeypatch, method, kept):
+    fail(monkeypatch, 4, method)
+    assert job("checkpoint.every=2", "checkpoint.keep=1").status == "failed"
+    assert saves(tmp_path) == [f"step-{step:08d}" for step in kept]
+
+
+def test_a_failure_to_save_does_not_hide_the_first_one(job, monkeypatch):
+    fail(monkeypatch, 2, "backward")
+    monkeypatch.setattr(Engine, "state_parts", lambda *_, **__: 1 / 0)
+    failed = job()
+    assert "Stale file handle" in failed.error and "could not be saved" in failed.warnings[-1]
+
+
 def test_each_hour_replaces_the_checkpoint_before_it(job, monkeypatch):
     monkeypatch.setattr(saver, "SAVE_EVERY_SECONDS", 0)
     seen, step = [], Engine.step

@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from megatrain.errors import InputError, MegaTrainError, require_range
+from megatrain.errors import Diverged, InputError, require_range
 from megatrain.kernels.sampling import draw
 from megatrain.model.decoder import Decoder
 from megatrain.model.seeds import seed_at
@@ -141,7 +141,7 @@ class Replies:
         """By one token each, from `Request.draw`. Columns beyond the rows are padding."""
         tokens, log_probabilities = drawn.cpu().numpy()[:, : len(rows)]
         if not np.isfinite(log_probabilities).all():
-            raise MegaTrainError("The model's logits are not finite, so nothing can be sampled. It may have diverged.")
+            raise Diverged("The model's logits are not finite, so nothing can be sampled. It may have diverged.")
         self._tokens[rows, self.lengths[rows]] = tokens
         self._log_probabilities[rows, self.lengths[rows]] = log_probabilities
         self.lengths[rows] += 1
