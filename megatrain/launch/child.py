@@ -12,6 +12,7 @@ import traceback
 from collections.abc import Callable
 from contextlib import closing, suppress
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -35,6 +36,7 @@ from megatrain.training.context import context_warning
 from megatrain.training.events import Answers, Evaluation, Progress, Step
 from megatrain.training.job import Job, prepare
 from megatrain.training.run import Run
+from megatrain.training.stops import unhandle_stop_signals
 
 Report = Callable[..., None]
 
@@ -236,20 +238,31 @@ def _allocator_retries() -> list[int]:
     return [torch.cuda.memory_stats()["num_alloc_retries"]] if torch.cuda.is_initialized() else []
 
 
-def _end_with_parent() -> None:
-    """The parent holds stdin open, so it closes when the parent dies, however that happens."""
-    while os.read(0, 1):
+def _end_with_parent(from_parent: int) -> None:
+    """The parent holds this pipe open, so it closes when the parent dies, however that happens."""
+    while os.read(from_parent, 1):
         pass
     os.killpg(0, signal.SIGKILL)
 
 
+def _set_apart_from_workers(reporting: int) -> None:
+    """A reward may start processes, such as those that run a reply's code. They must not hold up the run.
+
+    So they find stdin empty, they end when they are terminated, and the supervisor's pipe closes without them.
+    """
+    nothing = os.open(os.devnull, os.O_RDWR)
+    os.dup2(nothing, 0)
+    os.set_inheritable(reporting, False)
+    os.register_at_fork(after_in_child=partial(os.dup2, nothing, reporting, inheritable=False))
+    os.register_at_fork(after_in_child=unhandle_stop_signals)
+
+
 def main() -> None:
     order = json.loads(sys.stdin.readline())
-    threading.Thread(target=_end_with_parent, daemon=True).start()
+    threading.Thread(target=_end_with_parent, args=[os.dup(0)], daemon=True).start()
     faulthandler.enable((Path(order["scratch"]) / FAULTS).open("a"))
     transformers.logging.set_verbosity_error()
-    descriptor = int(sys.argv[1])
-    os.set_inheritable(descriptor, False)
+    _set_apart_from_workers(descriptor := int(sys.argv[1]))
     with os.fdopen(descriptor, "w") as pipe:
 
         def report(**fields: Any) -> None:

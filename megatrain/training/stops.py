@@ -24,6 +24,12 @@ def handling_stop_signals(handler: Any) -> Iterator[None]:
             signal.signal(number, earlier)
 
 
+def unhandle_stop_signals() -> None:
+    for number in _SIGNALS:
+        if callable(signal.getsignal(number)):
+            signal.signal(number, signal.SIG_DFL)
+
+
 def is_stop_signal(number: int) -> bool:
     return number in _SIGNALS
 

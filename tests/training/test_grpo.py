@@ -16,7 +16,7 @@ from megatrain.training.job import prepare
 from megatrain.training.objectives.grpo import GroupRelative, advantages_of
 from megatrain.training.rewards import Rewards
 from megatrain.training.samples import Samples
-from tests.command import composed, run_in_process, write_rows
+from tests.command import composed, read_records, run_command, run_in_process, write_rows
 from tests.data.loading import real_templates, tokenizer_for
 from tests.reference import assert_same_gradients, saved_model
 from tests.training.test_dpo import TEMPLATE, turn
@@ -276,6 +276,31 @@ def test_a_reward_imports_the_files_beside_it_and_they_hide_no_library(monkeypat
     Path("own/csv.py").write_text("def ones(completions): return [1] * len(completions)")
     assert scores_by("own/csv.py:ones", "own/in_workers.py:graded") == [[4, 7]]
     assert sys.modules["csv"].reader
+
+
+RUNS_CODE = """
+import multiprocessing, os, signal, subprocess, sys, time
+def run_code(completions, trainer_state):
+    started = multiprocessing.Event()
+    endless = multiprocessing.Process(target=lambda: (started.set(), time.sleep(600)))
+    endless.start()
+    started.wait()
+    if trainer_state.global_step == 1:
+        os.kill(os.getpid(), signal.SIGKILL)  # the worker outlives the run
+    endless.terminate()
+    endless.join(30)
+    assert endless.exitcode == -signal.SIGTERM
+    assert subprocess.run([sys.executable, "-c", "input()"], capture_output=True, timeout=30).returncode
+    return list(range(len(completions)))
+"""
+
+
+@pytest.mark.slow
+def test_the_processes_of_a_reward_can_be_ended_and_never_hold_up_the_run(tmp_path):
+    Path("code_runner.py").write_text(RUNS_CODE)
+    run_command(tmp_path, *GRPO, "train.reward=code_runner.py:run_code", "measure.timeout_seconds=120")
+    [record] = read_records(tmp_path)
+    assert (record["status"], len(record["losses"])) == ("killed", 1), record["error"]
 
 
 def test_a_missing_reward_is_left_out_of_its_group():
