@@ -3,13 +3,18 @@
 import math
 from dataclasses import replace
 from statistics import fmean, median
+from tempfile import TemporaryDirectory
 from typing import NamedTuple
 
+import numpy as np
+import pandas as pd
 import torch
+import yaml
 
 from megatrain.bench.forecasts.peers import PEERS
+from megatrain.bench.forecasts.projection import project
 from megatrain.config.parsing import parse_config
-from megatrain.config.schema import Config
+from megatrain.config.schema import Config, RatesConfig
 from megatrain.launch.rates import rates
 from megatrain.model.decoder import Decoder
 from megatrain.optim.formats import layout_for
@@ -18,9 +23,10 @@ from megatrain.planning.plan import Plan
 from megatrain.planning.timing import Rates, deferred_parameters, step_time
 from megatrain.planning.workload import Workload
 from megatrain.training.opening import open_model
-from publishing.records import Record, host_of, records_in, steady_seconds
+from publishing.records import ROOT, Record, gpu_of, host_of, records_in, steady_seconds
 
 HOST_RATES = {"faster": Rates(), "slower": Rates(link_bytes=28e9, updates=3.3e9)}  # as in docs/memory.md
+_HOST_GB = 125  # that were free on either
 
 
 class Projected(NamedTuple):
@@ -75,6 +81,26 @@ def project_engine(record: Record) -> Projected:
         host_gb - measured_gb,
         host_gb > 3 * process_bytes(has_gpu=True) / 1e9,
     )
+
+
+def project_whole_run(record: Record) -> tuple[float, float]:
+    """What `task=plan` says for the record's kind of machine: the seconds of a step, and those of the whole run."""
+    config, host = parse_config(record["config"]), HOST_RATES[host_of(record)]
+    card = yaml.safe_load((ROOT / f"conf/card/{gpu_of(record).lower()}.yaml").read_text())
+    stated = card["rates"] | {"link_gb": host.link_bytes / 1e9, "update_billions": host.updates / 1e9}
+    memory = replace(config.memory, gpu_gb=config.memory.gpu_gb or card["memory"]["gpu_gb"], host_gb=_HOST_GB)
+    with TemporaryDirectory() as folder:
+        if config.train.loss == "sft":  # the hours need rows. Those of the run were full, so any others will do
+            settings = config.settings()
+            rows = np.random.default_rng(0).integers(1000, size=(settings.batch_size, settings.seq_len))
+            pd.DataFrame({"input_ids": list(rows)}).to_parquet(path := f"{folder}/rows.parquet")
+            config = replace(config, data=replace(config.data, path=path))
+        projection = project(replace(config, memory=memory, rates=RatesConfig(**stated), results_dir=folder))
+        whole = projection.whole
+        assert whole
+        step, seconds = whole.step_seconds(projection.chosen), whole.seconds(projection.chosen)
+    assert step and seconds
+    return step, sum(seconds)
 
 
 def baseline_runs() -> dict[str, Record]:

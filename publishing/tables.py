@@ -69,6 +69,18 @@ def plan_against_the_runs() -> Rows:
         yield {"Projection": name, "Runs": str(len(values)), **errors}
 
 
+def planned_hours() -> Rows:
+    for record in sorted(records_in("post-training-large").values(), key=lambda record: record["parameters"]):
+        (step, whole), config = projections.project_whole_run(record), record["config"]
+        job = {"sft": "Adapters", "grpo": "GRPO", "distil": "Distillation"}[config["train"]["loss"]]
+        yield {
+            "Run": f"{job}, {config['model']['name'].upper()}",
+            "A step": f"{step / record['step_seconds'][-1] - 1:+.0%}",
+            "The whole run": f"{whole / record['total_seconds'] - 1:+.0%}",
+            **commit_of(record),
+        }
+
+
 def on_a_cpu() -> Rows:
     for record in records_in("fine-tuning").values():
         first, *_, last = record["eval_losses"]

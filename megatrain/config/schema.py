@@ -172,6 +172,7 @@ def _rate(help: str) -> float | None:
 @dataclass(frozen=True)
 class RatesConfig:
     tflops: float | None = _rate("the rate of large matrix products")
+    bandwidth_gb: float | None = _rate("GB a second within the GPU's memory")
     link_gb: float | None = _rate("GB a second between host and GPU")
     update_billions: float | None = _rate("parameters that the host updates in a second")
     peer_gb: float | None = _rate("GB a second between a machine's GPUs")

@@ -2,10 +2,8 @@
 
 import re
 
-import torch
 from torch import nn
 
-from megatrain.model.attention import packs_faster
 from megatrain.model.decoder import Decoder
 
 _RANDOM = re.compile("dropout|drop_?(rate|prob|path)|pdrop|jitter|noise")
@@ -22,11 +20,12 @@ def obstacle(decoder: Decoder, dropout: bool) -> str | None:
     return None
 
 
-def least_saving(decoder: Decoder, device: torch.device, is_packed: bool) -> float:
-    """The share of a step's tokens that must be saved. Padded rows have a faster attention than a packed line does."""
-    if is_packed:
-        return 0.05
-    return 0.2 if packs_faster(decoder.config, device, decoder.dtype) else 0.4
+def least_saving(is_packed: bool, could_pack: bool) -> float:
+    """The share of a step's tokens that must be saved. Padded rows have a faster attention than a packed line does.
+
+    `could_pack` says whether the device has a fast kernel for such a line.
+    """
+    return 0.05 if is_packed else 0.2 if could_pack else 0.4
 
 
 def _draws_at_random(module: nn.Module) -> bool:

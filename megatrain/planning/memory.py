@@ -168,16 +168,25 @@ def idle_device_bytes(work: Workload, policy: Policy) -> int:
     return int(resident_bytes(work, policy.resident_units) + 1.04 * _buffer_bytes(work, policy) + others)
 
 
+def generating_bytes(work: Workload, policy: Policy, budget_bytes: float) -> tuple[float, float, float]:
+    """For a call of `generate`: the room that is free, and what the weights and all its rows' keys would take of it."""
+    free = budget_bytes - idle_device_bytes(work, policy) - _GENERATING_PASS_BYTES
+    weights = work.element_bytes * work.size.streamed(work.without_slot(policy.resident_units))[0]
+    cache = 1.15 * key_bytes(work) * work.settings.cache_tokens / work.ranks  # pages are not full
+    return free, 1.04 * weights, cache
+
+
+def key_bytes(work: Workload) -> int:
+    """One token's keys and values, in all layers."""
+    return 2 * (len(work.size.layers) - work.size.other_layers) * work.size.key_width * work.element_bytes
+
+
 def generating_rounds(work: Workload, policy: Policy, budget_bytes: float) -> float:
     """In how many parts a call of `generate` runs beside the whole weights. Each reads them once for each token."""
-    size, settings = work.size, work.settings
-    if not (settings.cache_tokens and work.has_gpu):
+    if not (work.settings.cache_tokens and work.has_gpu):
         return 0
-    weights = work.element_bytes * size.streamed(work.without_slot(policy.resident_units))[0]
-    room = budget_bytes - idle_device_bytes(work, policy) - 1.04 * weights - _GENERATING_PASS_BYTES
-    token_bytes = 2 * (len(size.layers) - size.other_layers) * size.key_width * work.element_bytes
-    cache = 1.15 * token_bytes * settings.cache_tokens / work.ranks  # pages are not full
-    return math.ceil(cache / room) if room > 0 else math.inf
+    free, weights, cache = generating_bytes(work, policy, budget_bytes)
+    return math.ceil(cache / (free - weights)) if free > weights else math.inf
 
 
 def device_bytes(work: Workload, policy: Policy) -> int:

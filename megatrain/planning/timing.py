@@ -14,8 +14,8 @@ _FP8_TIME = 0.61  # of a dense layer's products and casts, against bf16
 _FP8_EXPERTS_TIME = 0.82  # the same for a layer of experts, whose weights' gradient stays in bf16
 _IDLE_ROWS = 200  # that each expert costs in every micro-batch, however few tokens it gets
 _FP8_TRAFFIC = 6  # bytes that move to cast a weight for a forward and a backward pass
-_QUEUEING_SECONDS = 8e-4  # that Python takes to queue a layer's forward pass for a GPU. Backward takes twice as long
-_ONE_WAY = 0.8  # of a copy's time while another runs in the opposite direction
+QUEUEING_SECONDS = 8e-4  # that Python takes to queue a layer's forward pass for a GPU. Backward takes twice as long
+ONE_WAY = 0.8  # of a copy's time while another runs in the opposite direction
 _UPDATE_ALONE = 0.8  # of its time beside the transfers, with which it shares the host's memory
 
 
@@ -86,7 +86,7 @@ def step_time(work: Workload, policy: Policy, rates: Rates, deferred: float = 0)
     is_kept = layout.whole_tensors and settings.update_in_backward
     kept = settings.weight_slots * work.element_bytes * size.largest_layer / rates.link_bytes if is_kept else 0
     forward_link, backward_link = max(weights - kept, offloaded), weights * uploads + offloaded
-    forward_link *= _ONE_WAY if layout.whole_tensors else 1  # no update shares the link or the host's memory with it
+    forward_link *= ONE_WAY if layout.whole_tensors else 1  # no update shares the link or the host's memory with it
     gathered, summed = (each.streamed(0)[0] * (1 - 1 / work.ranks) / rates.peer_bytes for each in work.sizes)
     forward_link = max(forward_link, work.element_bytes * gathered)
     backward_link = max(backward_link, work.element_bytes * gathered * uploads + 4 * summed)
@@ -142,7 +142,7 @@ def scoring_seconds(work: Workload, policy: Policy, rates: Rates) -> float:
     """For a full step's rows, in a pass that only scores them."""
     size, tokens = work.size, _computed_tokens(work, policy)
     head = 2 * tokens * size.vocabulary * size.hidden / rates.flops
-    uploads = _ONE_WAY * work.element_bytes * size.streamed(policy.resident_units)[0] / work.ranks / rates.link_bytes
+    uploads = ONE_WAY * work.element_bytes * size.streamed(policy.resident_units)[0] / work.ranks / rates.link_bytes
     return max(_arithmetic(work, policy, rates, tokens)[0] + head, uploads)
 
 
@@ -187,7 +187,7 @@ def _arithmetic(work: Workload, policy: Policy, rates: Rates, tokens: float) -> 
         products, attention = 1.05 * products, (1 + 800 / policy.slice_tokens) * attention
     # An adapter is too narrow for its arithmetic to count. It reads its matrix's input, and adds to the output.
     adapters = tokens * (1.5 if work.compiled else 2.5) * element * size.adapted_width * depth / rates.memory_bytes
-    queueing = work.has_gpu * _QUEUEING_SECONDS * micro_batches * depth
+    queueing = work.has_gpu * QUEUEING_SECONDS * micro_batches * depth
     forward = max(products + attention / 0.85 + adapters, queueing)
     trained_head = size.trained.embedding if size.head is None else size.trained.head or 0
     head_flops = 6 if trained_head >= size.vocabulary * size.hidden / 2 else 4

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from megatrain.batch import PADDING, Batch
 from megatrain.model import sharing
-from megatrain.model.attention import packed_attention
+from megatrain.model.attention import packed_attention, packs_faster
 from megatrain.model.routers import RouterLoss
 from megatrain.planning.memory import idle_device_bytes
 from megatrain.planning.plan import Policy
@@ -126,7 +126,8 @@ class Executor:
         settings = self.settings
         if settings.share_prefixes is False or self.sharing_obstacle(dropout):
             return None
-        tree, least = Tree.of(batch), sharing.least_saving(self.model.decoder, self.runtime.device, settings.pack)
+        could_pack = packs_faster(self.model.decoder.config, self.runtime.device, self.runtime.dtype)
+        tree, least = Tree.of(batch), sharing.least_saving(settings.pack, could_pack)
         return tree if settings.share_prefixes or tree.tokens <= (1 - least) * tree.row_tokens else None
 
     def _prioritize_rows(self, batch: Batch) -> None:

@@ -50,16 +50,16 @@ class Teacher:
         self.decoder = Decoder(config, student.dtype, settings.seq_len, packs, frozen=["*"])
         self.decoder.check_length(settings.seq_len)
         self._student, self._settings = student, replace(settings, pack=packs)
-        self._size = counting.count(self.decoder)
+        self.size = counting.count(self.decoder)
         self._micro_batch_size = min(settings.full_rows, max(1, _MICRO_BATCH_TOKENS[device.type] // settings.seq_len))
-        self._states = torch.empty((0, self._size.hidden), dtype=self.decoder.dtype)
+        self._states = torch.empty((0, self.size.hidden), dtype=self.decoder.dtype)
 
     def vocabulary(self) -> Vocabulary:
         return Vocabulary.of(self.decoder.vocabulary, self._source)
 
     def budgeted(self, settings: Settings) -> Settings:
         """The student's settings, with the teacher's memory set aside."""
-        size, element, seq_len = self._size, self.decoder.dtype.itemsize, settings.seq_len
+        size, element, seq_len = self.size, self.decoder.dtype.itemsize, settings.seq_len
         weights, largest = size.streamed(0)
         slot_growth = settings.weight_slots * max(0, largest - max(unit.size for unit in self._student.layers))
         micro_tokens = self._micro_batch_size * seq_len
@@ -79,7 +79,7 @@ class Teacher:
         decoder, settings = self.decoder, self._settings
         group_experts(decoder.model, False)
         shape = None if settings.pack else (self._micro_batch_size, settings.seq_len)
-        self._kernels = Kernels(compiled and not self._size.loops, shape)
+        self._kernels = Kernels(compiled and not self.size.loops, shape)
         self._can_share = not sharing.obstacle(decoder, dropout=False)
         budgets = runtime.host_bytes, runtime.device_bytes
         # With the student's seed, a teacher of the same shape would have nothing to teach.
@@ -93,7 +93,7 @@ class Teacher:
         """
         decoder, batch, rows = self.decoder, students.batch, self._micro_batch_size
         if batch.targets > len(self._states):
-            self._states = self._states.new_empty((batch.targets, self._size.hidden))
+            self._states = self._states.new_empty((batch.targets, self.size.hidden))
         states = self._states[: batch.targets]
         of_row = states.split([*map(count_targets, batch.labels)])
 

@@ -4,7 +4,6 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
-import torch
 from transformers import PreTrainedConfig
 
 from megatrain.batch import Batch
@@ -83,13 +82,13 @@ class Batches:
         count = min(steps, 1 + _SAMPLED_TOKENS // (settings.batch_tokens or settings.batch_size * settings.seq_len), 64)
         return [self.planned.batch(number * steps // count) for number in range(count)]
 
-    def with_sharing(self, settings: Settings, decoder: Decoder, device: torch.device) -> Settings:
+    def with_sharing(self, settings: Settings, decoder: Decoder, could_pack: bool) -> Settings:
         """Decides from some of the steps whether to share prefixes, and plans for the tokens that are then computed."""
         if settings.share_prefixes is False or settings.slice_tokens or sharing.obstacle(decoder, settings.dropout):
             return settings
         trees = [*map(Tree.of, self.sampled(settings))]
         computed = sum(tree.tokens for tree in trees) / sum(tree.row_tokens for tree in trees)
-        if computed > 1 - sharing.least_saving(decoder, device, settings.pack) and not settings.share_prefixes:
+        if computed > 1 - sharing.least_saving(settings.pack, could_pack) and not settings.share_prefixes:
             # Replies that end early share more than the longest ones, so the engine then decides for each step.
             return settings if self.replies else replace(settings, share_prefixes=False)
         # A step that was not looked at may be larger, and is then divided by gradient accumulation.

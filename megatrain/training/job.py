@@ -146,11 +146,8 @@ def prepare(config: Config, tell: Tell) -> Job:
         images = first.images[0] if first.images else ()
         example = encoder.show(first.input_ids[0].tolist(), first.labels[0].tolist(), is_text, images)
 
-    pack = (
-        batches.planned.is_uneven and packs_faster(decoder.config, device, DTYPES[dtype])
-        if data.pack is None
-        else data.pack
-    )
+    could_pack = packs_faster(decoder.config, device, DTYPES[dtype])
+    pack = batches.planned.is_uneven and could_pack if data.pack is None else data.pack
     lr = config.settings().rate(decoder.structure.hidden_size)
     if config.optim.lr is None and config.optim.name == "adamw" and objective.default_lr is not None:
         lr = config.settings().scaled_rate(objective.default_lr)
@@ -168,7 +165,7 @@ def prepare(config: Config, tell: Tell) -> Job:
     if batches.longest > seq_len or settings.tower or decoder.tower:  # longer rows may need another attention kernel
         decoder = open_decoder(model, settings)
     if config.system.name == "megatrain":
-        settings = batches.with_sharing(settings, decoder, device)
+        settings = batches.with_sharing(settings, decoder, could_pack)
     if teacher := open_teacher(config, decoder, encoder, settings, device):
         settings = teacher.budgeted(settings)
     prompts = [each if isinstance(each, PromptRows) else None for each in [rows, *filter(None, [eval_rows])]]

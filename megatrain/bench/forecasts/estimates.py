@@ -41,6 +41,7 @@ class Estimate:
     limit: str | None
     disk_bytes: float = 0
     planned: tuple[Workload, Policy] | None = None  # for the engine
+    gpu_budget_bytes: float = 0  # that it planned for
 
 
 def engine_estimates(size: ModelSize, settings: Settings, resources: Resources, rates: Rates) -> Iterator[Estimate]:
@@ -94,7 +95,8 @@ def engine_estimate(
     times = step_time(search.work, plan.policy, rates, deferred_parameters(search.work, plan.policy))
     limit = f"{times.limit}, with {plan.disk_bytes / 1e9:,.3g} GB on disk" if plan.disk_bytes else times.limit
     memory = (plan.host_bytes, plan.device_bytes)
-    return Estimate(name, *memory, lacking, largest, times.step, limit, plan.disk_bytes, (search.work, plan.policy))
+    planned = (search.work, plan.policy)
+    return Estimate(name, *memory, lacking, largest, times.step, limit, plan.disk_bytes, planned, search.budgets[1])
 
 
 def baseline_estimates(

@@ -38,7 +38,7 @@ def forecast(config: Config, free: Resources, decoders: dict[str, Decoder]) -> d
         batches = read_batches(config, model, encoder, lambda **_: None)
         settings = batches.fitted(replace(settings, pack=True))
         if config.system.name == "megatrain":
-            settings = batches.with_sharing(settings, decoder, torch.device("cpu"))
+            settings = batches.with_sharing(settings, decoder, could_pack=True)
     if teacher := open_teacher(config, decoder, encoder, replace(settings, pack=False), torch.device("cuda")):
         settings = teacher.budgeted(settings)
     # Without a GPU, host memory also holds what the GPU would.

@@ -10,10 +10,13 @@ from megatrain.batch import Tokens
 from megatrain.bench.forecasts.estimates import Estimate
 from megatrain.config.schema import Config
 from megatrain.model.decoder import Decoder
+from megatrain.model.size import ModelSize
 from megatrain.planning.plan import Policy
+from megatrain.planning.sampling import Call, sampling_seconds
 from megatrain.planning.timing import Rates, deferred_parameters, scoring_seconds, step_time
 from megatrain.planning.workload import Workload
 from megatrain.programs.prefixes import Tree
+from megatrain.programs.teacher import Teacher
 from megatrain.saving.checkpoints import DEFAULT_KEEP
 from megatrain.saving.export import weights_bytes
 from megatrain.settings import Settings
@@ -43,6 +46,8 @@ class Load(NamedTuple):
 class Seconds(NamedTuple):
     start: float
     steps: float
+    sampling: float
+    teacher: float
     reference: float  # for an objective that first scores its pairs with the starting model
     evaluation: float
     saving: float
@@ -55,12 +60,21 @@ class WholeRun:
     settings: Settings
     batches: Batches
     rates: Rates
+    teacher: ModelSize | None
     step_tokens: float  # of the mean step's rows
     mean_step: Load
 
     @classmethod
-    def of(cls, config: Config, decoder: Decoder, settings: Settings, batches: Batches, rates: Rates) -> "WholeRun":
-        tokens = float(batches.source.step_tokens(batches.steps)[: batches.steps].mean())
+    def of(
+        cls,
+        config: Config,
+        decoder: Decoder,
+        settings: Settings,
+        batches: Batches,
+        rates: Rates,
+        teacher: Teacher | None,
+    ) -> "WholeRun":
+        tokens = float(batches.planned.step_tokens(batches.steps)[: batches.steps].mean())
         sampled = batches.sampled(settings)
         lengths = np.concatenate([batch.lengths for batch in sampled])
         mean_step = Load.of(tokens, lengths)
@@ -69,33 +83,63 @@ class WholeRun:
             lengths = np.array([tree.batch.lengths[row] for tree in trees for row in tree.rows])
             shared = np.concatenate([tree.shared for tree in trees])
             mean_step = Load.of(tokens * (1 - shared.sum() / lengths.sum()), lengths, shared)
-        return cls(config, decoder, settings, batches, rates, tokens, mean_step)
+        return cls(config, decoder, settings, batches, rates, teacher.size if teacher else None, tokens, mean_step)
+
+    @property
+    def counted_tokens(self) -> float:
+        """Those of the mean step that a rate counts: the new ones, if the run samples."""
+        replies = self.batches.replies
+        return replies.batch_size * replies.samples * replies.reply_tokens if replies else self.step_tokens
 
     def step_seconds(self, estimate: Estimate) -> float | None:
-        """Of the mean step. A baseline's is known for the largest step only, and is scaled by the tokens."""
+        """Of the mean step, with its sampling and its teacher's pass."""
+        training = self._training_seconds(estimate)
+        return training and training + self._sampling_seconds(estimate) + self._teacher_seconds(estimate)
+
+    def _training_seconds(self, estimate: Estimate) -> float | None:
+        """A baseline's is known for the largest step only, and is scaled by the tokens."""
         if not estimate.planned:
             most_tokens = self.batches.source.most_tokens(self.batches.steps)
             return estimate.step_seconds and estimate.step_seconds * self.step_tokens / most_tokens
         work, policy = _resized(*estimate.planned, self.mean_step)
+        if self.batches.replies:  # sampling waits for the whole update
+            work = replace(work, settings=replace(work.settings, overlap_update=False))
         return step_time(work, policy, self.rates, deferred_parameters(work, policy)).step
 
+    def _sampling_seconds(self, estimate: Estimate) -> float:
+        if not (estimate.planned and (replies := self.batches.replies)):
+            return 0
+        prompt_tokens = (self.step_tokens - self.counted_tokens) / (replies.batch_size * replies.samples)
+        is_paged = self.decoder.abilities.replaceable_attention
+        call = Call(replies.batch_size, prompt_tokens, replies.samples, replies.reply_tokens, is_paged)
+        return sampling_seconds(*estimate.planned, self.rates, estimate.gpu_budget_bytes, call)
+
+    def _teacher_seconds(self, estimate: Estimate) -> float:
+        if not (estimate.planned and self.teacher):
+            return 0
+        work, policy = _resized(*estimate.planned, self.mean_step)
+        work = replace(work, size=self.teacher, settings=replace(work.settings, fp8=False))
+        return scoring_seconds(work, replace(policy, resident_units=0), self.rates)
+
     def seconds(self, estimate: Estimate) -> Seconds | None:
-        if (step := self.step_seconds(estimate)) is None:
+        if (step := self._training_seconds(estimate)) is None:
             return None
         steps, batches, rates = self.batches.steps, self.batches, self.rates
+        sampling, teacher = self._sampling_seconds(estimate), self._teacher_seconds(estimate)
         # A third of a baseline's step is the forward pass.
         scoring = scoring_seconds(*_resized(*estimate.planned, self.mean_step), rates) if estimate.planned else step / 3
 
-        # An evaluated batch is taken to cost as much for each token as a trained one.
-        evaluated = batches.eval_rows.lengths().sum() / self.step_tokens if batches.eval_rows else 0
         evaluations = 1 + math.ceil(steps / (self.config.train.eval_every or steps))
         referred = 0.0
         if find_objective(self.config.train.loss).pairs:
-            referred = evaluated + min(steps, batches.source.steps_per_epoch)
+            referred = self._evaluated_steps + min(steps, batches.source.steps_per_epoch)
+        evaluated = sampling + teacher + (0 if self.config.train.reward else scoring)
         start = _COMPILING_SECONDS + estimate.host_bytes / _ALLOCATED_BYTES
         if self.config.model.path:
-            start += weights_bytes(self.decoder) / rates.disk_bytes
-        seconds = Seconds(start, steps * step, referred * scoring, evaluations * evaluated * scoring, 0)
+            of_teacher = self.decoder.dtype.itemsize * self.teacher.streamed(0)[0] if self.teacher else 0
+            start += (weights_bytes(self.decoder) + of_teacher) / rates.disk_bytes
+        evaluation = evaluations * self._evaluated_steps * evaluated
+        seconds = Seconds(start, steps * step, steps * sampling, steps * teacher, referred * scoring, evaluation, 0)
         written_bytes = self._export_bytes if self.config.exports else 0
         if estimate.planned:
             written_bytes += self._saves(sum(seconds)) * checkpoint_bytes(
@@ -105,7 +149,13 @@ class WholeRun:
 
     def size(self) -> str:
         steps, computed = self.batches.steps, self.mean_step.tokens / self.step_tokens
-        words = f"The run has {steps:,} steps and {round(steps * self.step_tokens):,} tokens"
+        words = f"The run has {steps:,} step{'' if steps == 1 else 's'} and "
+        if self.batches.replies:
+            return (
+                f"{words}up to {round(steps * self.counted_tokens):,} new tokens. Times assume that every reply "
+                f"reaches generation.max_tokens={self.batches.replies.reply_tokens}, and leave out any rewards."
+            )
+        words += f"{round(steps * self.step_tokens):,} tokens"
         if computed < 1:
             return f"{words}. Rows share prefixes, so the engine computes about {computed:.0%} of them."
         return f"{words}, which are all computed."
@@ -114,7 +164,7 @@ class WholeRun:
         """For one of the engine's estimates."""
         if not (seconds := self.seconds(estimate)):
             return f"{estimate.system} does not fit the GPU."
-        names = ("starting", "steps", "reference scores", "evaluation", "saving")
+        names = ("starting", "steps", "sampling", "the teacher", "reference scores", "evaluation", "saving")
         parts = ", ".join(f"{name} {_duration(part)}" for name, part in zip(names, seconds, strict=True) if part)
         words = f"As {estimate.system}, it takes about {_duration(sum(seconds))}: {parts}."
         if estimate.lacking:
@@ -132,6 +182,14 @@ class WholeRun:
         if self.config.exports:
             words += f" The export takes {_size(self._export_bytes)}."
         return words
+
+    @property
+    def _evaluated_steps(self) -> float:
+        """How many steps' worth one evaluation has. Few prompts take nearly as long to answer as a step's."""
+        rows, replies = self.batches.eval_rows, self.batches.replies
+        if not rows:
+            return 0
+        return math.ceil(len(rows) / replies.batch_size) if replies else rows.lengths().sum() / self.step_tokens
 
     @property
     def _export_bytes(self) -> int:

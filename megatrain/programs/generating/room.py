@@ -12,13 +12,12 @@ from megatrain.kernels.attention.paged import GATHERED_ELEMENTS
 from megatrain.kernels.sampling import bytes_for_each_logit
 from megatrain.model.size import ModelSize
 from megatrain.model.units import Unit
+from megatrain.planning.sampling import FEWEST_ROWS_BESIDE_WEIGHTS, MOST_ROWS_AT_ONCE
 from megatrain.programs.generating.graphs import padded_rows
 from megatrain.programs.generating.pages import SPARE_PAGES, pages_needed
 from megatrain.programs.generating.request import Request
 
-_MOST_ROWS = {"cuda": 1024, "cpu": 128}  # more at once is no faster
-_LINE_TOKENS = {"cuda": 8192, "cpu": 1024}  # the same, for the prompts of one pass
-_FEWEST_ROWS_BESIDE_WEIGHTS = 16  # with room for fewer, it is faster to stream the weights and run many rows
+_LINE_TOKENS = {"cuda": 8192, "cpu": 1024}  # of prompts in one pass. More is no faster
 _ROUNDING = 1.04  # of the allocator
 
 
@@ -91,7 +90,7 @@ class Sizing:
 
     def divide(self, free_bytes: float, weights: Mapping[Unit, int], needs: Callable[[int], Needs]) -> Room:
         """`weights` says what holding each unit takes."""
-        wanted = min(len(self.request.prompts) * self.request.samples, _MOST_ROWS[self.device.type])
+        wanted = min(len(self.request.prompts) * self.request.samples, MOST_ROWS_AT_ONCE[self.device.type])
         free_bytes /= _ROUNDING
 
         def most_rows(room_bytes: float) -> int:
@@ -102,7 +101,7 @@ class Sizing:
             return low
 
         rows = most_rows(free_bytes - sum(weights.values()))
-        if rows < min(wanted, _FEWEST_ROWS_BESIDE_WEIGHTS):
+        if rows < min(wanted, FEWEST_ROWS_BESIDE_WEIGHTS):
             rows = most_rows(free_bytes)
         if not rows:
             raise DoesNotFit(

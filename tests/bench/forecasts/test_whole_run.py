@@ -2,13 +2,13 @@
 
 import re
 from dataclasses import replace
+from statistics import fmean
 
 import pytest
 
-from megatrain.bench.forecasts import table
-from megatrain.bench.forecasts.whole_run import WholeRun
+from megatrain.bench.forecasts import projection, table
 from megatrain.config.parsing import parse_config
-from publishing.projections import HOST_RATES
+from publishing.projections import HOST_RATES, project_whole_run
 from publishing.records import host_of, records_in
 from tests.command import composed, run_in_process, write_rows
 
@@ -18,10 +18,8 @@ pytestmark = pytest.mark.usefixtures("without_ladder")
 @pytest.fixture
 def seconds(monkeypatch):
     """Plans a run, and returns the parts of its time."""
-    found = []
-    monkeypatch.setattr(WholeRun, "time_and_disk", lambda run, estimate: found.append(run.seconds(estimate)) or "")
-    monkeypatch.setattr(table, "baseline_estimates", lambda *_: [])
-    return lambda config: table.print_plan(config) or found[-1]
+    monkeypatch.setattr(projection, "baseline_estimates", lambda *_: [])
+    return lambda config: (planned := projection.project(config)).whole.seconds(planned.chosen)
 
 
 def test_the_steps_tokens_share_and_disk_are_those_of_the_run(tmp_path, monkeypatch, capsys):
@@ -42,13 +40,32 @@ def test_the_steps_tokens_share_and_disk_are_those_of_the_run(tmp_path, monkeypa
         assert 1e9 * size_gb == pytest.approx(sum(path.stat().st_size for path in tmp_path.glob(files)), rel=0.03)
 
 
-def test_a_run_that_samples_gets_its_steps_and_no_hours(tmp_path, capsys):
+def test_a_run_that_samples_is_planned_for_its_longest_replies(tmp_path, capsys):
     path = write_rows(tmp_path / "rows.jsonl", [{"question": f"{number}?", "answer": "1"} for number in range(8)])
     keys = ("train.loss=grpo", "train.reward=exact_match", "generation.max_tokens=8", "train.epochs=3")
     table.print_plan(composed("task=plan", f"data.path={path}", f"results_dir={tmp_path}", *keys))
-    printed = capsys.readouterr().out
-    assert "has 3 steps" in printed
-    assert "Hours" not in printed
+    printed = " ".join(capsys.readouterr().out.split())
+    assert f"has 3 steps and up to {3 * 8 * 8 * 8:,} new tokens" in printed
+    assert re.search(r"sampling \S+ s", printed) and "Hours" in printed
+
+
+@pytest.mark.slow
+def test_sampling_takes_no_less_than_moving_the_weights_for_each_token(seconds):
+    keys = ("model=7b", "model.lora_rank=16", "train.loss=grpo", "train.reward=random", "train.steps=1")
+    keys += ("train.batch_size=4", "card=rtx4090", "memory.host_gb=64")
+    held, streamed = (seconds(composed(*keys, f"memory.gpu_gb={gpu_gb}")).sampling for gpu_gb in (24, 12))
+    assert 1 < held / (512 * 14.1 / 840) < 1.6  # the layers and the head, at the rate of the card's memory
+    assert 1 < streamed / (512 * (15.2 - 12) / 20) < 4  # what cannot fit, at the rate of the link
+
+
+@pytest.mark.slow
+def test_the_time_is_close_to_that_of_measured_runs_that_adapt_sample_or_distil():
+    for record in records_in("post-training*").values():
+        if record["config"]["task"] == "train" and record["config"]["system"]["name"] == "megatrain":
+            step, whole = project_whole_run(record)
+            assert step == pytest.approx(fmean(record["step_seconds"][1:]), rel=0.15)
+            if record.get("total_seconds"):
+                assert whole == pytest.approx(record["total_seconds"], rel=0.2)
 
 
 @pytest.mark.slow
@@ -70,7 +87,7 @@ def test_the_time_is_close_to_that_of_measured_runs_on_uneven_rows(seconds, tmp_
     for record in records_in("chat").values():
         config = parse_config(record["config"])
         if config.system.name == "megatrain" and config.data.pack:
-            monkeypatch.setattr(table, "_rates", lambda *_, record=record: HOST_RATES[host_of(record)])
+            monkeypatch.setattr(projection, "_rates", lambda *_, record=record: HOST_RATES[host_of(record)])
             memory = replace(config.memory, gpu_gb=record["environment"]["gpu_memory_gb"] - 2, host_gb=125)
             projected = seconds(replace(config, memory=memory, results_dir=str(tmp_path)))
             steady = record["step_seconds"][1:]

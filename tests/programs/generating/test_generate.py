@@ -91,7 +91,7 @@ def test_seeded_replies_do_not_depend_on_the_schedule_or_on_streaming(tmp_path, 
     with cpu_engine(tmp_path, placement="host") as engine:
         at_once = engine.generate(PROMPTS, 19, **asked)
         assert_drawn_from(model, PROMPTS, at_once, temperature=1)
-        monkeypatch.setitem(room._MOST_ROWS, "cpu", 3)
+        monkeypatch.setitem(room.MOST_ROWS_AT_ONCE, "cpu", 3)
         monkeypatch.setattr(generator, "holding_bytes", lambda _, __, unit: 1e15 * (unit.name != "layer 1"))
         assert engine.generate(PROMPTS, 19, **asked) == at_once
         assert any(span.name == "layer 2" for span in engine.timeline())
@@ -125,7 +125,7 @@ def test_a_prompt_is_computed_once_and_a_waiting_row_takes_the_place_of_a_finish
     started, widths, start, step = [], [], Paged._start, Paged._step
     monkeypatch.setattr(Paged, "_start", lambda self, *given: started.extend(given[0]) or start(self, *given))
     monkeypatch.setattr(Paged, "_step", lambda self, array: widths.append(array.shape[1]) or step(self, array))
-    monkeypatch.setitem(room._MOST_ROWS, "cpu", 4)
+    monkeypatch.setitem(room.MOST_ROWS_AT_ONCE, "cpu", 4)
     told = []
     llama[1].generate(PROMPTS, [9, 3, 3, 3, 3], samples=2, progress=lambda *counts: told.append(counts))
     assert started == [0, 1, 2, 3, 4] and widths == [4] * 8 and told[-1] == (10, 42)

@@ -31,7 +31,7 @@ def test_replayed_steps_follow_the_latest_weights(tmp_path, monkeypatch, family,
     monkeypatch.setattr(
         graphs.Replayed, "_capture", lambda self, array: capture(self, array) or captured.append(bool(self._graph))
     )
-    monkeypatch.setitem(room._MOST_ROWS, "cuda", 30)
+    monkeypatch.setitem(room.MOST_ROWS_AT_ONCE, "cuda", 30)
     monkeypatch.setattr(graphs, "_MOST_UNHALVED", 16)
     settings = Settings(batch_size=ROWS, seq_len=WIDTH, lr=3e-3, placement="host", compile=False)
     with Engine(tmp_path, settings) as engine:
