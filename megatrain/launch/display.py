@@ -83,8 +83,11 @@ class Display:
             self._errors.print(f"error: {record.error}" + (f"\n{crash}" if crash else ""))
         elif record.losses:
             gpu = f", {record.peak_gpu_gb:.1f} GB on the GPU" if record.peak_gpu_gb else ""
+            # GRPO's loss stays near 0 whether or not the model learns.
+            rewards = record.metrics.get("reward") if record.config["train"]["reward"] else None
+            name, values = ("Reward", rewards) if rewards else ("Loss", record.losses)
             self._console.print(
-                f"Loss {record.losses[0]:.4f} -> {record.losses[-1]:.4f} in {len(record.losses)} steps. "
+                f"{name} {values[0]:.4f} -> {values[-1]:.4f} in {len(record.losses)} steps. "
                 f"{record.tokens_per_second:,.0f} tokens a second{_computed(record, record.timed_steps)}, "
                 f"{record.tflops:.3g} TFLOPS. "
                 f"Peak memory: {record.peak_host_gb:.1f} GB on the host{gpu}."

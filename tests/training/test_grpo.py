@@ -16,7 +16,7 @@ from megatrain.training.job import prepare
 from megatrain.training.objectives.grpo import GroupRelative, advantages_of
 from megatrain.training.rewards import Rewards
 from megatrain.training.samples import Samples
-from tests.command import composed, read_records, run_command, run_in_process, write_rows
+from tests.command import command_in_process, composed, read_records, run_command, run_in_process, write_rows
 from tests.data.loading import real_templates, tokenizer_for
 from tests.reference import assert_same_gradients, saved_model
 from tests.training.test_dpo import TEMPLATE, turn
@@ -131,6 +131,7 @@ def test_a_failed_reward_saves_the_work_and_the_run_resumes_to_the_same_result()
     common = (*GRPO, "train.reward=rewards.py:flaky", "generation.temperature=0.8", "results_dir=results")
     whole = run_in_process(*common, "export_dir=whole")
     assert whole.status == "ok" and max(whole.metrics["probability_gap"]) < 1e-6
+    assert not any("taught nothing" in said for said in whole.warnings)
     assert whole.step_tokens[0] == round(12 * whole.metrics["reply_tokens"][0])
     [kept] = Path("results/runs").glob("*/samples.jsonl")
     lines = [json.loads(line) for line in kept.read_text().splitlines()]
@@ -180,6 +181,13 @@ def test_a_step_without_any_signal_has_a_zero_gradient():
     )
     assert (record.grad_norms, record.metrics["no_signal_share"], record.eval_losses) == ([0], [1], [-1, -1])
     assert record.metrics["reward/exact_match"] == [0]
+    assert any("taught nothing" in said and "generation.max_tokens" in said for said in record.warnings)
+
+
+@pytest.mark.slow
+def test_the_summary_gives_the_reward(tmp_path):
+    printed = command_in_process(tmp_path, *GRPO, "train.reward=rewards.py:constant", "train.steps=2")
+    assert "Reward 1.0000 -> 1.0000 in 2 steps." in printed
 
 
 @pytest.mark.slow

@@ -1,15 +1,17 @@
 """GRPO (Shao et al., 2024): one update for each round of samples, the mean over their tokens, and no KL term."""
 
 import math
+import warnings
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from megatrain import Batch, Engine, Objective, RunContext, Samples, StepResult
+from megatrain import Batch, Engine, Notice, Objective, RunContext, Samples, StepResult
 
 MOST_IMPORTANCE = 3.0  # a token's weight, where training finds it likelier than sampling did
 _SPREAD_EPSILON = 1e-4
+_MOSTLY_CUT = "Most replies were cut, so raise generation.max_tokens."
 _FIRST_ERROR = "reward/first_standard_error"
 
 
@@ -30,6 +32,9 @@ class GroupRelative(Objective):
         if self._first_error is None:
             self._first_error = torch.tensor([self._standard_error(metrics)], dtype=torch.float64)
         advantages = advantages_of(rewards).flatten()
+        if not advantages.any():
+            cause = _MOSTLY_CUT if metrics["cut_share"] > 0.5 else "The task may be too hard or too easy."
+            warnings.warn(f"A step taught nothing, since each prompt's replies all got one reward. {cause}", Notice, 1)
         # A sample without an advantage has no gradient, so it is not computed. With none left, one sample still gives
         # the step its zero gradient, on which the optimizer's momentum goes on.
         chosen = advantages.nonzero().flatten().tolist() or [0]
