@@ -98,7 +98,7 @@ def project_whole_run(record: Record) -> tuple[float, float]:
         projection = project(replace(config, memory=memory, rates=RatesConfig(**stated), results_dir=folder))
         whole = projection.whole
         assert whole
-        step, seconds = whole.step_seconds(projection.chosen), whole.seconds(projection.chosen)
+        step, seconds = whole.of_mean_step(projection.chosen).step_seconds, whole.seconds(projection.chosen)
     assert step and seconds
     return step, sum(seconds)
 

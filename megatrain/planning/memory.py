@@ -19,7 +19,6 @@ from megatrain.state.buffers import (
 )
 
 WORKSPACE_BYTES = 0.3e9  # of a GPU's libraries
-_GENERATING_PASS_BYTES = 3e9  # about what its activations and logits take
 _EXPERTS_BYTES = 0.2e9  # that the allocator reserves beside a layer of experts, whose tensors come in many sizes
 _TIED_HEAD_BYTES = 400_000_000  # that the allocator reserves beside a tied head, beyond its tensors
 
@@ -166,27 +165,6 @@ def idle_device_bytes(work: Workload, policy: Policy) -> int:
     """What stays on the compute device between steps. A teacher's slots do, so its reserve counts."""
     others = work.settings.reserved_device_bytes + (WORKSPACE_BYTES if work.has_gpu else 0)
     return int(resident_bytes(work, policy.resident_units) + 1.04 * _buffer_bytes(work, policy) + others)
-
-
-def generating_bytes(work: Workload, policy: Policy, budget_bytes: float) -> tuple[float, float, float]:
-    """For a call of `generate`: the room that is free, and what the weights and all its rows' keys would take of it."""
-    free = budget_bytes - idle_device_bytes(work, policy) - _GENERATING_PASS_BYTES
-    weights = work.element_bytes * work.size.streamed(work.without_slot(policy.resident_units))[0]
-    cache = 1.15 * key_bytes(work) * work.settings.cache_tokens / work.ranks  # pages are not full
-    return free, 1.04 * weights, cache
-
-
-def key_bytes(work: Workload) -> int:
-    """One token's keys and values, in all layers."""
-    return 2 * (len(work.size.layers) - work.size.other_layers) * work.size.key_width * work.element_bytes
-
-
-def generating_rounds(work: Workload, policy: Policy, budget_bytes: float) -> float:
-    """In how many parts a call of `generate` runs beside the whole weights. Each reads them once for each token."""
-    if not (work.settings.cache_tokens and work.has_gpu):
-        return 0
-    free, weights, cache = generating_bytes(work, policy, budget_bytes)
-    return math.ceil(cache / (free - weights)) if free > weights else math.inf
 
 
 def device_bytes(work: Workload, policy: Policy) -> int:

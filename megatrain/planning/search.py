@@ -15,13 +15,13 @@ from megatrain.planning import choices
 from megatrain.planning.memory import (
     device_bytes,
     disk_bytes,
-    generating_rounds,
     host_bytes,
     input_bytes,
     offloaded_bytes,
     resident_bytes,
 )
 from megatrain.planning.plan import Plan, Policy
+from megatrain.planning.sampling import sampling_cost
 from megatrain.planning.timing import relative_seconds
 from megatrain.planning.workload import Workload
 from megatrain.settings import Settings
@@ -161,7 +161,7 @@ class Search:
 
     def _rank(self, policy: Policy) -> tuple[bool, bool, bool, float, float]:
         """One more round of generating takes longer than resident state saves."""
-        rounds = generating_rounds(self.work, policy, self._device_budget)
+        rounds = sampling_cost(self.work, policy, self._device_budget)
         return *choices.last_resorts(policy), rounds, self._seconds(policy)
 
     def _seconds(self, policy: Policy) -> float:

@@ -60,6 +60,13 @@ def test_a_plan_leaves_room_for_the_weights_and_the_cache_of_generating():
     assert left_bytes(settings) < 1.1 * cache_bytes < left_bytes(replace(settings, cache_tokens=256 * 537))
 
 
+def test_where_generating_streams_the_weights_resident_state_leaves_its_room_to_the_keys():
+    settings = Settings(batch_size=16, seq_len=1024)
+    found = planner(decoder("32b").size(), Resources(600 * 10**9, 48 * 10**9))
+    plain, sampling = (found.plan(replace(settings, cache_tokens=tokens)).policy for tokens in (0, 16 * 1024))
+    assert sampling.resident_units < plain.resident_units
+
+
 def test_adapters_on_a_small_card_get_micro_batches_that_python_can_keep_up_with():
     """Frozen weights have no sum to which each micro-batch adds, so no other cost keeps these from being tiny."""
     settings = Settings(batch_size=16, seq_len=1024, lora_rank=16, gpu_gb=12)

@@ -19,7 +19,7 @@ def print_plan(config: Config) -> None:
     rows, run = [_cells(estimate, projection.most_tokens) for estimate in projection.estimates], ""
     if whole := projection.whole:
         for row, estimate in zip(rows, projection.estimates, strict=True):
-            row |= _cells(replace(estimate, step_seconds=whole.step_seconds(estimate)), whole.counted_tokens)
+            row |= _cells(whole.of_mean_step(estimate), whole.counted_tokens)
             row["Hours"] = f"{sum(seconds) / 3600:,.3g}" if (seconds := whole.seconds(estimate)) else "-"
         sentences = (
             whole.size(),

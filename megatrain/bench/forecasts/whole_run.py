@@ -91,10 +91,16 @@ class WholeRun:
         replies = self.batches.replies
         return replies.batch_size * replies.samples * replies.reply_tokens if replies else self.step_tokens
 
-    def step_seconds(self, estimate: Estimate) -> float | None:
-        """Of the mean step, with its sampling and its teacher's pass."""
-        training = self._training_seconds(estimate)
-        return training and training + self._sampling_seconds(estimate) + self._teacher_seconds(estimate)
+    def of_mean_step(self, estimate: Estimate) -> Estimate:
+        """With the time of that step, which includes its sampling and its teacher's pass."""
+        if (training := self._training_seconds(estimate)) is None:
+            return estimate
+        parts = {
+            estimate.limit: training,
+            "sampling": self._sampling_seconds(estimate),
+            "the teacher": self._teacher_seconds(estimate),
+        }
+        return replace(estimate, step_seconds=sum(parts.values()), limit=max(parts, key=parts.__getitem__))
 
     def _training_seconds(self, estimate: Estimate) -> float | None:
         """A baseline's is known for the largest step only, and is scaled by the tokens."""

@@ -1,5 +1,6 @@
 """Divides the device's free memory between weights, the cache and a pass's temporaries. It works from sizes alone."""
 
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -12,7 +13,7 @@ from megatrain.kernels.attention.paged import GATHERED_ELEMENTS
 from megatrain.kernels.sampling import bytes_for_each_logit
 from megatrain.model.size import ModelSize
 from megatrain.model.units import Unit
-from megatrain.planning.sampling import FEWEST_ROWS_BESIDE_WEIGHTS, MOST_ROWS_AT_ONCE
+from megatrain.planning.sampling import MOST_ROWS_AT_ONCE, Rounds
 from megatrain.programs.generating.graphs import padded_rows
 from megatrain.programs.generating.pages import SPARE_PAGES, pages_needed
 from megatrain.programs.generating.request import Request
@@ -100,9 +101,12 @@ class Sizing:
                 low, high = (middle, high) if needs(middle).bytes <= room_bytes else (low, middle - 1)
             return low
 
-        rows = most_rows(free_bytes - sum(weights.values()))
-        if rows < min(wanted, FEWEST_ROWS_BESIDE_WEIGHTS):
-            rows = most_rows(free_bytes)
+        def cost(rows: int) -> float:
+            streamed_bytes = max(0, sum(weights.values()) + needs(rows).bytes - free_bytes)
+            return Rounds(math.ceil(wanted / rows), streamed_bytes).cost(self.element_bytes * self.size.streamed(0)[0])
+
+        # Few rows beside the whole weights are often faster than many that wait for the link.
+        rows = min(filter(None, map(most_rows, (free_bytes - sum(weights.values()), free_bytes))), key=cost, default=0)
         if not rows:
             raise DoesNotFit(
                 f"Generating the longest row needs {needs(1).bytes * _ROUNDING / 1e9:,.3g} GB, and "
