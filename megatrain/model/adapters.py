@@ -2,7 +2,7 @@
 
 import hashlib
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NoReturn
@@ -68,7 +68,8 @@ class Adapters:
 
     def rank_and_alpha(self, name: str) -> tuple[int, float]:
         def find(patterns: dict[str, Any], default: Any) -> Any:
-            return next((value for key, value in patterns.items() if re.match(rf"(.*\.)?({key})$", name)), default)
+            matched = (key for key in patterns for each in spellings(name) if re.match(rf"(.*\.)?({key})$", each))
+            return patterns.get(next(matched, ""), default)
 
         return find(self.rank_pattern, self.rank), find(self.alpha_pattern, self.alpha)
 
@@ -90,7 +91,7 @@ class StoredAdapter:
 
     def read(self, name: str) -> Tensor:
         with safe_open(self._file, "pt") as file:
-            return file.get_tensor(self._keys[name])
+            return file.get_tensor(self._keys[spelled_as(name, self._keys)])
 
     def adapters(self) -> Adapters:
         """The targets come from the tensors, because PEFT's versions read one configuration in several ways."""
@@ -204,3 +205,13 @@ def _find(adapter: str, file: str) -> str | None:
 def is_named(name: str, target: str) -> bool:
     """PEFT's rule for a list of targets."""
     return name == target or name.endswith(f".{target}")
+
+
+def spellings(name: str) -> list[str]:
+    """An adapter may have been made for the text model alone, or for the class that has a tower beside it."""
+    within = name.removeprefix("model.").removeprefix("language_model.")
+    return [name, f"model.{within}", f"model.language_model.{within}"]
+
+
+def spelled_as(name: str, known: Collection[str]) -> str:
+    return next((each for each in spellings(name) if each in known), name)

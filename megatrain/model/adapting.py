@@ -15,7 +15,7 @@ from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from megatrain.errors import InputError, Unsupported, listed
-from megatrain.model.adapters import ADAPTER_TENSORS, Adapters, StoredAdapter, is_named
+from megatrain.model.adapters import ADAPTER_TENSORS, Adapters, StoredAdapter, is_named, spelled_as, spellings
 from megatrain.model.token_rows import TokenRows, train_rows
 from megatrain.model.units import Entry
 
@@ -81,6 +81,8 @@ def adapt(
     """`entries` are all of the text model's. The embedding's and the head's `new_rows` train too."""
     paths = {module: name for name, module in model.named_modules()}
     chosen = _choose(_candidates(model, stack, entries, paths), adapters)
+    # The model's files are matched with the base's names, and transformers converts some tensors by their shapes.
+    model.get_parameter = dict(model.named_parameters(remove_duplicate=False)).__getitem__
     _inject(stack, paths[stack], chosen, adapters)
     model.register_state_dict_post_hook(_as_the_base)
     for entry in entries:
@@ -111,6 +113,7 @@ def check_source(adapted: Adapted | None) -> None:
         if each.stored
     }
     expected |= {name: list(each.placeholder.shape) for each in adapted.whole if (name := each.names[0]) in stored}
+    expected = {spelled_as(name, stored): shape for name, shape in expected.items()}
     for name in sorted(stored.keys() | expected.keys()):
         if name not in expected and not name.endswith(ADAPTER_TENSORS):
             raise InputError(
@@ -148,7 +151,8 @@ def _choose(candidates: dict[str, Entry], adapters: Adapters) -> dict[str, Entry
         raise Unsupported("This model's layers have no linear module that can take an adapter.")
     chosen = set() if adapters.targets else set(candidates)
     for target in adapters.targets:
-        if not (matched := {name for name in candidates if is_named(name, target)}):
+        matched = {name for name in candidates if is_named(name, target) or target in spellings(name)}
+        if not matched:
             ends = listed(sorted({name.rpartition(".")[2] for name in candidates}), 20)
             if adapters.source:
                 raise InputError(

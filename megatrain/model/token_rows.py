@@ -12,7 +12,7 @@ from torch.nn import functional
 from transformers import PreTrainedModel
 
 from megatrain.errors import InputError, Unsupported
-from megatrain.model.adapters import TOKEN_ROWS, Adapters
+from megatrain.model.adapters import TOKEN_ROWS, Adapters, spelled_as
 from megatrain.model.units import Entry
 
 
@@ -34,7 +34,7 @@ def train_rows(
     found = []
     for base in entries:
         modules = [module for module in (embedding, head) if (module, "weight") in base.owners]
-        stored = adapters.token_rows.get(paths[modules[0]], []) if modules else []
+        stored = adapters.token_rows.get(spelled_as(paths[modules[0]], adapters.token_rows), []) if modules else []
         if not modules or not (tokens := list(dict.fromkeys([*stored, *new_rows]))):
             continue
         rows, width = base.placeholder.shape

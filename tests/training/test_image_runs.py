@@ -15,7 +15,7 @@ from transformers import AutoModelForImageTextToText, AutoProcessor
 
 from megatrain import Engine, RowEncoder, Settings
 from tests.command import command_in_process, run_in_process, write_rows
-from tests.pictures import chat, drawn, plain_inputs, plain_processor, saved_model_with_processor, text
+from tests.pictures import FAMILIES, chat, drawn, plain_inputs, plain_processor, saved_model_with_processor, text
 
 pytestmark = pytest.mark.slow
 
@@ -90,6 +90,38 @@ def test_an_adapter_takes_the_projector_and_the_processor_along(folder):
     last = run("data.eval_path=test.jsonl", *keys).eval_losses[-1]
     shutil.copy("model/config.json", shutil.copytree("tuned", "processor", ignore=shutil.ignore_patterns("adapter*")))
     assert plain_loss(PeftModel.from_pretrained(loaded("model"), "tuned"), "processor") == pytest.approx(last, rel=1e-5)
+
+
+@pytest.mark.parametrize(
+    "family",
+    [
+        pytest.param(name, marks=[] if name in ("qwen3_vl_moe", "qwen3_5") else pytest.mark.exhaustive)
+        for name in FAMILIES
+    ],
+)
+def test_either_export_of_adapters_has_the_runs_loss_and_replies_to_text(folder, family):
+    saved_model_with_processor(folder / "model", family)
+    keys = ("model.lora_rank=2", "export_adapter=true", "export_dir=adapter", "checkpoint.dir=saves")
+    last = run("data.eval_path=test.jsonl", *keys).eval_losses[-1]
+    command_in_process(folder, "task=export", "checkpoint.dir=saves", "export_dir=merged")
+    for model in (loaded("merged"), PeftModel.from_pretrained(loaded("model"), "adapter")):
+        assert plain_loss(model, "merged") == pytest.approx(last, rel=1e-5)
+
+    asking = ("task=generate", f"data.path={write_rows(folder / 'ask.jsonl', [{'prompt': 'Why?'}])}")
+    for name in ("merged", "adapter"):
+        record = run_in_process(*asking, f"model.path={name}", "generation.max_tokens=6", f"rows_path={name}.jsonl")
+        assert record.status == "ok", record.error
+    assert Path("merged.jsonl").read_text() == Path("adapter.jsonl").read_text()
+
+
+def test_an_adapter_that_was_trained_on_text_goes_on_with_images(folder):
+    """Qwen3.5 has a class for text alone, which names its layers differently."""
+    saved_model_with_processor(folder / "model", "qwen3_5")
+    write_rows(folder / "text.jsonl", [{"messages": conversation(3 * number, "<new>")} for number in range(4)])
+    keys = ("data.eval_path=text.jsonl", "model.lora_rank=2")
+    adapting = ("data.path=text.jsonl", "model.new_tokens=['<new>']", "export_adapter=true", "export_dir=adapter")
+    first, last = run(*keys, *adapting).eval_losses
+    assert run(*keys, "model.path=adapter", "train.steps=1").eval_losses[0] == pytest.approx(last, rel=1e-5) != first
 
 
 def test_dpo_learns_from_pairs_with_images(folder):

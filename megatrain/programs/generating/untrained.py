@@ -12,6 +12,7 @@ from megatrain.model import counting
 from megatrain.model.adapters import StoredAdapter
 from megatrain.model.adapting import check_source
 from megatrain.model.decoder import Decoder
+from megatrain.model.towers import SIGHTS
 from megatrain.model.weights import open_weights
 from megatrain.planning.memory import WORKSPACE_BYTES, process_bytes
 from megatrain.planning.search import memory_budgets
@@ -36,7 +37,11 @@ class Untrained:
         check_gpu(device, dtype)
         adapters = StoredAdapter(settings.adapter).adapters() if settings.adapter else None
         self.decoder = Decoder(model, dtype, frozen=["*"], adapters=adapters)
-        check_source(self.decoder.adapted)
+        if adapters:  # it may also hold parts of a tower, which replies to text do not depend on
+            has_tower = model.model_type in SIGHTS
+            check_source(
+                (Decoder(model, dtype, adapters=adapters, vision="all") if has_tower else self.decoder).adapted
+            )
         host_bytes, device_bytes = memory_budgets(settings, free_resources(device))
         host_bytes -= process_bytes(has_gpu)
         needed_bytes = sum(unit.size for unit in self.decoder.units) * dtype.itemsize
