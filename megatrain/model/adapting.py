@@ -137,11 +137,12 @@ def _candidates(
         if module not in in_layers or len(entry.owners) > 1 or entry.idle:
             continue
         parent, _, leaf = paths[module].rpartition(".")
-        # Mamba's fused kernels read these modules' weights, and never call them.
-        is_bypassed = "Mamba" in type(model.get_submodule(parent)).__name__ and leaf != "in_proj"
+        # The fused kernels of a Mamba block, which alone has a D, read these modules' weights and never call them.
+        is_bypassed = hasattr(model.get_submodule(parent), "D") and leaf != "in_proj"
+        is_one_matrix = isinstance(module, nn.Linear | Conv1D) and not hasattr(module, "n_groups")
         if entry.is_grouped:
             found[entry.names[0]] = entry
-        elif isinstance(module, nn.Linear | Conv1D) and attribute == "weight" and not is_bypassed:
+        elif is_one_matrix and attribute == "weight" and not is_bypassed:
             found |= {} if _ROUTERS.intersection(paths[module].split(".")) else {paths[module]: entry}
     return found
 

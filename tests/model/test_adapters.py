@@ -7,10 +7,11 @@ import pytest
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model, get_peft_model_state_dict
 from safetensors.torch import load_file
-from transformers import AutoModelForCausalLM
+from transformers import CONFIG_MAPPING, AutoModelForCausalLM
 
 from megatrain import KL, Batch, Engine, InputError, Settings
 from megatrain.errors import Notice, Unsupported
+from tests.model.small import small
 from tests.reference import (
     PlainTrainer,
     assert_same_gradients,
@@ -123,6 +124,19 @@ def test_a_run_goes_on_from_an_adapter_of_pefts(tmp_path, family, options):
     with engine_for(tmp_path / "adapter") as engine:
         assert_trains_like_peft(engine, model, steps=2)
         assert_exports_agree(engine, tmp_path, model)
+
+
+@slow
+@pytest.mark.parametrize(("model_type", "left_out"), [("falcon_h1", "mamba.out_proj"), ("deepseek_v4", "o_a_proj")])
+def test_a_module_whose_weight_is_no_plain_product_takes_no_adapter(tmp_path, model_type, left_out):
+    if model_type not in CONFIG_MAPPING:
+        pytest.skip("this release of transformers lacks the model")
+    torch.manual_seed(0)
+    AutoModelForCausalLM.from_config(small(model_type)).save_pretrained(tmp_path / "base")
+    with engine_for(tmp_path / "base", lora_rank=4) as engine:
+        assert {name.rpartition(left_out)[2] for name, _ in engine.named_weights() if left_out in name} == {".weight"}
+        engine.step(uneven_batch(0))
+        assert_exports_agree(engine, tmp_path)
 
 
 def test_shared_prefixes_and_an_own_loss_train_adapters(tmp_path):
