@@ -4,6 +4,7 @@ One forward pass of six tokens on the CPU does it, without weights: a single num
 products with it are imitated. Autograd's graph then shows what depends on what.
 """
 
+import math
 from collections.abc import MutableMapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -38,11 +39,15 @@ class Structure:
     kinds: list[int] = field(default_factory=list)  # for each layer, the first one that is like it
     wiring: Wiring = field(default_factory=Wiring)
     output_length: int | None = None  # of the tuple that a layer returns; None for a bare tensor
-    hidden_size: int = 0
+    hidden_shape: tuple[int, ...] = ()  # of one token's state, which in a few families is several vectors
     hidden_in_fp32: bool = False  # between layers, which some models have even in bf16
     linked_width: int = 0  # values for each token that reach layers beside the hidden state
     chosen_experts: int = 0  # for each token
     kernels: Calls = field(default_factory=Calls)
+
+    @property
+    def hidden_size(self) -> int:
+        return math.prod(self.hidden_shape)
 
 
 def probe(
@@ -123,7 +128,7 @@ class _Probe:
         if hidden.shape[:2] != self.shape:
             refuse(config, "it does not keep one hidden state for each token")
         if index == 0:
-            structure.hidden_size = hidden[0, 0].numel()
+            structure.hidden_shape = tuple(hidden.shape[2:])
             structure.before = {self.leading[leaf] for leaf in _leaves(hidden)}
         self.read_arguments(index, arguments)
         first = structure.kinds[index]

@@ -52,7 +52,7 @@ class Teacher:
         self._student, self._settings = student, replace(settings, pack=packs)
         self.size = counting.count(self.decoder)
         self._micro_batch_size = min(settings.full_rows, max(1, _MICRO_BATCH_TOKENS[device.type] // settings.seq_len))
-        self._states = torch.empty((0, self.size.hidden), dtype=self.decoder.dtype)
+        self._states = torch.empty((0, *self.decoder.structure.hidden_shape), dtype=self.decoder.dtype)
 
     def vocabulary(self) -> Vocabulary:
         return Vocabulary.of(self.decoder.vocabulary, self._source)
@@ -93,7 +93,7 @@ class Teacher:
         """
         decoder, batch, rows = self.decoder, students.batch, self._micro_batch_size
         if batch.targets > len(self._states):
-            self._states = self._states.new_empty((batch.targets, self.size.hidden))
+            self._states = self._states.new_empty((batch.targets, *self._states.shape[1:]))
         states = self._states[: batch.targets]
         of_row = states.split([*map(count_targets, batch.labels)])
 

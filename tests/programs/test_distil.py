@@ -4,9 +4,11 @@ import numpy as np
 import pytest
 import torch
 from torch.nn.functional import cross_entropy, kl_div
+from transformers import CONFIG_MAPPING, AutoModelForCausalLM
 
 from megatrain import KL, Batch, DoesNotFit, Engine, InputError, Settings
 from megatrain.data.tokenizer import load_tokenizer
+from tests.model.small import small
 from tests.reference import ROWS, WIDTH, assert_same_gradients, cpu_engine, saved_model, small_config, uneven_batch
 
 
@@ -93,3 +95,13 @@ def test_another_tokenizer_is_refused(tmp_path):
         taught_engine(tmp_path)
     with pytest.raises(InputError, match="than padding makes"):
         Engine(small_config(), Settings(batch_size=2, seq_len=8), teacher=small_config(vocab_size=5000))
+
+
+@slow
+@pytest.mark.skipif("deepseek_v4" not in CONFIG_MAPPING, reason="this release of transformers lacks the model")
+def test_a_teacher_whose_state_is_several_vectors_for_each_token(tmp_path):
+    torch.manual_seed(0)
+    (teacher := AutoModelForCausalLM.from_config(small("deepseek_v4")).eval()).save_pretrained(tmp_path / "teacher")
+    student, batch = saved_model(tmp_path / "student", vocab_size=teacher.config.vocab_size), uneven_batch(0)
+    with taught_engine(tmp_path, micro_batch_size=1) as engine:
+        assert engine.evaluate(batch, loss=KL()) == pytest.approx(plain_kl(student, teacher, batch, False).item(), 1e-3)
