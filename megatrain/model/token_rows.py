@@ -3,6 +3,7 @@
 PEFT's own module copies the whole matrix in each pass, and computes all of its gradient. These hooks do neither.
 """
 
+import copy
 from dataclasses import dataclass
 from typing import Any
 
@@ -67,9 +68,10 @@ def _hook(module: nn.Module, entry: Entry, tokens: list[int], rows: int) -> None
 
 def _look_up(embedding: Any, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor:
     places = embedding.places_of_tokens[inputs[0]]
-    rows = functional.embedding(places.clamp(min=0), embedding.trained_rows).to(output.dtype)
-    if (scale := getattr(embedding, "embed_scale", None)) is not None:  # as in Gemma
-        rows = rows * (scale.to(rows.dtype) if isinstance(scale, Tensor) else scale)
+    # The module's own forward may scale or normalize, so it runs again with the trained rows as its table.
+    small = copy.copy(embedding)
+    vars(small).update(_parameters={"weight": embedding.trained_rows}, padding_idx=None)
+    rows = type(embedding).forward(small, places.clamp(min=0)).to(output.dtype)
     return torch.where(places[..., None] >= 0, rows, output)
 
 

@@ -35,9 +35,10 @@ def check_adapter_export(decoder: Decoder, source: str | None) -> None:
         if getattr(published, key, None) != getattr(decoder.config, key, None):
             raise InputError(f"This run changes the model's {key}, which an adapter cannot. Leave out export_adapter.")
     has_bias = getattr(decoder.model.get_output_embeddings(), "bias", None) is not None
-    if any(not token.is_known for token in new_tokens(decoder.config)) and (
-        has_bias or decoder.structure.wiring.learned
-    ):
+    has_norm = any(decoder.model.get_input_embeddings().children())  # which PEFT's module would leave out
+    tokens = new_tokens(decoder.config)
+    grows = any(not token.is_known for token in tokens)
+    if (tokens and has_norm) or (grows and (has_bias or decoder.structure.wiring.learned)):
         raise InputError("In this model, new tokens get rows that an adapter cannot hold. Leave out export_adapter.")
 
 

@@ -9,7 +9,13 @@ import pytest
 import torch
 from safetensors.torch import save_file
 from tokenizers import Tokenizer, models
-from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast
+from transformers import (
+    CONFIG_MAPPING,
+    AutoModelForCausalLM,
+    AutoModelForMultimodalLM,
+    AutoTokenizer,
+    PreTrainedTokenizerFast,
+)
 
 from megatrain.config.schema import DataConfig
 from megatrain.data.encoding import Encoder
@@ -80,22 +86,27 @@ def test_a_mark_that_the_tokenizer_has_starts_anew_only_if_it_was_never_trained(
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("model_type", ["gemma3", "qwen3_5", "gemma4", "phi", "gpt_oss", "gpt2", "bloom"])
-def test_other_families_grow_and_load(tmp_path, base, model_type):
-    """These have towers, a table for each layer, a bias in the head, or other names."""
+@pytest.mark.parametrize(
+    ("model_type", "keys"),
+    [
+        *((name, []) for name in ("gemma3", "qwen3_5", "gemma4", "phi", "gpt_oss", "gpt2", "bloom")),
+        *((name, ["model.lora_rank=2"]) for name in ("gemma3", "muse_glimmer") if name in CONFIG_MAPPING),
+    ],
+)
+def test_other_families_grow_and_load(tmp_path, base, model_type, keys):
+    """These have towers, a table for each layer, a bias in the head, other names, or a scaled or normed embedding."""
     survey.save(small(model_type), tmp_path / "model")
     rows = load_config("model").get_text_config().vocab_size
     words = Tokenizer(models.WordLevel({str(row or "<|endoftext|>"): row for row in range(rows)}, "5"))
     PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained("model")
     write_rows(tmp_path / "ids.jsonl", [{"input_ids": [5, 6, rows, 7, rows]}])
-    run = run_in_process("model.path=model", "data.path=ids.jsonl", TOKEN, "export_dir=tuned", "optim.lr=0")
+    run = run_in_process("model.path=model", "data.path=ids.jsonl", TOKEN, "export_dir=tuned", "optim.lr=0", *keys)
     assert run.error is None
     assert AutoTokenizer.from_pretrained("tuned").convert_tokens_to_ids("<ok>") == rows
     ids = torch.tensor([[5, 6, rows, 7, rows]])
-    logits = AutoModelForCausalLM.from_pretrained("tuned")(ids).logits
-    assert torch.nn.functional.cross_entropy(logits[0, :-1], ids[0, 1:]).item() == pytest.approx(
-        run.losses[0], abs=0.02
-    )
+    loader = AutoModelForMultimodalLM if model_type == "muse_glimmer" else AutoModelForCausalLM
+    loss = torch.nn.functional.cross_entropy(loader.from_pretrained("tuned")(ids).logits[0, :-1], ids[0, 1:]).item()
+    assert loss == pytest.approx(run.losses[0], abs=1e-4 if keys else 0.02)
 
 
 def test_a_base_model_learns_a_token_and_stops_after_a_resume_and_from_a_checkpoint(tmp_path, base):
