@@ -4,6 +4,8 @@ import csv
 
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from megatrain import InputError
 from megatrain.bench.report.report import write_report
@@ -47,6 +49,15 @@ from tests.command import composed, read_records, run_command, run_in_process, w
 )
 def test_final_answers_are_compared(reply, reference, same):
     assert same_answer(reply, reference) == same
+
+
+@given(
+    st.recursive(st.text("xy+", min_size=1), lambda inner: st.tuples(inner, inner).map("{0[0]}{{{0[1]}}}".format)),
+    st.text("{}x1 \n"),
+)
+def test_a_boxed_answer_is_found_whole_at_any_depth_and_among_stray_braces(answer, around):
+    assert same_answer(rf"{around}\boxed{{{answer}}}{around}", f"#### {answer}")
+    assert not same_answer(rf"{around}\boxed{{{answer}x}}{around}", f"#### {answer}")
 
 
 def test_the_question_is_everything_before_the_last_reply():
