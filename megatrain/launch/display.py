@@ -84,7 +84,8 @@ class Display:
         elif record.losses:
             gpu = f", {record.peak_gpu_gb:.1f} GB on the GPU" if record.peak_gpu_gb else ""
             # GRPO's loss stays near 0 whether or not the model learns.
-            rewards = record.metrics.get("reward") if record.config["train"]["reward"] else None
+            given = record.metrics.get("reward", []) if record.config["train"]["reward"] else []
+            rewards = [reward for reward in given if reward is not None]  # a step may leave a metric out
             name, values = ("Reward", rewards) if rewards else ("Loss", record.losses)
             self._console.print(
                 f"{name} {values[0]:.4f} -> {values[-1]:.4f} in {len(record.losses)} steps. "

@@ -68,7 +68,7 @@ class Adapters:
 
     def rank_and_alpha(self, name: str) -> tuple[int, float]:
         def find(patterns: dict[str, Any], default: Any) -> Any:
-            matched = (key for key in patterns for each in spellings(name) if re.match(rf"(.*\.)?({key})$", each))
+            matched = (key for key in patterns for each in _spellings(name) if re.match(rf"(.*\.)?({key})$", each))
             return patterns.get(next(matched, ""), default)
 
         return find(self.rank_pattern, self.rank), find(self.alpha_pattern, self.alpha)
@@ -207,11 +207,11 @@ def is_named(name: str, target: str) -> bool:
     return name == target or name.endswith(f".{target}")
 
 
-def spellings(name: str) -> list[str]:
+def _spellings(name: str) -> list[str]:
     """An adapter may have been made for the text model alone, or for the class that has a tower beside it."""
     within = name.removeprefix("model.").removeprefix("language_model.")
     return [name, f"model.{within}", f"model.language_model.{within}"]
 
 
 def spelled_as(name: str, known: Collection[str]) -> str:
-    return next((each for each in spellings(name) if each in known), name)
+    return next((each for each in _spellings(name) if each in known), name)

@@ -15,7 +15,7 @@ from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from megatrain.errors import InputError, Unsupported, listed
-from megatrain.model.adapters import ADAPTER_TENSORS, Adapters, StoredAdapter, is_named, spelled_as, spellings
+from megatrain.model.adapters import ADAPTER_TENSORS, Adapters, StoredAdapter, is_named, spelled_as
 from megatrain.model.token_rows import TokenRows, train_rows
 from megatrain.model.units import Entry
 
@@ -152,8 +152,8 @@ def _choose(candidates: dict[str, Entry], adapters: Adapters) -> dict[str, Entry
         raise Unsupported("This model's layers have no linear module that can take an adapter.")
     chosen = set() if adapters.targets else set(candidates)
     for target in adapters.targets:
-        matched = {name for name in candidates if is_named(name, target) or target in spellings(name)}
-        if not matched:
+        own = spelled_as(target, candidates)
+        if not (matched := {name for name in candidates if is_named(name, own)}):
             ends = listed(sorted({name.rpartition(".")[2] for name in candidates}), 20)
             if adapters.source:
                 raise InputError(

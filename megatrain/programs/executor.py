@@ -126,7 +126,7 @@ class Executor:
         settings = self.settings
         if settings.share_prefixes is False or self.sharing_obstacle(dropout):
             return None
-        could_pack = packs_faster(self.model.decoder.config, self.runtime.device, self.runtime.dtype)
+        could_pack = settings.pack or packs_faster(self.model.decoder.config, self.runtime.device, self.runtime.dtype)
         tree, least = Tree.of(batch), sharing.least_saving(settings.pack, could_pack)
         return tree if settings.share_prefixes or tree.tokens <= (1 - least) * tree.row_tokens else None
 
