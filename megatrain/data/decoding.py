@@ -1,6 +1,7 @@
 """Decodes the images of the next batches in threads, while the device works on the current one."""
 
 import threading
+import time
 from collections import deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -30,9 +31,13 @@ class Load:
     picture: Picture
     processor: Processor
     window: "_Window | None" = None
+    waited_seconds: float = 0.0  # by its callers
 
     def __call__(self) -> Tensors:
-        return self.window.take(self) if self.window else self.decode()
+        asked = time.perf_counter()
+        tensors = self.window.take(self) if self.window else self.decode()
+        self.waited_seconds += time.perf_counter() - asked
+        return tensors
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A DataLoader's worker sends the tensors, so it is the one that decodes."""
@@ -55,6 +60,11 @@ def decoded_ahead(batches: Iterable[_Batch], most_bytes: int = DECODED_AHEAD_BYT
             yield current
             window.remove(current)
             current = following
+
+
+def waited_seconds(batch: Batch) -> float:
+    """How long the batch's step stood still for images that were not decoded yet."""
+    return sum(load.waited_seconds for load in _loads(batch))
 
 
 @dataclass

@@ -21,6 +21,7 @@ import transformers
 
 from megatrain.config.parsing import parse_config
 from megatrain.config.schema import Config
+from megatrain.data.decoding import waited_seconds
 from megatrain.engine import Engine
 from megatrain.errors import DoesNotFit, MegaTrainError, Unsupported, first_line, telling_notices
 from megatrain.hardware.ranks import Ranks, join
@@ -143,6 +144,7 @@ def _follow(
                     step={**result, **counts, **timing},
                     last_update_seconds=event.update_seconds,
                     allocator_retries=_allocator_retries(),
+                    decoding_wait_seconds=[waited_seconds(event.batch)],
                     **(_profile(system, event, job.config, origin) if isinstance(system, Profiled) else {}),
                     **_peaks(),
                 )

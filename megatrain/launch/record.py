@@ -17,6 +17,7 @@ STATUSES = (*RESULTS, "unsupported", "interrupted", "killed", "failed")
 
 # Records are shared, so they hold none of the user's text.
 _ONLY_SHOWN = ("said", "progress", "warning", "place", "traceback")
+_GROWING = ("timeline", "decoding_wait_seconds", "allocator_retries", "checkpoint_bytes", "checkpoint_seconds")
 # Format 1 also has a field of its own for each of these metrics.
 _OWN_FIELDS = {"reward_margin": "reward_margins", "reward_accuracy": "reward_accuracies"}
 
@@ -69,6 +70,7 @@ class Record:
     compute_seconds: list[float] = field(default_factory=list)
     update_wait_seconds: list[float] = field(default_factory=list)
     transfer_wait_seconds: list[float] = field(default_factory=list)
+    decoding_wait_seconds: list[float] = field(default_factory=list)
     allocator_retries: list[int] = field(default_factory=list)
     checkpoint_bytes: list[int] = field(default_factory=list)
     checkpoint_seconds: list[float] = field(default_factory=list)
@@ -91,7 +93,7 @@ class Record:
             elif name == "split":
                 for part, seconds in value.items():
                     getattr(self, f"{part}_seconds").append(seconds)
-            elif name in ("timeline", "allocator_retries", "checkpoint_bytes", "checkpoint_seconds"):
+            elif name in _GROWING:
                 getattr(self, name).extend(value)
             elif name == "environment":
                 self.environment.update(value)

@@ -22,7 +22,7 @@ from transformers.image_utils import load_image
 from megatrain import Batch, Image, RowEncoder
 from megatrain.config.schema import DataConfig
 from megatrain.data import pictures
-from megatrain.data.decoding import Load, decoded_ahead
+from megatrain.data.decoding import Load, decoded_ahead, waited_seconds
 from megatrain.data.encoding import Encoder
 from megatrain.data.image_tokens import Vision
 from megatrain.data.locations import HubData
@@ -405,6 +405,13 @@ def test_the_next_batch_is_decoded_in_threads_and_a_shared_picture_once():
     with pytest.raises(InputError, match="It is gone"):
         values(next(ahead))
     assert decoded.qsize() == 1 and values(first) == [1, 1, 2]
+
+
+def test_a_step_counts_only_the_time_that_it_waited_for_its_own_images(monkeypatch):
+    (first, second), decoded = counted_batches([[1, 2], [3]])
+    monkeypatch.setattr("megatrain.data.decoding.time", SimpleNamespace(perf_counter=lambda: 10 * decoded.qsize()))
+    assert values(first) == [1, 2]
+    assert (waited_seconds(first), waited_seconds(second), waited_seconds(Batch([[1, 2]]))) == (20, 0, 0)
 
 
 def test_decoding_ahead_stays_within_its_memory(monkeypatch):

@@ -75,7 +75,9 @@ def weights(folder):
 )
 def test_plain_transformers_gives_the_export_the_runs_last_evaluation_loss(folder, family, keys):
     saved_model_with_processor(folder / "model", family)
-    first, last = run("data.eval_path=test.jsonl", "export_dir=tuned", *keys).eval_losses
+    record = run("data.eval_path=test.jsonl", "export_dir=tuned", *keys)
+    first, last = record.eval_losses
+    assert len(record.decoding_wait_seconds) == 3 and all(record.decoding_wait_seconds)
     assert plain_loss(loaded("tuned"), "tuned") == pytest.approx(last, rel=1e-5)
     assert plain_loss(loaded("model"), "tuned") == pytest.approx(first, rel=1e-5) and last < first
 
