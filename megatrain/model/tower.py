@@ -141,13 +141,19 @@ class Tower:
 
 
 def _attend_in_segments(
-    _module: nn.Module, *parts: Tensor, scaling: float, dropout: float, cu_seq_lens_q: Tensor | None = None, **_: Any
+    _module: nn.Module,
+    *parts: Tensor,
+    scaling: float,
+    dropout: float,
+    cu_seq_lens_q: Tensor | None = None,
+    max_length_q: int | None = None,
+    **_: Any,
 ) -> tuple[Tensor, None]:
     """Arguments have the names under which transformers passes them."""
-    require_hook(cu_seq_lens_q is not None, "the attention of Qwen's vision towers")
-    assert cu_seq_lens_q is not None
+    require_hook(cu_seq_lens_q is not None and max_length_q is not None, "the attention of Qwen's vision towers")
+    assert cu_seq_lens_q is not None and max_length_q is not None
     query, key, value = (part[0].transpose(0, 1) for part in parts)
-    return segment_attention(query, key, value, cu_seq_lens_q, scaling, dropout)[None], None
+    return segment_attention(query, key, value, cu_seq_lens_q, max_length_q, scaling, dropout)[None], None
 
 
 def is_projector(entry: Entry) -> bool:

@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from megatrain.batch import Batch
-from megatrain.kernels.attention.backends import fastest_attention
 from megatrain.model.links import Call
 from megatrain.model.seeds import reseed
 from megatrain.model.tower import Tower
@@ -137,6 +136,4 @@ class ImagePasses(Passes):
             yield chunk
 
     def _run_block(self, chunk: Chunk, block: int, hidden: Tensor) -> Tensor:
-        args, kwargs = chunk.arguments[block]
-        with fastest_attention(hidden.device, fixed_shape=False):
-            return self._tower.templates[block](hidden, *args, **kwargs)
+        return self._kernels.output(self._tower.templates[block], hidden, chunk.arguments[block])
