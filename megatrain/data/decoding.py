@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, TypeVar
 
+import torch
 from torch import Tensor
 
 from megatrain.batch import Batch
@@ -47,13 +48,16 @@ class Load:
         return self.processor.tensors(self.picture)
 
 
-def decoded_ahead(batches: Iterable[_Batch], most_bytes: int = DECODED_AHEAD_BYTES) -> Iterator[_Batch]:
+def decoded_ahead(
+    batches: Iterable[_Batch], dtype: torch.dtype = torch.float32, most_bytes: int = DECODED_AHEAD_BYTES
+) -> Iterator[_Batch]:
     """The same batches. Asking for one frees the images of the one before, and starts on those of the one after.
 
-    Decoding pauses while `most_bytes` are waiting. Each thread may add one image to that.
+    Decoding pauses while `most_bytes` are waiting. Each thread may add one image to that. The threads also give the
+    pixels the model's `dtype`, since the GPU stands still while they are uploaded.
     """
     batches = iter(batches)
-    with closing(_Window(most_bytes)) as window:
+    with closing(_Window(dtype, most_bytes)) as window:
         window.add(current := next(batches, None))
         while current is not None:
             window.add(following := next(batches, None))
@@ -80,6 +84,7 @@ class _Entry:
 class _Window:
     """Pictures are decoded in the order of their rows. One that was taken stays until the next ones need its room."""
 
+    dtype: torch.dtype
     most_bytes: int
     _entries: dict[str, _Entry] = field(default_factory=dict)
     _waiting: deque[_Entry] = field(default_factory=deque)
@@ -149,6 +154,7 @@ class _Window:
         tensors: Tensors = {}
         try:
             tensors = entry.load.decode()
+            tensors["pixel_values"] = tensors["pixel_values"].to(self.dtype)
         finally:
             with self._lock:
                 self._running -= 1

@@ -1,13 +1,14 @@
-"""A hybrid's short convolution along a row, in a form that the compiler can fuse with its neighbours.
+"""Faster forms of convolutions.
 
-PyTorch's own kernel needs channels first, so a layer would transpose its widest activation there and back.
+A hybrid's short convolution along a row becomes one that the compiler can fuse with its neighbours. PyTorch's own
+kernel needs channels first, so a layer would transpose its widest activation there and back.
 """
 
 from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
@@ -42,6 +43,14 @@ def convolve_apart(convolve: Callable[[Tensor], Tensor], line: Tensor, row_numbe
     places = torch.arange(length, device=line.device) + row_numbers[0] * gap
     spaced = line.new_zeros((1, int(places[-1]) + 1, channels)).index_copy_(1, places, line.transpose(1, 2))
     return convolve(spaced.transpose(1, 2)).transpose(1, 2).index_select(1, places).transpose(1, 2)
+
+
+def convolve_patches(convolution: nn.Conv3d, patches: Tensor) -> Tensor:
+    """Where a patch is just as large as the kernel, it is a matrix product. cuDNN would use no tensor cores for it."""
+    weight = convolution.weight
+    if patches.shape[1:] != weight.shape[1:] or any(convolution.padding):
+        return nn.Conv3d.forward(convolution, patches)
+    return functional.linear(patches.flatten(1), weight.flatten(1), convolution.bias)[..., None, None, None]
 
 
 def _conv1d(

@@ -5,6 +5,7 @@ The model's own `get_image_features` does the work, with stand-ins for the block
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,6 +17,7 @@ from transformers import AttentionInterface, PreTrainedModel
 from megatrain.batch import Tokens
 from megatrain.errors import InputError
 from megatrain.kernels.attention.segments import segment_attention
+from megatrain.kernels.convolutions import convolve_patches
 from megatrain.model.hooks import overwrite, require_hook
 from megatrain.model.skeleton import text_model
 from megatrain.model.stand_ins import Arguments, StandIns
@@ -61,6 +63,9 @@ class Tower:
         if self.sight.grid_positions:
             AttentionInterface.register(_SEGMENTS, _attend_in_segments)
             overwrite(self.config, "_attn_implementation", _SEGMENTS)
+        for module in nn.ModuleDict(self._modules).modules():
+            if isinstance(module, nn.Conv3d):
+                overwrite(module, "forward", partial(convolve_patches, module))
         for entry in entries:
             is_unused = "head" in entry.names[0].split(".")  # SigLIP's pooling
             entry.frozen = vision == "none" or is_unused or not (vision == "all" or is_projector(entry))

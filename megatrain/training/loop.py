@@ -9,6 +9,7 @@ from megatrain.config.schema import Config
 from megatrain.data.decoding import decoded_ahead
 from megatrain.data.sources import Source
 from megatrain.errors import Diverged
+from megatrain.hardware.devices import DTYPES
 from megatrain.training.events import Step, plain_metrics
 from megatrain.training.objective import Objective
 from megatrain.training.schedules import learning_rate
@@ -35,7 +36,10 @@ def train(
     skipped = 0
     last = time.perf_counter()
     batches: Iterator[Batch] = map(source.batch, range(done, steps))
-    for number, batch in enumerate(decoded_ahead(batches) if has_images else batches, start=done + 1):
+    if has_images:
+        assert config.train.dtype is not None
+        batches = decoded_ahead(batches, DTYPES[config.train.dtype])
+    for number, batch in enumerate(batches, start=done + 1):
         lr = learning_rate(config.optim, number - 1, steps)
         if number <= warm and (tokens := config.measure.warmup_tokens):
             rows = slice(max(1, tokens // max(batch.lengths)))

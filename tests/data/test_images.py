@@ -407,6 +407,11 @@ def test_the_next_batch_is_decoded_in_threads_and_a_shared_picture_once():
     assert decoded.qsize() == 1 and values(first) == [1, 1, 2]
 
 
+def test_the_threads_give_the_pixels_the_models_type():
+    ahead = decoded_ahead(counted_batches([[1]])[0], torch.bfloat16)
+    assert next(ahead).images[0][0].load()["pixel_values"].dtype == torch.bfloat16
+
+
 def test_a_step_counts_only_the_time_that_it_waited_for_its_own_images(monkeypatch):
     (first, second), decoded = counted_batches([[1, 2], [3]])
     monkeypatch.setattr("megatrain.data.decoding.time", SimpleNamespace(perf_counter=lambda: 10 * decoded.qsize()))
