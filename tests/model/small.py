@@ -52,7 +52,8 @@ _MIXED = {"layer_types": ["conv", "full_attention"] * 2}
 FURTHER = {
     "bamba": {"attn_layer_indices": [1]},
     "gemma4_text": {**_GEMMA4, "enable_moe_block": True, "num_experts": 8, "top_k_experts": 2}
-    | {"moe_intermediate_size": 16},
+    # With a narrower input to each layer, the weights' last bit moves plain gradients by more than the tests allow.
+    | {"moe_intermediate_size": 16, "hidden_size_per_layer_input": 24},
     "gemma4_unified_text": _GEMMA4,
     "gemma4": {"vision_config": {}, "audio_config": {}},
     "granitemoehybrid": {"layer_types": ["linear_attention", "full_attention"] * 2},
