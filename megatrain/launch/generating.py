@@ -154,11 +154,12 @@ class _Meter:
         self._began = time.perf_counter()
 
     def progress(self, done: int, tokens: int) -> None:
-        rate = (sum(self.tokens) + tokens) / (sum(self.seconds) + time.perf_counter() - self._began)
+        elapsed = sum(self.seconds) + time.perf_counter() - self._began
+        rate = (sum(self.tokens) + tokens) / elapsed
         line = f"Replies: {self.done + done:,} of {self.rows:,}, {rate:,.0f} tokens a second"
-        if self.done:
-            left_tokens = max(0, (self.rows - self.done) * sum(self.tokens) / self.done - tokens)
-            line += f", {timedelta(seconds=round(left_tokens / rate))} left"
+        # It goes by whole calls, since the last few replies of each draw their tokens far more slowly.
+        if self.done and (left := round(self.rows * sum(self.seconds) / self.done - elapsed)) > 0:
+            line += f", {timedelta(seconds=left)} left"
         self._show(line)
 
     def end(self, replies: list[Reply]) -> None:

@@ -3,12 +3,14 @@
 import json
 import os
 import signal
+from types import SimpleNamespace
 
 import pytest
 
 from megatrain import Engine, InputError
 from megatrain.bench.report.runs import find_files, read_runs
 from megatrain.config.unread import unread_keys
+from megatrain.launch import generating
 from megatrain.runtime.models import TrainedModel
 from tests.command import command_in_process, composed, read_records, run_in_process, write_rows
 from tests.data.loading import tokenizer_for
@@ -125,3 +127,15 @@ def test_a_stop_does_not_wait_for_the_replies(tmp_path, monkeypatch, model):
     monkeypatch.setattr(Engine, "_tell_generating", stopping)
     record = tuning(tmp_path, "train.steps=2", "measure.exact_match=true", "checkpoint.dir=saves")
     assert (record.status, len(told), record.eval_losses) == ("interrupted", 1, [])
+
+
+def test_the_time_left_goes_by_earlier_calls_and_is_dropped_once_it_is_overrun(monkeypatch):
+    times, shown = iter([0, 60, 60, 80, 130]), []
+    monkeypatch.setattr(generating, "time", SimpleNamespace(perf_counter=lambda: next(times)))
+    meter = generating._Meter(2, shown.append)
+    meter.begin()
+    meter.end([SimpleNamespace(tokens=[3] * 100, stopped=True)])
+    meter.begin()
+    meter.progress(0, 300)
+    meter.progress(0, 420)
+    assert shown == ["Replies: 1 of 2, 5 tokens a second, 0:00:40 left", "Replies: 1 of 2, 4 tokens a second"]
