@@ -14,15 +14,18 @@ _MOST_UNHALVED = 128  # with no more rows, a step takes the time of reading the 
 class Replayed:
     """`step` takes an array with a column for each row. Running it twice on one array must change nothing more."""
 
-    def __init__(self, step: Callable[[Tensor], Tensor], most_rows: int, device: torch.device) -> None:
-        self._step, self._device, self._most_columns = step, device, padded_rows(most_rows)
+    def __init__(self, step: Callable[[Tensor], Tensor], usual_rows: int, most_rows: int, device: torch.device) -> None:
+        self._step, self._device = step, device
+        self._usual_columns, self._most_columns = padded_rows(usual_rows), padded_rows(most_rows)
         self._graph: torch.cuda.CUDAGraph | None = None
         self._input = self._output = torch.empty(0)
         self._can_capture = True
 
     def columns_for(self, rows: int) -> int:
         """Each width needs a graph of its own, so there are only a few."""
-        columns = self._most_columns
+        columns = self._usual_columns
+        while columns < rows:
+            columns = min(self._most_columns, padded_rows(columns * 3 // 2))
         while columns > _MOST_UNHALVED and (half := padded_rows(columns // 2)) >= rows:
             columns = half
         return columns

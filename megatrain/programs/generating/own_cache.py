@@ -65,7 +65,7 @@ class OwnCache:
         while len(running := np.flatnonzero(~replies.is_done[rows])):
             logits, cache = self._forward(tokens, mask, cache)
             replies.draw_next(rows[running], logits[torch.from_numpy(running).to(self._device)])
-            last = torch.from_numpy(replies.last_tokens(rows)[:, None]).to(self._device)
+            last = torch.from_numpy(replies.tokens_at(rows, replies.lengths[rows] - 1)[:, None]).to(self._device)
             tokens = last if cache else torch.cat([tokens, last], dim=1)  # a few old families have no cache
             mask = torch.cat([mask, torch.ones_like(last)], dim=1)
 

@@ -54,20 +54,23 @@ class Paged:
 
     def run(self, prompts: Sequence[int]) -> None:
         replies, room, device = self._replies, self._room, self._device
-        schedule = Schedule(replies, prompts, room.rows, room.pages, page_tokens(device))
+        most_rows = room.rows + room.further_rows
+        schedule = Schedule(replies, prompts, most_rows, room.pages, page_tokens(device))
         is_replayed = self._holding.is_whole and has_kernel(device, self._holding.decoder.dtype)
-        replayed = Replayed(self._step, room.rows, device) if is_replayed else None
+        replayed = Replayed(self._step, room.rows, most_rows, device) if is_replayed else None
         while schedule:
             for line in self._lines(schedule.admit()):
                 self._start(line, schedule)
             schedule.retire()
-            if not len(rows := schedule.running):
+            if not len(schedule.running):
                 continue
+            schedule.grow()
             if replayed:
-                drawn = replayed(torch.from_numpy(schedule.step(replayed.columns_for(schedule.most_rows_to_come))))
+                drawn = replayed(torch.from_numpy(schedule.step(replayed.columns_for(schedule.most_rows_soon))))
             else:
                 drawn = self._step(torch.from_numpy(schedule.step()).to(device))
-            replies.extend(rows, drawn)
+            new = schedule.advance()
+            replies.extend(schedule.running[new], drawn.cpu()[:, new])
             schedule.retire()
 
     def _lines(self, prompts: list[int]) -> Iterator[list[int]]:
@@ -75,7 +78,7 @@ class Paged:
         tokens = 0
         for prompt in prompts:
             length = len(self._replies.request.prompts[prompt])
-            if line and tokens + length > self._room.line_tokens:
+            if line and (tokens + length > self._room.line_tokens or len(line) == self._room.rows):
                 yield line
                 line, tokens = [], 0
             line.append(prompt)
@@ -94,8 +97,9 @@ class Paged:
         hidden = _hidden(self._holding, _EAGER, line.to(device), pages, **packing)
         logits = _logits(self._holding, hidden[packing["cu_seq_lens_q"][1:].long() - 1])
         rows = replies.rows_of(prompts)
-        for first in range(0, len(rows), self._room.rows):
-            part = np.arange(first, min(first + self._room.rows, len(rows)))
+        empty = np.flatnonzero(replies.lengths[rows] == 0)  # a prompt whose samples were preempted comes twice
+        for first in range(0, len(empty), self._room.rows):
+            part = empty[first : first + self._room.rows]
             replies.draw_next(rows[part], logits[torch.from_numpy(part // samples).to(device)])
 
     def _step(self, step: Tensor) -> Tensor:

@@ -121,8 +121,8 @@ class Replies:
         samples = self.request.samples
         return (np.array(prompts, dtype=np.int64)[:, None] * samples + np.arange(samples)).ravel()
 
-    def last_tokens(self, rows: Numbers) -> Numbers:
-        return self._tokens[rows, self.lengths[rows] - 1].astype(np.int64)
+    def tokens_at(self, rows: Numbers, places: Numbers) -> Numbers:
+        return self._tokens[rows, places].astype(np.int64)
 
     def random_bits(self, rows: Numbers) -> Numbers:
         """(2, rows) of 32 bits for each row's next token: a hash of the seed, the row and the token's place in it.
@@ -138,8 +138,8 @@ class Replies:
         self.extend(rows, self.request.draw(logits, torch.from_numpy(self.random_bits(rows)).to(logits.device)))
 
     def extend(self, rows: Numbers, drawn: Tensor) -> None:
-        """By one token each, from `Request.draw`. Columns beyond the rows are padding."""
-        tokens, log_probabilities = drawn.cpu().numpy()[:, : len(rows)]
+        """By one token each, from `Request.draw`."""
+        tokens, log_probabilities = drawn.cpu().numpy()
         if not np.isfinite(log_probabilities).all():
             raise Diverged("The model's logits are not finite, so nothing can be sampled. It may have diverged.")
         self._tokens[rows, self.lengths[rows]] = tokens

@@ -19,6 +19,7 @@ from megatrain.programs.generating.pages import SPARE_PAGES, pages_needed
 from megatrain.programs.generating.request import Request
 
 _LINE_TOKENS = {"cuda": 8192, "cpu": 1024}  # of prompts in one pass. More is no faster
+_FOR_FURTHER_ROWS = 0.05  # of the cache's size, for their temporaries
 _ROUNDING = 1.04  # of the allocator
 
 
@@ -27,11 +28,12 @@ def page_tokens(device: torch.device) -> int:
 
 
 class Needs(NamedTuple):
-    """For some number of rows at once."""
+    """For some number of rows that reach their limit at once."""
 
     bytes: float
     pages: int = 0
     line_tokens: int = 0
+    further_rows: int = 0
 
 
 class CacheUse(NamedTuple):
@@ -44,9 +46,10 @@ class CacheUse(NamedTuple):
 
 class Room(NamedTuple):
     held: list[Unit]  # their weights stay on the device
-    rows: int  # that run at once
+    rows: int  # that run at once, if all reach their limit
     pages: int
     line_tokens: int  # of prompts in one pass
+    further_rows: int  # that may run beside them, if replies prove shorter
 
 
 @dataclass(frozen=True)
@@ -69,14 +72,20 @@ class Sizing:
         pages = SPARE_PAGES + max(longest_row, int(usual))
         lengths = [len(prompt) for prompt in request.prompts]
         line = max(*lengths, min(sum(lengths), prompts * max(lengths), _LINE_TOKENS[self.device.type]))
-        columns = padded_rows(rows) if self.device.type == "cuda" else rows
+        cache = 2 * pages * page * sum(key_widths) * self.element_bytes
+        further = 0
+        if len(request.stop_tokens):
+            with_a_page = int(pages / (of_prompts.mean() / request.samples + 1))
+            affordable = rows + int(_FOR_FURTHER_ROWS * cache / self._pass_bytes(1, 1))
+            further = max(0, min(self._wanted_rows, with_a_page, affordable) - rows)
+        columns = padded_rows(rows + further) if self.device.type == "cuda" else rows + further
         # Without a kernel, attention holds blocks of scores for prompts, and fp32 copies of keys for a step.
         scores = 16 * min(2**24, max(lengths) ** 2 * heads)
         each_row = longest_row * page * max(key_widths)
         copies = 12 * max(each_row, min(GATHERED_ELEMENTS, columns * each_row)) + 32 * columns * longest_row * page
         # A graph keeps its temporaries while new prompts are computed, so both passes count.
         working = self._pass_bytes(line, rows) + self._pass_bytes(columns, columns) + scores + copies
-        return Needs(2 * pages * page * sum(key_widths) * self.element_bytes + working, pages, line)
+        return Needs(cache + working, pages, line, further)
 
     def own_cache(self, rows: int, use: CacheUse) -> Needs:
         size, longest = self.size, max(map(len, self.request.prompts))
@@ -91,7 +100,7 @@ class Sizing:
 
     def divide(self, free_bytes: float, weights: Mapping[Unit, int], needs: Callable[[int], Needs]) -> Room:
         """`weights` says what holding each unit takes."""
-        wanted = min(len(self.request.prompts) * self.request.samples, MOST_ROWS_AT_ONCE[self.device.type])
+        wanted = self._wanted_rows
         free_bytes /= _ROUNDING
 
         def most_rows(room_bytes: float) -> int:
@@ -113,14 +122,18 @@ class Sizing:
                 f"{max(0, free_bytes) * _ROUNDING / 1e9:,.3g} GB is free between steps.",
                 advice="Use shorter prompts or replies, or allow more memory.",
             )
-        taken, pages, line_tokens = needs(rows)
+        taken, pages, line_tokens, further_rows = needs(rows)
         held = []
         # Held layers lie between streamed ones, so that the link works throughout a pass.
         for _, unit in sorted(enumerate(weights), key=lambda item: f"{item[0]:016b}"[::-1]):
             if taken + weights[unit] <= free_bytes:
                 held.append(unit)
                 taken += weights[unit]
-        return Room(held, rows, pages, line_tokens)
+        return Room(held, rows, pages, line_tokens, further_rows)
+
+    @property
+    def _wanted_rows(self) -> int:
+        return min(len(self.request.prompts) * self.request.samples, MOST_ROWS_AT_ONCE[self.device.type])
 
     def _pass_bytes(self, tokens: int, rows: int) -> float:
         size, request = self.size, self.request

@@ -97,6 +97,16 @@ def test_seeded_replies_do_not_depend_on_the_schedule_or_on_streaming(tmp_path, 
         assert any(span.name == "layer 2" for span in engine.timeline())
 
 
+def test_rows_that_run_out_of_pages_give_the_same_replies(llama, monkeypatch):
+    prompts, limits = [PROMPTS[0]] * 20 + PROMPTS, [1] * 20 + [70] * len(PROMPTS)
+    asked = {"samples": 2, "stop_tokens": [5], "temperature": 0.5, "seed": 2}
+    expected, started, divide, start = llama[1].generate(prompts, limits, **asked), [], room.Sizing.divide, Paged._start
+    monkeypatch.setattr(room.Sizing, "divide", lambda *given: divide(*given)._replace(rows=1, further_rows=7, pages=12))
+    monkeypatch.setattr(Paged, "_start", lambda self, *given: started.extend(given[0]) or start(self, *given))
+    assert llama[1].generate(prompts, limits, **asked) == expected
+    assert len(started) > len(prompts)
+
+
 def test_a_model_whose_cache_is_broken_generates_without_it(tmp_path, monkeypatch):
     model = model_of(tmp_path, "bloom")
     monkeypatch.setattr(DynamicCache, "update", None)
@@ -201,7 +211,8 @@ def test_learned_positions_bound_a_row_and_a_diverged_model_is_named():
 
 
 @pytest.mark.parametrize(
-    ("most_rows", "rows", "columns"), [(500, 300, 512), (500, 3, 128), (384, 100, 192), (384, 3, 96), (30, 1, 32)]
+    ("usual_rows", "rows", "columns"),
+    [(500, 300, 512), (500, 3, 128), (384, 100, 192), (384, 3, 96), (30, 1, 32), (30, 60, 80), (500, 520, 608)],
 )
-def test_a_graphs_width_is_halved_as_rows_run_out(most_rows, rows, columns):
-    assert graphs.Replayed(torch.neg, most_rows, torch.device("cpu")).columns_for(rows) == columns
+def test_a_graphs_width_follows_the_rows_in_a_few_steps(usual_rows, rows, columns):
+    assert graphs.Replayed(torch.neg, usual_rows, 600, torch.device("cpu")).columns_for(rows) == columns

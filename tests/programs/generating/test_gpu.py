@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from megatrain import Engine, Settings
-from megatrain.programs.generating import generator, graphs, room
+from megatrain.programs.generating import generator, graphs, pages, room
 from tests.programs.generating.plain import plain_logits, uneven_prompts
 from tests.programs.generating.test_generate import model_of
 from tests.reference import ROWS, WIDTH, saved_model, uneven_batch
@@ -46,6 +46,22 @@ def test_replayed_steps_follow_the_latest_weights(tmp_path, monkeypatch, family,
         assert engine.generate(PROMPTS, [70, 20, 5, 70, 30], top_p=0.99, samples=8, seed=0) == replies
         assert torch.cuda.memory_allocated() <= before_bytes
         assert not engine.step(uneven_batch(1)).skipped
+
+
+def test_a_graph_widens_as_replies_prove_short_and_preempted_rows_catch_up(tmp_path, monkeypatch):
+    model, widths, capture = saved_model(tmp_path, **WIDE).cuda(), [], graphs.Replayed._capture
+    divide, preempt, preempted = room.Sizing.divide, pages.Schedule._preempt, []
+    monkeypatch.setattr(graphs.Replayed, "_capture", lambda *given: capture(*given) or widths.append(given[1].shape[1]))
+    monkeypatch.setattr(pages.Schedule, "_preempt", lambda self: preempt(self) or preempted.append(self))
+    small = {"rows": 16, "further_rows": 32, "pages": 50}
+    monkeypatch.setattr(room.Sizing, "divide", lambda *given: divide(*given)._replace(**small))
+    with Engine(tmp_path, Settings(batch_size=ROWS, seq_len=WIDTH, placement="host", compile=False)) as engine:
+        short = engine.generate(PROMPTS, 180, samples=16, stop_tokens=range(10), seed=0)
+        assert max(widths) > widths[0]
+        long = engine.generate([[3]] * 2 + PROMPTS, [3] * 2 + [180] * 5, samples=16, stop_tokens=[0], seed=0)[32:]
+        assert preempted
+    for replies in (short, long):
+        assert_near_fp32(model, replies, samples=16)
 
 
 @pytest.mark.parametrize("family", ["llama", "lfm2"])

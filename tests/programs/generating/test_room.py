@@ -27,3 +27,15 @@ def test_weights_stream_only_if_hardly_a_row_fits_beside_them(spare_gb, is_held,
     room = sizing.divide(free_bytes, weights, needs)
     assert (len(room.held) == len(weights)) == is_held and room.rows in rows
     assert needs(room.rows).bytes + sum(map(weights.get, room.held)) <= free_bytes
+
+
+def test_replies_that_may_stop_leave_room_for_several_times_the_rows():
+    model = decoder("8b")
+
+    def room(stop_tokens):
+        request = Request([np.ones(200, dtype=int)] * 32, np.full(32, 2048), 1, 1, 8, np.array(stop_tokens), 0)
+        sizing = Sizing(request, model.size(), 2, torch.device("cuda"))
+        return sizing.divide(5e9, {}, lambda rows: sizing.paged(rows, [(8, 128)] * 36))
+
+    full, stopping = room([]), room([2])
+    assert not full.further_rows and stopping.rows >= 0.9 * full.rows and stopping.further_rows > 4 * full.rows
