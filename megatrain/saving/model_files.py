@@ -85,8 +85,11 @@ def write_model_files(
     if as_mxfp4:
         config.quantization_config = mxfp4.QUANTIZATION
     if replacing is not None:
+        # Qwen4's layers end their n-grams at this token, so another one would change what the model computes.
+        is_read = any(vars(module).get("eos_token_id") is not None for module in decoder.model.modules())
         for part in (config, text):
-            vars(part).update(_special_ids(vars(part), replacing))
+            changes = _special_ids(vars(part), replacing)
+            vars(part).update({key: ids for key, ids in changes.items() if not (is_read and key == "eos_token_id")})
     if original is not None:
         _write(folder / _CONFIG, _changed_config(_read(folder / _CONFIG), original, config))
     else:

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import huggingface_hub
 import pytest
+import torch
 from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig
 
 from megatrain import InputError
@@ -16,6 +17,8 @@ from megatrain.saving import export, model_files
 from megatrain.saving.listing import LISTING
 from tests.data.loading import tokenizer_for
 from tests.data.test_chat import PLAIN
+from tests.model import survey
+from tests.model.small import small
 from tests.reference import cpu_engine, saved_model, uneven_batch
 from tests.saving.test_checkpoints import contents
 from tests.saving.test_export import edit_json
@@ -136,6 +139,16 @@ def test_another_tokenizer_agrees_with_the_model_or_is_refused(engine):
     larger.save_pretrained("larger")
     with pytest.raises(InputError, match=r"beyond .*<filler>"):
         engine.export("other", tokenizer="larger")
+
+
+def test_another_tokenizer_leaves_the_end_token_that_a_models_layers_read(tmp_path):
+    (tokenizer := tokenizer_for(PLAIN)).save_pretrained(tmp_path / "fitting")
+    survey.save(small("qwen4_exp", vocab_size=len(tokenizer), eos_token_id=7), tmp_path / "base")
+    with cpu_engine(tmp_path / "base") as engine:
+        engine.export(tmp_path / "tuned", tokenizer=str(tmp_path / "fitting"))
+    row = torch.tensor([[5, 7, 6, tokenizer.eos_token_id, 4, 9]])
+    assert torch.equal(*(survey.load(tmp_path / name)(row).logits for name in ("base", "tuned")))
+    assert GenerationConfig.from_pretrained(tmp_path / "tuned").eos_token_id == tokenizer.eos_token_id
 
 
 def test_offline_an_export_says_which_files_it_lacks(tmp_path, monkeypatch):
