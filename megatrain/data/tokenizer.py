@@ -11,7 +11,7 @@ from transformers.utils.chat_template_utils import _compile_jinja_template
 
 from megatrain.data.locations import template_file
 from megatrain.errors import InputError, first_line
-from megatrain.model.hub import name_and_revision
+from megatrain.model.hub import described, name_and_revision
 
 
 def load_tokenizer(name: str | None, template: str | None = None) -> PreTrainedTokenizerBase:
@@ -25,7 +25,7 @@ def load_tokenizer(name: str | None, template: str | None = None) -> PreTrainedT
             repository, revision = name_and_revision(name)
             tokenizer = AutoTokenizer.from_pretrained(repository, revision=revision, trust_remote_code=False)
         except Exception as error:  # the tokenizers library raises plain Exceptions
-            raise InputError(f"Cannot load the tokenizer {name}: {first_line(error)}") from error
+            raise InputError(f"Cannot load the tokenizer {described(name)}: {first_line(error)}") from error
         if len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1:  # what transformers builds from a config alone
             raise InputError(f"{name} has no tokenizer. Set data.tokenizer, or give rows of input_ids.")
     if template is not None:

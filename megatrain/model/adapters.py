@@ -13,7 +13,7 @@ from transformers import AutoTokenizer, PreTrainedConfig
 
 from megatrain.config.adapter_folder import ADAPTER_CONFIG, ADAPTER_WEIGHTS, read_adapter_config
 from megatrain.errors import InputError, Unsupported, first_line
-from megatrain.model.hub import fetch, is_local
+from megatrain.model.hub import described, fetch, is_local
 from megatrain.model.vocabulary import NewToken
 from megatrain.settings import Settings
 
@@ -199,7 +199,7 @@ def _find(adapter: str, file: str) -> str | None:
     try:
         return fetch(_expanded(adapter), file, _raise_exceptions_for_missing_entries=False)
     except (OSError, ValueError) as error:
-        raise InputError(f"Cannot load the adapter {adapter}: {first_line(error)}") from error
+        raise InputError(f"Cannot load the adapter {described(adapter)}: {first_line(error)}") from error
 
 
 def is_named(name: str, target: str) -> bool:

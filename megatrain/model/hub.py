@@ -30,3 +30,8 @@ def commit_of(source: str) -> str:
     if _COMMIT.fullmatch(revision := name_and_revision(source)[1] or ""):
         return revision
     return Path(str(fetch(source, CONFIG_NAME))).parent.name  # the cache keeps a folder for each commit
+
+
+def described(source: str) -> str:
+    """For a failure to load it. A mistyped folder looks like a hub name, and the hub's error would not say so."""
+    return source if is_local(source) else f"{source}, which is no folder here, from the hub"

@@ -22,7 +22,7 @@ from transformers import (
 from megatrain.config.adapter_folder import ADAPTER_CONFIG
 from megatrain.errors import InputError, Unsupported, first_line
 from megatrain.model.fp8 import STATED_IN, is_fp8
-from megatrain.model.hub import fetch, is_local, name_and_revision
+from megatrain.model.hub import described, fetch, is_local, name_and_revision
 from megatrain.model.mxfp4 import is_mxfp4
 
 _MOST_FIXED = 2**26  # parameters that become buffers, which stay on the compute device
@@ -41,7 +41,7 @@ def load_config(path: str | os.PathLike[str]) -> PreTrainedConfig:
             raise InputError(f"{name} is an adapter. Give it as model.adapter, and its base as model.path.") from error
         if "trust_remote_code" in str(error):
             raise Unsupported(f"{name} needs code of its own, which MegaTrain never runs.") from error
-        raise InputError(f"Cannot load the model {name}: {first_line(error)}") from error
+        raise InputError(f"Cannot load the model {described(name)}: {first_line(error)}") from error
 
 
 def _is_adapter(source: str) -> bool:

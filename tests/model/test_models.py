@@ -121,3 +121,9 @@ def test_a_damaged_folder_gets_a_message(tmp_path, damage, message):
     damage(tmp_path / "model.safetensors")
     with pytest.raises(InputError, match=message):
         cpu_engine(tmp_path)
+
+
+def test_a_mistyped_folder_that_looks_like_a_hub_name_is_called_both(monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    with pytest.raises(InputError, match="out/tnued, which is no folder here, from the hub"):
+        cpu_engine("out/tnued")
