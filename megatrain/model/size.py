@@ -34,11 +34,11 @@ class TowerSize:
     backward_flops: tuple[float, float] = (0, 0)
     recomputed: float = 0  # the share of the blocks
 
-    def flops(self, tokens: float, image_tokens: float, backward: bool) -> float:
+    def flops(self, tokens: float, image_tokens: float, backward: bool, attention_weight: float = 1) -> float:
         """For that many tokens, of images that have `image_tokens` each."""
         of_matrices, of_pair = self.backward_flops if backward else self.forward_flops
         seen = self.tile_patches or image_tokens * self.patches_per_token
-        return tokens * self.patches_per_token * (of_matrices + of_pair * seen)
+        return tokens * self.patches_per_token * (of_matrices + attention_weight * of_pair * seen)
 
 
 @dataclass(frozen=True)

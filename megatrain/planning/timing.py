@@ -12,6 +12,7 @@ from megatrain.planning.workload import Workload
 _WHOLE_TENSOR_TRAFFIC = 24  # bytes of GPU memory that Adafactor moves for a parameter
 _FP8_TIME = 0.61  # of a dense layer's products and casts, against bf16
 _FP8_EXPERTS_TIME = 0.82  # the same for a layer of experts, whose weights' gradient stays in bf16
+_TOWER_ATTENTION_TIME = 3.3  # of a matrix product's for as many FLOPs, with Qwen3-VL's narrow heads on an H100
 _IDLE_ROWS = 200  # that each expert costs in every micro-batch, however few tokens it gets
 _FP8_TRAFFIC = 6  # bytes that move to cast a weight for a forward and a backward pass
 QUEUEING_SECONDS = 8e-4  # that Python takes to queue a layer's forward pass for a GPU. Backward takes twice as long
@@ -175,7 +176,7 @@ def _arithmetic(work: Workload, policy: Policy, rates: Rates, tokens: float) -> 
     recomputed, differentiated = _recomputed(work, policy), size.backward_layers / depth
     trained = sum(size.trained.layers) / sum(size.layers)
     # Between its products, a layer moves its activations through memory about one and a half times.
-    moved = (1.5 if work.compiled else 6) * element * size.activation_width * depth
+    moved = _moved_bytes(work) * size.activation_width * depth
     products = tokens * (forward_flops(size, 0) / rates.flops + moved / rates.memory_bytes)
     micro_batches = _micro_batches(work, policy)
     products += micro_batches * 2 * _IDLE_ROWS * size.expert_weights * depth / rates.flops if work.has_gpu else 0
@@ -207,13 +208,20 @@ def _arithmetic(work: Workload, policy: Policy, rates: Rates, tokens: float) -> 
     return forward + tower_forward, backward + tower_backward
 
 
+def _moved_bytes(work: Workload) -> float:
+    """In the GPU's memory, for each value of a forward pass's activations."""
+    return (1.5 if work.compiled else 6) * work.element_bytes
+
+
 def _tower_arithmetic(work: Workload, rates: Rates, tokens: float) -> tuple[float, float]:
-    """The same for that many image tokens. Blocks are not compiled, and the plan assumes one image a row."""
+    """The same for that many image tokens. The plan assumes one image a row."""
     tower, of_image = work.size.tower, work.settings.image_share * work.seq_len
     blocks = max(0, len(work.size.tower_units) - 1)
-    moved = 6 * work.element_bytes * tower.activation_width * blocks * tokens * tower.patches_per_token
-    forward = tower.flops(tokens, of_image, backward=False) / rates.flops + moved / rates.memory_bytes
-    backward = tower.flops(tokens, of_image, backward=True) / rates.flops
+    moved = _moved_bytes(work) * tower.activation_width * blocks * tokens * tower.patches_per_token
+    forward, backward = (
+        tower.flops(tokens, of_image, is_backward, _TOWER_ATTENTION_TIME) / rates.flops for is_backward in (False, True)
+    )
+    forward += moved / rates.memory_bytes
     return forward, backward + tower.recomputed * (forward + 2 * moved / rates.memory_bytes)
 
 
