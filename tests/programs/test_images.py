@@ -8,6 +8,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch._dynamo.utils import counters
 from torch.utils.flop_counter import FlopCounterMode
 from transformers import AutoModelForImageTextToText
 
@@ -27,6 +28,7 @@ from tests.model.towers import (
     seeing_config,
 )
 from tests.reference import assert_same_gradients, cpu_engine, small_config, whole_state
+from tests.runtime.test_compiled import without_code_generation  # noqa: F401
 
 LAYOUTS = {"padded": {}, "packed": {"pack": True}, "shared": {"share_prefixes": True}}
 PROJECTOR = re.compile("connector|projector|merger")
@@ -171,6 +173,27 @@ def test_compiled_layers_in_bf16_stay_close(saved, family):
     with seeing_engine(folder, vision="all", dtype="bf16", compile=True, pack=True, uncheckpointed_layers=0) as engine:
         engine.backward(batch)
         assert_same_gradients(dict(engine.named_gradients()), {n: p.grad for n, p in model.named_parameters()}, 0.1)
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("without_code_generation")
+@pytest.mark.parametrize(
+    "family",
+    [
+        name if name in ("smolvlm", "qwen2_5_vl") else pytest.param(name, marks=pytest.mark.exhaustive)
+        for name in SIGHTS
+    ],
+)
+def test_compiled_blocks_are_exact_and_serve_images_of_other_sizes(saved, family):
+    folder, model = saved(family)
+    torch._dynamo.reset()
+    graphs = []
+    with seeing_engine(folder, vision="all", compile=True, pack=True, uncheckpointed_layers=0) as engine:
+        for pictures in ([0, 1], [1, 2, 5], [2, 3, 4, 7]):
+            batch = batch_of(family, [[[5, 6], number, [7] * (2 + number)] for number in pictures])
+            assert_like_plain(engine, model, batch, "all")
+            graphs.append(counters["stats"]["unique_graphs"])
+    assert graphs[0] and len(set(graphs)) == 1
 
 
 @pytest.mark.gpu
