@@ -67,9 +67,8 @@ class Schedule:
         """Start the waiting rows that fit. Returns the prompts that must be computed before the next step."""
         if not self._waiting or len(self.running) == self._most_rows:
             return []
-        expected = self._expected_pages()
-        to_take = self._claims(self.running, expected) - -(-self._stored // self._page_tokens)
-        unclaimed = len(self._free) - int(to_take.sum())
+        expected, taken = self._expected_pages(), -(-self._stored // self._page_tokens)
+        unclaimed = len(self._free) - int((self._claims(self.running, expected) - taken).sum())
         prompts, rows = list[int](), list[int]()
         while self._waiting and len(self.running) + len(rows) < self._most_rows:
             prompt, claim = self._waiting[0] // self._samples, int(self._claims(self._waiting[0], expected))

@@ -11,11 +11,11 @@ from megatrain.programs.generating.request import Replies, Request
 PAGE, STOP = 2, 1
 
 
-def follow(prompt_lengths, limit, lengths, most_rows, further_pages, stops=(STOP,)):
+def follow(prompt_lengths, limit, lengths, most_rows, further_pages):
     """Each row's reply ends at its length. Checks what every step would read, and returns the rows of each."""
     samples, lengths = len(lengths) // len(prompt_lengths), np.array(lengths)
     prompts = [-100 * number - np.arange(1, 1 + length) for number, length in enumerate(prompt_lengths)]
-    request = Request(prompts, np.full(len(prompts), limit), 1, 1, samples, np.array(stops, dtype=int), 0)
+    request = Request(prompts, np.full(len(prompts), limit), 1, 1, samples, np.array([STOP]), 0)
     pages = SPARE_PAGES + sum(pages_needed(request, PAGE)).max() + further_pages
     replies, cache, steps = Replies(request), np.zeros((pages, PAGE), dtype=int), []
     schedule = Schedule(replies, range(len(prompts)), most_rows, pages, PAGE)
