@@ -166,7 +166,7 @@ class Exporter:
                 if self._adapter:
                     self._adapter.write(new, weights)
                 else:
-                    write_shards(new, self._tensors(weights), SHARD_BYTES)
+                    write_shards(new, self._tensors(weights), SHARD_BYTES, self.size_bytes)
                 shutil.copytree(self._model_files, new, copy_function=shutil.copyfile, dirs_exist_ok=True)
                 listing = Listing(folder)
                 kept = listing.in_the_way(new)

@@ -10,7 +10,7 @@ from transformers.utils import SAFE_WEIGHTS_INDEX_NAME
 from megatrain.saving.writing import Writer
 
 
-def write_shards(folder: Path, tensors: Iterable[tuple[str, Tensor]], shard_bytes: int) -> None:
+def write_shards(folder: Path, tensors: Iterable[tuple[str, Tensor]], shard_bytes: int, all_bytes: int) -> None:
     """A shard is closed once it has `shard_bytes`. No tensor may change before this returns."""
     contents: list[list[str]] = []
     shard: dict[str, Tensor] = {}
@@ -20,7 +20,7 @@ def write_shards(folder: Path, tensors: Iterable[tuple[str, Tensor]], shard_byte
         contents.append(list(shard))
         writer.write(folder / f"{len(contents)}.shard", shard)
 
-    with Writer({"format": "pt"}) as writer:
+    with Writer({"format": "pt"}, all_bytes=all_bytes) as writer:
         for key, tensor in tensors:
             total_bytes += tensor.nbytes
             shard[key] = tensor

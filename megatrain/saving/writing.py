@@ -46,7 +46,9 @@ _KINDS = {
 class Writer:
     """Use it in a `with`. When that ends, every file would survive a power cut, or the first failure is raised."""
 
-    def __init__(self, metadata: dict[str, str] | None = None, hashes: bool = False) -> None:
+    def __init__(self, metadata: dict[str, str] | None = None, hashes: bool = False, all_bytes: int = 2**62) -> None:
+        """Where `all_bytes` tells that little is to be written, less of it may wait in memory."""
+        self._most_waiting_bytes = min(WAITING_BYTES, all_bytes // THREADS)
         self.checksums: dict[str, str | None] = {}  # with `hashes`, each file's SHA-256, once the `with` has ended
         self._metadata, self._hashes = metadata, hashes
         self._pool = ThreadPoolExecutor(THREADS, "writer")
@@ -79,9 +81,12 @@ class Writer:
             self._files[path.name] = self._pool.submit(self._write, path, header, taken, size_bytes)
             self._waiting_bytes += size_bytes
             self._unfinished += 1
-            self._changed.wait_for(lambda: self._waiting_bytes <= WAITING_BYTES and self._unfinished < THREADS)
+            self._changed.wait_for(self._has_room)
         if self._failure:
             raise self._failure
+
+    def _has_room(self) -> bool:
+        return self._waiting_bytes <= self._most_waiting_bytes and self._unfinished < THREADS
 
     def _write(self, path: Path, header: bytes, tensors: list[Tensor], size_bytes: int) -> str | None:
         digest = hashlib.sha256(header)

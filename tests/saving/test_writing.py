@@ -44,7 +44,8 @@ def test_files_are_synced_side_by_side_and_all_before_the_end(tmp_path, monkeypa
     assert [size for _, size in synced] == [(tmp_path / "0").stat().st_size] * 12
 
 
-def test_a_slow_disk_holds_up_the_making_of_tensors(tmp_path, monkeypatch):
+@pytest.mark.parametrize(("all_bytes", "most_waiting"), [(10**9, 2), (4800, 1)])
+def test_a_slow_disk_holds_up_the_making_of_tensors(tmp_path, monkeypatch, all_bytes, most_waiting):
     def slowly(tensor):
         time.sleep(0.01)
         yield b""
@@ -52,12 +53,12 @@ def test_a_slow_disk_holds_up_the_making_of_tensors(tmp_path, monkeypatch):
     monkeypatch.setattr(writing, "WAITING_BYTES", 800)
     monkeypatch.setattr(writing, "_pieces", slowly)
     made = []
-    with Writer() as writer:
+    with Writer(all_bytes=all_bytes) as writer:
         for number in range(12):
             part = {"a": torch.ones(100)}
             made.append(weakref.ref(part["a"].untyped_storage()))
             writer.write(tmp_path / str(number), part)
-            assert sum(storage() is not None for storage in made) <= 2
+            assert sum(storage() is not None for storage in made) <= most_waiting
 
 
 def test_a_failure_in_a_thread_ends_the_writing_early(tmp_path):
