@@ -19,9 +19,10 @@ from megatrain.model.attention import choose_attention
 from megatrain.model.experts import is_stack_of_experts
 from megatrain.model.families import abilities_of
 from megatrain.model.freezing import freeze
+from megatrain.model.positions import tabled_positions
 from megatrain.model.probe import Structure, probe
 from megatrain.model.size import ModelSize
-from megatrain.model.skeleton import build_skeleton, find_layers, learned_positions, refuse, remove_parameters
+from megatrain.model.skeleton import build_skeleton, find_layers, refuse, remove_parameters
 from megatrain.model.stand_ins import Arguments, Handler, StandIns
 from megatrain.model.tower import Tower
 from megatrain.model.towers import SIGHTS, check_sees_images
@@ -168,10 +169,10 @@ class Decoder:
         return self.experts > 0
 
     def check_length(self, seq_len: int) -> None:
-        """Refuse rows that would run past a learned table of positions."""
-        limit = learned_positions(self.model)
+        """Refuse rows that would run past a table of positions."""
+        limit = tabled_positions(self.model)
         if limit and seq_len > limit:
-            raise InputError(f"This model has {limit:,} learned positions, so seq_len cannot be {seq_len:,}.")
+            raise InputError(f"This model has {limit:,} positions, so seq_len cannot be {seq_len:,}.")
 
     def embed(self, input_ids: Tensor, **packing: Any) -> tuple[Tensor, list[Arguments]]:
         """The first layer's input, and every layer's other arguments. The embedding must be bound."""

@@ -186,12 +186,3 @@ def find_layers(model: PreTrainedModel) -> nn.ModuleList:
     if not stacks:
         refuse(model.config, "it has no single stack of layers")
     return max(stacks, key=lambda stack: sum(parameter.numel() for parameter in stack.parameters()))
-
-
-def learned_positions(model: PreTrainedModel) -> int | None:
-    """The size of the model's table of positions, if it has one."""
-    limit = getattr(model.config.get_text_config(), "max_position_embeddings", None)
-    tables = {module for module in model.modules() if isinstance(module, nn.Embedding)} - {model.get_input_embeddings()}
-    # Some start at an offset of two. Other tables are looked up by token.
-    has_one = limit and any(table.weight is not None and 0 <= table.num_embeddings - limit <= 2 for table in tables)
-    return limit if has_one else None

@@ -18,6 +18,7 @@ from megatrain.model import routers
 from megatrain.model.adapters import added_tokens, own_tokenizer
 from megatrain.model.decoder import Decoder
 from megatrain.model.hub import commit_of, is_local
+from megatrain.model.positions import configured_positions
 from megatrain.model.skeleton import load_config, with_depth
 from megatrain.model.vocabulary import add_tokens
 from megatrain.programs.generating.untrained import Untrained
@@ -111,7 +112,7 @@ def usual_length(config: Config, model: PreTrainedConfig) -> int:
 
 def own_limit(model: PreTrainedConfig) -> int:
     """The longest row that the model has positions for."""
-    return getattr(model.get_text_config(), "max_position_embeddings", None) or MOST_ROW_TOKENS
+    return configured_positions(model) or MOST_ROW_TOKENS
 
 
 def _why_no_images(config: Config) -> str | None:

@@ -15,8 +15,8 @@ from megatrain.data.rows import Rows
 from megatrain.errors import InputError
 from megatrain.model.decoder import Decoder
 from megatrain.model.hub import name_and_revision
+from megatrain.model.positions import tabled_positions
 from megatrain.model.seeds import seed_at
-from megatrain.model.skeleton import learned_positions
 from megatrain.programs.generating.request import Progress
 from megatrain.settings import MOST_ROW_TOKENS
 from megatrain.system import Reply
@@ -127,7 +127,7 @@ class Questions:
 
 
 def longest_row(decoder: Decoder) -> int:
-    return learned_positions(decoder.model) or MOST_ROW_TOKENS
+    return tabled_positions(decoder.model) or MOST_ROW_TOKENS
 
 
 def _side_by_side(prompt: str, reply: str, verdict: str) -> str:

@@ -10,6 +10,8 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 from megatrain import Batch, InputError, Unsupported
 from megatrain.model.decoder import Decoder
 from megatrain.model.skeleton import with_depth
+from megatrain.training.opening import own_limit
+from tests.model.small import small
 from tests.reference import FAMILIES, PlainTrainer, assert_same_gradients, cpu_engine, saved_model, small_config
 
 
@@ -87,9 +89,19 @@ def test_what_is_not_supported_is_refused_by_name(family, changes, reason):
         Decoder(AutoConfig.for_model(family, **changes), torch.float32)
 
 
-def test_rows_cannot_run_past_learned_positions():
-    with pytest.raises(InputError, match="8 learned positions"):
-        cpu_engine(small_config("gpt2", n_positions=8))
+@pytest.mark.parametrize(
+    ("family", "changes", "limit"),
+    [("gpt2", {}, 64), ("opt", {}, 64), ("roberta", {"pad_token_id": 1}, 62), ("gptj", {}, 64), ("mpt", {}, 64)],
+)
+def test_rows_end_where_the_models_table_of_positions_does(family, changes, limit):
+    config = small(family, **changes)
+    with pytest.raises((IndexError, RuntimeError)):
+        AutoModelForCausalLM.from_config(config)(torch.full((1, limit + 1), 5))
+    with pytest.raises(InputError, match=f"has {limit} positions"):
+        cpu_engine(config, seq_len=limit + 1)
+    assert own_limit(config) == limit
+    with cpu_engine(config, seq_len=limit, batch_size=1) as engine:
+        assert engine.step(Batch([[5] * limit])).loss > 0
 
 
 def test_another_depth_repeats_the_pattern_of_layers():

@@ -16,7 +16,7 @@ from torch import Tensor
 from transformers.generation.utils import ALL_CACHE_NAMES
 
 from megatrain.errors import SpeedWarning, first_line
-from megatrain.model.skeleton import learned_positions
+from megatrain.model.positions import tabled_positions
 from megatrain.model.stand_ins import Arguments
 from megatrain.programs.generating.request import Numbers, Replies
 from megatrain.programs.generating.room import CacheUse
@@ -31,7 +31,7 @@ class OwnCache:
         self._keywords = inspect.signature(model.forward).parameters
         self._may_pad = self._decoder.abilities.packing  # only these families are tested with padding
         # Bamba does not count them by itself. A model with a table of them does, and may start at an offset.
-        self._takes_positions = "position_ids" in self._keywords and not learned_positions(model)
+        self._takes_positions = "position_ids" in self._keywords and not tabled_positions(model)
 
     def try_out(self) -> CacheUse:
         """On a row of three tokens. After an error, the slots must be reset."""

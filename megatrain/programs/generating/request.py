@@ -13,8 +13,8 @@ from torch import Tensor
 from megatrain.errors import Diverged, InputError, require_range
 from megatrain.kernels.sampling import draw
 from megatrain.model.decoder import Decoder
+from megatrain.model.positions import tabled_positions
 from megatrain.model.seeds import seed_at
-from megatrain.model.skeleton import learned_positions
 from megatrain.settings import MOST_ROW_TOKENS
 from megatrain.system import Reply
 
@@ -67,11 +67,11 @@ def checked_request(
         raise InputError("top_p must be above 0. For the likeliest token, use temperature=0.")
     if seed is not None:
         _require_number("seed", seed, Integral, 0)
-    positions = learned_positions(decoder.model)
+    positions = tabled_positions(decoder.model)
     for number, (row, limit) in enumerate(zip(rows, limits, strict=False)):
         if positions and len(row) + limit > positions:
             raise InputError(
-                f"This model has {positions:,} learned positions, so prompt {number}, with {len(row):,} tokens, "
+                f"This model has {positions:,} positions, so prompt {number}, with {len(row):,} tokens, "
                 f"leaves no room for max_tokens={limit:,}."
             )
     stops = _token_ids([*stop_tokens] if isinstance(stop_tokens, Iterable) else None, "stop_tokens", decoder.vocabulary)
