@@ -202,7 +202,7 @@ def test_bad_arguments_are_refused(llama, change, said):
 def test_learned_positions_bound_a_row_and_a_diverged_model_is_named():
     with cpu_engine(small_config("gpt2", n_positions=16, num_hidden_layers=1)) as engine:
         assert engine.generate([], 3) == []
-        with pytest.raises(InputError, match="16 learned positions"):
+        with pytest.raises(InputError, match="16 positions"):
             engine.generate([[3] * 10], 7)
         state = {key: value * math.nan for part in engine.state_parts() for key, value in part.items()}
         engine.load_state(state.__getitem__, steps=0, updates=0)
