@@ -73,6 +73,7 @@ class Kernels:
         with self._choosing(hidden):
             self._effects(layer, hidden, *arguments)
 
+    @torch.no_grad()  # as when scoring, which would otherwise need a graph of its own
     def cross_entropy(
         self, logits: Tensor, targets: Tensor, scale: Tensor, temperature: Tensor | None = None
     ) -> tuple[Tensor, Tensor]:
@@ -80,6 +81,7 @@ class Kernels:
         self._with_any_rows(logits, targets, scale)
         return self._cross_entropy(logits, targets, scale, temperature)
 
+    @torch.no_grad()
     def kl_divergence(
         self, logits: Tensor, taught: Tensor, scale: Tensor, temperature: Tensor | None, reverse: bool
     ) -> tuple[Tensor, Tensor]:

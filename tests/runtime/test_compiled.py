@@ -129,3 +129,11 @@ def test_a_full_host_gets_no_compile_workers(monkeypatch, free_gb, threads):
     monkeypatch.setattr(torch, "compile", lambda _, dynamic, options: given.append(options.get("compile_threads")))
     Kernels(compiled=True, planned_shape=None)
     assert set(given) == {threads}
+
+
+def test_evaluating_shares_the_graph_of_the_loss_with_training(without_code_generation):
+    with cpu_engine(small_config(), compile=True, micro_batch_size=ROWS) as engine:
+        engine.step(full_batch(0))
+        trained = counters["stats"]["unique_graphs"]
+        engine.evaluate(full_batch(1))
+    assert counters["stats"]["unique_graphs"] == trained + 1  # the layer without dropout
