@@ -7,6 +7,7 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from megatrain.config.schema import ModelConfig
 from megatrain.errors import InputError, require_choice
+from megatrain.model.positions import configured_positions
 
 _STRETCHES = ("default", "linear", "yarn")
 
@@ -39,8 +40,7 @@ def override_rope(config: PreTrainedConfig, model: ModelConfig) -> None:
 
 
 def context_warning(config: PreTrainedConfig, seq_len: int) -> str | None:
-    text = config.get_text_config()
-    known, rope = getattr(text, "max_position_embeddings", None), _rope(text)
+    known, rope = configured_positions(config), _rope(config.get_text_config())
     if not (known and rope) or seq_len <= known:
         return None
     factor = -(-seq_len // (rope.get("original_max_position_embeddings") or known))
