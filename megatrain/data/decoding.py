@@ -5,7 +5,7 @@ import time
 from collections import deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, TypeVar
@@ -54,12 +54,13 @@ def decoded_ahead(
     """The same batches. Asking for one frees the images of the one before, and starts on those of the one after.
 
     Decoding pauses while `most_bytes` are waiting. Each thread may add one image to that. The threads also give the
-    pixels the model's `dtype`, since the GPU stands still while they are uploaded.
+    pixels the model's `dtype` and pin them, since the GPU stands still while they are uploaded.
     """
     batches = iter(batches)
     with closing(_Window(dtype, most_bytes)) as window:
         window.add(current := next(batches, None))
         while current is not None:
+            window.hurry(current)
             window.add(following := next(batches, None))
             yield current
             window.remove(current)
@@ -78,11 +79,16 @@ class _Entry:
     future: Future[Tensors] | None = None
     size_bytes: int = 0  # once it is decoded
     is_waiting: bool = True  # for a thread
+    is_due: bool = False  # its step has begun
 
 
 @dataclass
 class _Window:
-    """Pictures are decoded in the order of their rows. One that was taken stays until the next ones need its room."""
+    """Pictures are decoded in the order of their rows. One that was taken stays until the next ones need its room.
+
+    The next batch gets only as many threads as it needs to be ready in time. Each takes Python's interpreter lock from
+    the thread that feeds the GPU.
+    """
 
     dtype: torch.dtype
     most_bytes: int
@@ -91,6 +97,7 @@ class _Window:
     _taken: dict[str, _Entry] = field(default_factory=dict)  # oldest first
     _held_bytes: int = 0
     _running: int = 0
+    _threads_ahead: int = 1
 
     def __post_init__(self) -> None:
         self._threads = max(1, min(_MOST_THREADS, usable_cores() // 2))
@@ -108,8 +115,16 @@ class _Window:
                 load.window = self
             self._start_more()
 
+    def hurry(self, batch: Batch) -> None:
+        with self._lock:
+            for load in _loads(batch):
+                self._entries[load.picture.digest].is_due = True
+            self._start_more()
+
     def remove(self, batch: Batch) -> None:
         with self._lock:
+            if self._running and self._waiting:  # the next batch is late, and not for lack of room
+                self._threads_ahead = min(2 * self._threads_ahead, self._threads)
             for load in _loads(batch):
                 load.window, entry = None, self._entries[load.picture.digest]
                 entry.users -= 1
@@ -137,7 +152,7 @@ class _Window:
         self._pool.shutdown(wait=False)
 
     def _start_more(self) -> None:
-        while self._waiting and self._running < self._threads:
+        while self._waiting and self._running < (self._threads if self._waiting[0].is_due else self._threads_ahead):
             if not self._waiting[0].is_waiting:
                 self._waiting.popleft()
             elif self._held_bytes < self.most_bytes:
@@ -154,12 +169,12 @@ class _Window:
         tensors: Tensors = {}
         try:
             tensors = entry.load.decode()
-            tensors["pixel_values"] = tensors["pixel_values"].to(self.dtype)
+            tensors["pixel_values"] = _for_uploading(tensors["pixel_values"], self.dtype)
         finally:
             with self._lock:
                 self._running -= 1
                 if entry.future:  # it is still wanted
-                    entry.size_bytes = sum(tensor.nbytes for tensor in tensors.values())
+                    entry.size_bytes = sum(map(_held_bytes, tensors.values()))
                     self._held_bytes += entry.size_bytes
                 self._start_more()
         return tensors
@@ -168,6 +183,18 @@ class _Window:
         self._held_bytes -= entry.size_bytes
         self._taken.pop(entry.load.picture.digest, None)
         entry.future, entry.size_bytes, entry.is_waiting = None, 0, False
+
+
+def _for_uploading(pixels: Tensor, dtype: torch.dtype) -> Tensor:
+    if torch.cuda.is_initialized():
+        with suppress(RuntimeError):  # some systems limit how much can be pinned
+            return torch.empty_like(pixels, dtype=dtype, pin_memory=True).copy_(pixels)
+    return pixels.to(dtype)
+
+
+def _held_bytes(tensor: Tensor) -> int:
+    """PyTorch pins a power of two."""
+    return 1 << (tensor.nbytes - 1).bit_length() if tensor.is_pinned() else tensor.nbytes
 
 
 def _loads(batch: Batch | None) -> Iterator[Load]:

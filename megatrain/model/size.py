@@ -6,7 +6,7 @@ from itertools import accumulate
 from typing import NamedTuple
 
 SMALLEST_SLICE = 4096  # tokens, unless it is set by hand
-CHUNK_PATCHES = 16384  # that go through a tower's block at once, unless one image has more
+CHUNK_PATCHES = 32768  # that go through a tower's block at once, unless one image has more
 DECODED_AHEAD_BYTES = 2**31  # the most host memory that images take while they wait for their step
 
 

@@ -115,8 +115,9 @@ class Tower:
 
     def joined(self, pieces: Sequence[Piece], device: torch.device, dtype: torch.dtype) -> Inputs:
         """The pixels get the type that the model would cast them to."""
+        axis = self.sight.tile_axis or 0
         joined = {
-            name: torch.cat([piece.inputs[name].to(device) for piece in pieces], self.sight.tile_axis or 0)
+            name: torch.cat([piece.inputs[name].to(device, non_blocking=True) for piece in pieces], axis)
             for name in pieces[0].inputs
         }
         return joined | {"pixel_values": joined["pixel_values"].to(dtype)}

@@ -1,8 +1,9 @@
 """The training loop."""
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
+from typing import TypeVar
 
 from megatrain.batch import Batch
 from megatrain.config.schema import Config
@@ -15,6 +16,8 @@ from megatrain.training.objective import Objective
 from megatrain.training.schedules import learning_rate
 
 MOST_SKIPPED_IN_A_ROW = 3
+
+_Batch = TypeVar("_Batch", bound=Batch)
 
 
 def train(
@@ -37,8 +40,7 @@ def train(
     last = time.perf_counter()
     batches: Iterator[Batch] = map(source.batch, range(done, steps))
     if has_images:
-        assert config.train.dtype is not None
-        batches = decoded_ahead(batches, DTYPES[config.train.dtype])
+        batches = decoded(batches, config)
     for number, batch in enumerate(batches, start=done + 1):
         lr = learning_rate(config.optim, number - 1, steps)
         if number <= warm and (tokens := config.measure.warmup_tokens):
@@ -61,3 +63,9 @@ def train(
                 f"The gradient was not finite in {skipped} steps in a row, up to step {number}. "
                 "The run has diverged, or its weights are damaged. Try a lower optim.lr."
             )
+
+
+def decoded(batches: Iterable[_Batch], config: Config) -> Iterator[_Batch]:
+    """With their images decoded ahead, in the type of the run's arithmetic."""
+    assert config.train.dtype is not None
+    return decoded_ahead(batches, DTYPES[config.train.dtype])

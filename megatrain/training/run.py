@@ -10,7 +10,6 @@ from typing import cast
 import torch
 from torch import Tensor
 
-from megatrain.data.decoding import decoded_ahead
 from megatrain.engine import Engine
 from megatrain.errors import Diverged, notify
 from megatrain.hardware.ranks import ALONE, Ranks
@@ -19,7 +18,7 @@ from megatrain.saving.checkpoints import complete
 from megatrain.system import System
 from megatrain.training.events import Answers, Evaluation, Event, Progress, Saved, plain_metrics
 from megatrain.training.job import Job
-from megatrain.training.loop import train
+from megatrain.training.loop import decoded, train
 from megatrain.training.objective import Objective, RunContext
 from megatrain.training.outputs import Outputs
 from megatrain.training.saver import Saver
@@ -63,7 +62,7 @@ class Run:
         context = RunContext(
             job.config,
             lambda: job.encoder.tokenizer,
-            lambda: decoded_ahead(job.each_batch_once()),
+            lambda: decoded(job.each_batch_once(), job.config),
             self._restored,
             job.stop_tokens,
             job.text_of,
@@ -123,7 +122,7 @@ class Run:
             return
         sums: dict[str, float] = defaultdict(float)
         weights: dict[str, int] = defaultdict(int)  # by name, since a batch may leave a metric out
-        for batch in decoded_ahead(self._job.evaluation_batches()):
+        for batch in decoded(self._job.evaluation_batches(), self._config):
             if self._is_stopping():
                 return
             metrics, weight = dict(objective.evaluate(batch)), objective.weight(batch)

@@ -412,6 +412,29 @@ def test_the_threads_give_the_pixels_the_models_type():
     assert next(ahead).images[0][0].load()["pixel_values"].dtype == torch.bfloat16
 
 
+@pytest.mark.gpu
+def test_the_threads_pin_the_pixels_for_a_gpu():
+    torch.cuda.init()
+    ahead = decoded_ahead(counted_batches([[7]])[0], torch.bfloat16)
+    pixels = next(ahead).images[0][0].load()["pixel_values"]
+    assert pixels.is_pinned() and pixels.tolist() == [7] * 25
+
+
+def test_the_next_batch_gets_more_threads_only_once_it_was_late(monkeypatch):
+    monkeypatch.setattr("megatrain.data.decoding.usable_cores", lambda: 8)
+    steps = [list(range(first, first + 6)) for first in range(0, 30, 6)]
+    batches, decode, allowed = counted_batches(steps)[0], Load.decode, [threading.Event() for _ in steps]
+    monkeypatch.setattr(Load, "decode", lambda load: allowed[load.picture.width // 6].wait(600) and decode(load))
+    running = []
+    for number, batch in enumerate(decoded_ahead(batches)):
+        window = batch.images[0][0].load.window
+        due = window._running
+        allowed[number].set()
+        assert values(batch) == steps[number]
+        running.append((due, window._running))
+    assert running == [(4, 1), (4, 2), (4, 4), (4, 4), (4, 0)]
+
+
 def test_a_step_counts_only_the_time_that_it_waited_for_its_own_images(monkeypatch):
     (first, second), decoded = counted_batches([[1, 2], [3]])
     monkeypatch.setattr("megatrain.data.decoding.time", SimpleNamespace(perf_counter=lambda: 10 * decoded.qsize()))
