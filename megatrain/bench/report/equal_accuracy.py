@@ -33,13 +33,16 @@ def accuracy_findings(all_runs: pd.DataFrame) -> Iterator[Finding]:
 def _from_exact_match(runs: pd.DataFrame, untuned_points: float) -> Finding:
     """A smaller test is noisier, so there a gap may be as large as that between two seeds of one system."""
     compared, first = _beside_a_peer(runs), runs.iloc[0]
-    gap, between_seeds = _widest_range(compared, "workload", "points"), _between_seeds(runs, "points")
+    gap, between_seeds = _mean_gap(compared), _between_seeds(runs, "points")
     evidence = (
         f"On {first['model']}, {_systems(compared)} reach an exact match of up to {compared['points'].max():.1f}% "
         f"and differ by {gap:.2f} points."
     )
+    if (seeds := compared["workload"].nunique()) > 1:
+        widest = _widest_range(compared, "workload", "points")
+        evidence += f" That is the mean of {seeds} seeds, and with one seed they differ by up to {widest:.2f}."
     if not math.isnan(between_seeds):
-        evidence += f" Seeds differ by {between_seeds:.2f}."
+        evidence += f" A baseline's own seeds differ by {between_seeds:.2f}."
     is_smaller = is_stand_in(first["model"], first["settings"])
     obstacle = None
     if math.isnan(untuned_points):
@@ -73,6 +76,13 @@ def _beside_a_peer(runs: pd.DataFrame) -> pd.DataFrame:
     """The runs of those seeds that both the engine and a peer ran."""
     sides = runs.assign(is_engine=runs["system"].str.startswith("megatrain")).groupby("workload")["is_engine"]
     return runs[sides.transform("nunique") == 2]
+
+
+def _mean_gap(runs: pd.DataFrame) -> float:
+    """Between the best system and the worst. The widest gap of any one seed would grow with the number of seeds."""
+    engine = runs[runs["system"].str.startswith("megatrain")].groupby("workload")["points"].mean()
+    means = (runs["points"] - runs["workload"].map(engine)).groupby(runs["system"]).mean()
+    return means.max() - means.min()
 
 
 def _between_seeds(runs: pd.DataFrame, figure: str) -> float:

@@ -168,6 +168,17 @@ def test_a_smaller_test_of_accuracy_is_judged_by_the_spread_between_a_peers_seed
     assert verdict(tmp_path, ACCURACY) == "holds at a smaller size"
 
 
+@pytest.mark.parametrize(
+    ("ours", "expected"), [((620, 590), "holds at a smaller size"), ((580, 590), "does not hold at a smaller size")]
+)
+def test_gaps_that_change_sign_between_seeds_are_noise_and_a_steady_one_is_not(tmp_path, ours, expected):
+    store_score(tmp_path, "untuned", 100, "a/b")
+    for seed, theirs in enumerate((600, 610)):
+        store_score(tmp_path, "megatrain", ours[seed], "a/b", seed)
+        store_score(tmp_path, "zero3", theirs, "a/b", seed)
+    assert verdict(tmp_path, ACCURACY) == expected
+
+
 def test_the_report_shows_the_longest_run_of_the_largest_model_that_read_real_text(tmp_path):
     for parameters, steps, data in [(9, 30, "null"), (8, 5, "a"), (7, 12, "a"), (7, 11, "b"), (6, 40, "a")]:
         store(tmp_path, f"data.path={data}", parameters=parameters, losses=[9 - step / 10 for step in range(steps)])
