@@ -2,6 +2,8 @@
 
 import json
 from collections.abc import Iterable
+from pathlib import Path
+from statistics import fmean
 
 from megatrain.config.parsing import parse_config
 from megatrain.config.schema import Config, dotted
@@ -47,6 +49,32 @@ def post_training_of_large_models() -> Rows:
     return _runs(records_in("post-training-large").values())
 
 
+def uneven_replies() -> Rows:
+    for record in records_in("uneven-replies").values():
+        replies = record["config"]["train"]["batch_size"] * record["config"]["train"]["samples"]
+        yield {
+            "Replies": str(replies),
+            "Mean length": f"{record['step_tokens'][-1] / replies:,.0f}",
+            "Tokens/s": f"{record['tokens_per_second']:,.0f}",
+            **commit_of(record),
+        }
+
+
+def pictures() -> Rows:
+    for record in records_in("pictures").values():
+        config, timed = record["config"], slice(-record["timed_steps"], None)
+        cap = f", `memory.gpu_gb={gb:g}`" if (gb := config["memory"]["gpu_gb"]) else ""
+        yield {
+            "Rows": Path(config["data"]["path"]).stem + cap,
+            "Timed steps": str(record["timed_steps"]),
+            "Seconds a step": f"{fmean(record['step_seconds'][timed]):.2f}",
+            "Of them waiting for images": f"{fmean(record['decoding_wait_seconds'][timed]):.3f}",
+            "PFLOP a step": f"{fmean(record['step_flops'][timed]) / 1e15:.2f}",
+            "Host/GPU GB": _memory(record),
+            **commit_of(record),
+        }
+
+
 def untuned_mixture() -> Rows:
     for record in records_in("untuned-mixture").values():
         saves = zip(record["checkpoint_bytes"], record["checkpoint_seconds"], strict=True)
@@ -74,9 +102,13 @@ def _runs(records: Iterable[Record]) -> Rows:
             "GPU": gpu_of(record),
             "Steps": f"{len(record['step_seconds'])}x{config['train']['batch_size']}",
             "Tokens/s": f"{record['tokens_per_second']:,.0f}",
-            "Host/GPU GB": f"{record['peak_host_gb']:.0f}/{record['peak_gpu_gb']:.0f}",
+            "Host/GPU GB": _memory(record),
             **commit_of(record),
         }
+
+
+def _memory(record: Record) -> str:
+    return f"{record['peak_host_gb']:.0f}/{record['peak_gpu_gb']:.0f}"
 
 
 def _overrides(record: Record) -> str:

@@ -41,7 +41,15 @@ def beside_fsdp() -> Rows:
 
 
 def beside_plain_pytorch() -> Rows:
-    engine, peer = records_in("mixture").values()
+    return _pair("mixture")
+
+
+def beside_trl() -> Rows:
+    return _pair("beside-trl")
+
+
+def _pair(folder: str) -> Rows:
+    engine, peer = records_in(folder).values()
     for record in (engine, peer):
         yield {"System": f"`{record['config']['system']['name']}`", **_against(engine, record)}
 

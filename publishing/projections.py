@@ -52,7 +52,8 @@ def _is_plain(record: Record) -> bool:
     if config.task != "train" or config.train.loss != "sft":
         return False
     is_special = config.data.lengths != "full" or config.model.freeze or config.model.lora_rank or config.parallel.ranks
-    if is_special or config.model.path or record["eval_losses"] or record["status"] != "ok":
+    needs_files = config.model.path or config.data.tokenizer
+    if is_special or needs_files or record["eval_losses"] or record["status"] != "ok":
         return False
     settings = config.settings()
     is_full = median(record["step_tokens"][1:]) == settings.batch_size * settings.seq_len
