@@ -89,6 +89,7 @@ def test_every_system_trains_a_mixture_from_the_same_random_start(tmp_path):
     assert_agree(engine, others, loss=2e-6, norm=2e-5)
 
 
+@pytest.mark.slow
 def test_native_multiplies_a_mixtures_experts_in_bf16():
     class Noting(TorchDispatchMode):
         def __torch_dispatch__(self, func, types, args=(), kwargs=None):

@@ -245,6 +245,7 @@ def test_the_jobs_of_a_sweep_have_folders_of_their_own_and_a_longer_sweep_finds_
         command_in_process(tmp_path, "-m", "optim.lr=0.01,0.01", *folders)
 
 
+@pytest.mark.slow
 def test_experiments_in_one_command_share_no_folder(tmp_path):
     command_in_process(tmp_path, "-m", "experiment=host_memory,throughput", *TOY, "checkpoint.dir=saves")
     assert sorted(path.name for path in (tmp_path / "saves").iterdir()) == [

@@ -75,6 +75,7 @@ def test_workers_keep_the_order_show_progress_and_name_a_bad_line(tmp_path, path
         load(write_rows(tmp_path / "bad.jsonl", [*ROWS[:30], {"other": 1}, *ROWS]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("template", [None, PLAIN])
 def test_an_enormous_reply_is_counted_without_holding_its_tokens(tmp_path, monkeypatch, template):
     monkeypatch.setattr(documents, "PIECE_CHARACTERS", 2**12)

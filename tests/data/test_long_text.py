@@ -56,6 +56,7 @@ def model(tmp_path):
     return tmp_path / "model"
 
 
+@pytest.mark.slow
 def test_by_default_only_the_models_own_limit_cuts_a_conversation(tmp_path, model):
     rows = [{"question": "?", "answer": "a" * length} for length in (2500, 3500)] + [{"text": "b" * 2500}]
     keys = (f"model.path={model}", f"data.path={write_rows(tmp_path / 'rows.jsonl', rows)}")

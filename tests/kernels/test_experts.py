@@ -78,6 +78,7 @@ def test_output_and_gradients_equal_transformers_and_repeat_exactly(device, fami
     torch.testing.assert_close(first, second, rtol=0, atol=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize(("family", "dynamic"), [("qwen3_moe", False), ("gpt_oss", True)])
 def test_a_compiled_graph_hands_over_weight_gradients_and_serves_any_number_of_tokens(device, family, dynamic):

@@ -73,6 +73,7 @@ def test_an_unlisted_mixture_of_experts_trains(saved):
     survey.assert_agrees(saved("minimax_m2", output_router_logits=True, router_aux_loss_coef=0.5))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "settings",
     [
@@ -163,6 +164,7 @@ def test_a_layer_that_looks_ahead_is_refused_whatever_it_says_of_itself(monkeypa
         Decoder(small("llama"), torch.float32)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model_type", [name for name in COMMON if name != "qwen4_exp"])
 def test_a_random_start_of_another_depth_trains(model_type):
     with cpu_engine(with_depth(small(model_type), 3), lr=1e-2) as engine:

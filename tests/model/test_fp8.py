@@ -68,6 +68,7 @@ def state(folder, place, quantization):
         (folder / "config.json").write_text(json.dumps({**config, place: quantization}))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", FORMS)
 def test_an_fp8_checkpoint_loads_and_exports_dequantized(tmp_path, form):
     meant = save_quantized(tmp_path / "model", *FORMS[form])

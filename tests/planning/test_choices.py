@@ -53,6 +53,7 @@ def test_options_that_take_effect_get_none():
     assert notices(lambda: cpu_engine(small_config(), **chosen)) == []
 
 
+@pytest.mark.slow
 def test_the_command_shows_notices_and_names_keys_that_no_system_reads(tmp_path, capsys):
     command_in_process(tmp_path, *QUICK, "system.slice_tokens=64", "system.liger=true")
     assert [line.split()[1] for line in capsys.readouterr().err.splitlines()] == ["system.liger", "slice_tokens=64"]

@@ -24,6 +24,7 @@ def planner(model="14b", rate=2.1e9, free_bytes=60 * 10**9, resources=H100):
     return Planner(decoder(model).size(), resources, layout_for, lambda: LocalDisk("/ssd", free_bytes, lambda: rate))
 
 
+@pytest.mark.slow
 def test_14b_on_an_h100_puts_a_small_part_on_the_disk_and_can_be_replayed():
     plan = planner().plan(SETTINGS)
     assert (plan.disk_dir, 0 < plan.disk_bytes < 30e9) == ("/ssd", True)

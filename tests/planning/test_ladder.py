@@ -59,6 +59,7 @@ def test_the_disk_takes_only_what_fits_nowhere_else_and_moments_before_weights()
         planner(size, replace(H100, disk_bytes=DISK_BYTES)).plan(replace(settings, disk_gb=1))
 
 
+@pytest.mark.slow
 def test_task_plan_prints_overrides_that_a_user_can_type(capsys):
     budgets = ("model=7b", "memory.gpu_gb=24", "memory.host_gb=60", "memory.disk_gb=100")
     print_plan(composed(*budgets))

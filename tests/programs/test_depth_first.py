@@ -13,6 +13,7 @@ from tests.programs.test_exactness import force_policy
 from tests.reference import ROWS, WIDTH, cpu_engine, small_config, uneven_batch, whole_state
 
 
+@pytest.mark.slow
 @settings(max_examples=15)
 @given(
     tied=st.booleans(),

@@ -45,7 +45,7 @@ def test_sliced_and_offloaded_training_equals_plain_training(tmp_path, family):
         assert_trains_like(engine, model, steps=1, batches=few_rows)
 
 
-@pytest.mark.mostly_slow(3)
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "choices",
     [

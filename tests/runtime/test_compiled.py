@@ -47,7 +47,7 @@ def full_batch(step):
     return Batch(torch.randint(97, (ROWS, WIDTH), generator=torch.Generator().manual_seed(step)))
 
 
-@pytest.mark.mostly_slow(2)
+@pytest.mark.slow
 @pytest.mark.parametrize("selective_checkpointing", [False, True])
 def test_compiled_training_is_exact_and_all_layers_share_their_graphs(tmp_path, monkeypatch, selective_checkpointing):
     model = saved_model(tmp_path)

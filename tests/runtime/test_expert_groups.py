@@ -36,6 +36,7 @@ def test_it_trains_like_plain_transformers(tmp_path, family, settings):
         assert_trains_like(engine, model)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "settings",
     [{}, {"fp8": True}, {"lora_rank": 2, "lora_targets": ["q_proj", "gate_up_proj"]}, {"freeze": ["*down*"]}],

@@ -195,6 +195,7 @@ def test_a_resumed_run_names_what_changed_and_a_finished_one_refuses_it(tmp_path
     assert "train.steps was 2, and is now 3; optim.clip was 1.0, and is now 2.0." in warning
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_older", [False, True])
 def test_checkpoints_that_a_run_chose_to_keep_outlive_one_that_says_nothing(tmp_path, job, monkeypatch, is_older):
     with monkeypatch.context() as patch:

@@ -104,6 +104,7 @@ def edit_json(path, **changes):
     path.write_text(json.dumps({key: value for key, value in fields.items() if value is not ...}))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "template", [PLAIN, PLAIN.replace("{{ m.role }} ", "{{ m.role }}: ").replace("assistant ", "assistant: ")]
 )

@@ -38,7 +38,7 @@ def assert_same(ours, theirs):
     assert torch.equal(ours[1], theirs[1])
 
 
-@pytest.mark.mostly_slow(5)
+@pytest.mark.slow
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("rule", RULES)
 @pytest.mark.parametrize(("family", "weights"), [("llama", "fp32"), ("qwen2", "bf16"), ("gpt_oss", "fp32")])
@@ -191,6 +191,7 @@ def test_a_disk_without_room_is_found_before_the_first_step(tmp_path, monkeypatc
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("call", ["preadv", "pwritev"])
 @pytest.mark.parametrize("rule", ["adamw", "adafactor"])
 @pytest.mark.parametrize("weights_on_disk", [0, 7])

@@ -46,6 +46,7 @@ def test_a_baseline_has_one_budget_where_the_gpu_shares_the_hosts_memory(decoder
         assert all(each.host_bytes + each.gpu_bytes <= 120 * GB for each in estimates) == is_unified
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("rate", "overrides", "fits"), [(3e9, (), True), (1e7, (), False), (3e9, ("memory.disk_gb=0",), False)]
 )

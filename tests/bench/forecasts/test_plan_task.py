@@ -44,6 +44,7 @@ def test_a_config_without_weights_is_enough_and_rates_scale_the_time(tmp_path, c
     assert seconds[1] - seconds[0] == pytest.approx(6.74 - 0.127, rel=0.01)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("switch", "added_seconds"),
     [

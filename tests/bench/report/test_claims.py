@@ -84,6 +84,7 @@ def test_the_lead_at_the_greatest_depth_decides_and_the_others_are_shown(tmp_pat
     assert list(claim(tmp_path, SPEED)[["Verdict", "To settle it"]]) == ["reproduced", "-"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("experiment", ["headline", "throughput"])
 def test_the_tables_give_one_lead_for_each_gpu_and_the_claim_their_range(tmp_path, experiment):
     def store_both(machine, gpu, *peer_seconds):

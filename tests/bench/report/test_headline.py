@@ -18,6 +18,7 @@ def leads(folder, name="headline"):
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("drawing")
 def test_a_row_pools_machines_but_each_ratio_stays_on_its_own(tmp_path):
     for system, seconds in {"megatrain": 2, "megatrain_auto": 1, "zero3": 5, "fsdp": 4, "native": 1}.items():

@@ -140,6 +140,7 @@ def test_equal_runs_of_the_latest_code_are_pooled_and_a_drifting_host_is_flagged
     assert "Machine aaaaaa drifted" in write_report(tmp_path).read_text()
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("drawing")
 def test_the_papers_figure_shows_ours_beside_theirs_and_names_the_gaps(tmp_path):
     store(tmp_path, "system.placement=host")
