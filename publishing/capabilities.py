@@ -3,11 +3,10 @@
 import json
 from collections.abc import Iterable
 from pathlib import Path
-from statistics import fmean
 
 from megatrain.config.parsing import parse_config
 from megatrain.config.schema import Config, dotted
-from publishing.records import Record, gpu_of, records_in
+from publishing.records import Record, gpu_of, records_in, timed_mean
 from publishing.tables import Rows, commit_of
 
 _OVERRIDES = (
@@ -62,14 +61,14 @@ def uneven_replies() -> Rows:
 
 def pictures() -> Rows:
     for record in records_in("pictures").values():
-        config, timed = record["config"], slice(-record["timed_steps"], None)
+        config = record["config"]
         cap = f", `memory.gpu_gb={gb:g}`" if (gb := config["memory"]["gpu_gb"]) else ""
         yield {
             "Rows": Path(config["data"]["path"]).stem + cap,
             "Timed steps": str(record["timed_steps"]),
-            "Seconds a step": f"{fmean(record['step_seconds'][timed]):.2f}",
-            "Of them waiting for images": f"{fmean(record['decoding_wait_seconds'][timed]):.3f}",
-            "PFLOP a step": f"{fmean(record['step_flops'][timed]) / 1e15:.2f}",
+            "Seconds a step": f"{timed_mean(record, 'step_seconds'):.2f}",
+            "Of them waiting for images": f"{timed_mean(record, 'decoding_wait_seconds'):.3f}",
+            "PFLOP a step": f"{timed_mean(record, 'step_flops') / 1e15:.2f}",
             "Host/GPU GB": _memory(record),
             **commit_of(record),
         }

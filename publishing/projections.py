@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import replace
-from statistics import fmean, median
+from statistics import median
 from tempfile import TemporaryDirectory
 from typing import NamedTuple
 
@@ -15,7 +15,6 @@ from megatrain.bench.forecasts.peers import PEERS
 from megatrain.bench.forecasts.projection import project
 from megatrain.config.parsing import parse_config
 from megatrain.config.schema import Config, RatesConfig
-from megatrain.launch.rates import rates
 from megatrain.model.decoder import Decoder
 from megatrain.optim.formats import layout_for
 from megatrain.planning.memory import device_bytes, host_bytes, process_bytes
@@ -23,7 +22,7 @@ from megatrain.planning.plan import Plan
 from megatrain.planning.timing import Rates, deferred_parameters, step_time
 from megatrain.planning.workload import Workload
 from megatrain.training.opening import open_model
-from publishing.records import ROOT, Record, gpu_of, host_of, records_in, steady_seconds
+from publishing.records import ROOT, Record, gpu_of, host_of, records_in, steady_seconds, timed_mean
 
 HOST_RATES = {"faster": Rates(), "slower": Rates(link_bytes=28e9, updates=3.3e9)}  # as in docs/memory.md
 _HOST_GB = 125  # that were free on either
@@ -78,7 +77,7 @@ def project_engine(record: Record) -> Projected:
     return Projected(
         gpu,
         host_gb / measured_gb,
-        seconds / (_mean_seconds(record) if policy.uses_disk else steady_seconds(record)),
+        seconds / (timed_mean(record, "step_seconds") if policy.uses_disk else steady_seconds(record)),
         host_gb - measured_gb,
         host_gb > 3 * process_bytes(has_gpu=True) / 1e9,
     )
@@ -124,8 +123,4 @@ def project_baseline(record: Record) -> float:
     parts = PEERS[config.system.name].step_seconds(
         decoder, config.settings(), HOST_RATES[host_of(record)], uncheckpointed, micro_batches
     )
-    return sum(parts) / _mean_seconds(record)
-
-
-def _mean_seconds(record: Record) -> float:
-    return fmean(record["step_seconds"][-rates(record)["timed_steps"] :])
+    return sum(parts) / timed_mean(record, "step_seconds")

@@ -3,6 +3,7 @@
 import json
 from functools import cache
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 import pandas as pd
@@ -12,6 +13,7 @@ from megatrain.bench.report.pooling import pooled
 from megatrain.bench.report.runs import find_files, host_label, read_runs
 from megatrain.config.migration import migrated
 from megatrain.config.parsing import parse_config
+from megatrain.launch.rates import rates
 
 ROOT = Path(__file__).parents[1]
 PUBLISHED = ROOT / "results/published"
@@ -69,6 +71,11 @@ def reference_runs(folder: Path = PUBLISHED) -> pd.DataFrame:
 def clipped_leads(found: pd.DataFrame) -> pd.DataFrame:
     """Among `reference_runs`, each of a fully offloaded peer with clipping, with the engine's `lead` over it."""
     return leads_over_offloading(found).query("not unclipped")
+
+
+def timed_mean(record: Record, field: str) -> float:
+    """Of a field with one value for each step, over the steps that the record's rates count."""
+    return fmean(record[field][-rates(record)["timed_steps"] :])
 
 
 def steady_seconds(record: Record) -> float:
