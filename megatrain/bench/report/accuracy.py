@@ -1,4 +1,4 @@
-"""The paper's Table 3: exact match after fine-tuning with each system, and their loss curves."""
+"""The paper's Table 3: exact match after fine-tuning with each system."""
 
 import json
 import math
@@ -7,7 +7,7 @@ from importlib.resources import files
 import pandas as pd
 
 from megatrain.bench.report.cells import COMMIT, EMPTY, Table, commit_cell, number, system_order
-from megatrain.bench.report.plots import loss_plot
+from megatrain.bench.report.paper_plots import score_plot
 from megatrain.bench.report.pooling import pooled
 from megatrain.bench.report.runs import UNTUNED
 
@@ -27,15 +27,16 @@ def is_accuracy(runs: pd.DataFrame) -> pd.Series:
 
 def accuracy_table(all_runs: pd.DataFrame) -> Table:
     runs = pooled(all_runs[is_accuracy(all_runs) | all_runs["scored_rows"].notna()])
-    runs = runs.assign(test=runs["settings"].map(scored_on)).sort_values(
-        "system", key=lambda systems: systems.map(lambda name: (name != UNTUNED, system_order(name)))
-    )
-    rows, panels = [], []
+    runs = runs.assign(
+        test=runs["settings"].map(scored_on),
+        order=runs["system"].map(lambda name: (name != UNTUNED, system_order(name))),
+        seed=runs["settings"].map(lambda settings: settings.get("train.seed", 0)),
+    ).sort_values(["order", "seed"])
+    rows = []
     for _, group in runs.groupby(["model", "test"]):
         engines = group[group["system"].str.startswith("megatrain") & (group["status"] == "ok")]
         engine_loss = engines.groupby("workload")["eval_loss"].first()
-        seeds = group["settings"].map(lambda settings: settings.get("train.seed", 0))
-        for run, seed in zip(group.itertuples(), seeds, strict=True):
+        for run in group.itertuples():
             trained = run.system != UNTUNED and run.status == "ok"
             gap = run.eval_loss / engine_loss.get(run.workload, math.nan) - 1 if run.eval_loss else math.nan
             share = run.correct / run.scored_rows
@@ -45,7 +46,7 @@ def accuracy_table(all_runs: pd.DataFrame) -> Table:
                     "Model": run.model,
                     "Source": f"{run.hardware} (stand-in)" if is_stand_in(run.model, run.settings) else run.hardware,
                     "Data": run.data,
-                    "System": f"{run.system}, seed {seed}" if seeds.nunique() > 1 else run.system,
+                    "System": f"{run.system}, seed {run.seed}" if group["seed"].nunique() > 1 else run.system,
                     "Exact match, %": run.status.replace("_", " ")
                     if run.status != "ok"
                     else EMPTY
@@ -58,11 +59,28 @@ def accuracy_table(all_runs: pd.DataFrame) -> Table:
                     COMMIT: commit_cell([run.commit]),
                 }
             )
-        panels.append((f"{group['model'].iloc[0]}, {group['data'].iloc[0]}", group))
     note = _NOTE + (_STAND_IN if any("(stand-in)" in row["Source"] for row in rows) else "")
     if not rows:
         note = f"There are no runs of this yet: python run.py -m experiment={NAME}"
-    return Table(NAME, _TITLE, f"{note} {_paper()}", pd.DataFrame(rows), 4, loss_plot(panels))
+    theirs = _papers_scores()
+    scored = runs[(runs["system"] != UNTUNED) & (runs["scored_rows"] > 0)]
+    plot = None
+    if not scored.empty:
+        ours = scored.assign(task=_tasks(scored), points=exact_match_points(scored))
+        plot = score_plot(ours, theirs[theirs["system"] != UNTUNED])
+    return Table(NAME, _TITLE, f"{note} {_in_words(theirs)}", pd.DataFrame(rows), 4, plot)
+
+
+def _tasks(runs: pd.DataFrame) -> pd.Series:
+    """A label that runs share only if they differ in nothing but their system and seed."""
+    settings = runs["settings"].map(but_for_the_seed)
+    labels = runs["model"] + ", " + runs["data"]
+    numbers = settings.groupby(labels).transform(lambda own: own.factorize()[0] + 1)
+    return labels.where(numbers == 1, labels + " (" + numbers.astype(str) + ")")
+
+
+def exact_match_points(runs: pd.DataFrame) -> pd.Series:
+    return 100 * runs["correct"] / runs["scored_rows"]
 
 
 def scored_on(settings: dict[str, object]) -> str:
@@ -70,16 +88,23 @@ def scored_on(settings: dict[str, object]) -> str:
     return json.dumps({key: value for key, value in settings.items() if key.startswith("data.")}, sort_keys=True)
 
 
+def but_for_the_seed(settings: dict[str, object]) -> str:
+    return json.dumps({key: value for key, value in settings.items() if key != "train.seed"}, sort_keys=True)
+
+
 def is_stand_in(model: str, settings: dict[str, object]) -> bool:
     whole = "MetaMathQA" in str(settings.get("data.path")) and "data.eval_rows" not in settings
     return not (whole and model in ("Qwen2.5-7B", "Qwen2.5-14B"))
 
 
-def _paper() -> str:
+def _papers_scores() -> pd.DataFrame:
     with files("megatrain.bench.report").joinpath("paper_accuracy.csv").open() as file:
-        values = pd.read_csv(file, dtype=str)
+        return pd.read_csv(file, header=0, names=["task", "system", "points"])
+
+
+def _in_words(scores: pd.DataFrame) -> str:
     models = (
-        f"for {model}, " + ", ".join(rows["System"] + " " + rows["Exact match, %"])
-        for model, rows in values.groupby("Model", sort=False)
+        f"for {model}, " + ", ".join(rows["system"] + rows["points"].map(" {:.2f}".format))
+        for model, rows in scores.groupby("task", sort=False)
     )
     return f"The paper's exact match is, {'; and '.join(models)}."

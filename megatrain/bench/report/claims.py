@@ -7,12 +7,13 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from megatrain.bench.report.cells import COMMIT, EMPTY, Table, commit_cell, number, ratio_with_range, speed_ups
+from megatrain.bench.report.cells import COMMIT, EMPTY, Table, commit_cell, number, ratio_with_range
 from megatrain.bench.report.equal_accuracy import accuracy_findings
-from megatrain.bench.report.headline import fastest_peer, offloads_everything
+from megatrain.bench.report.headline import fastest_peer
+from megatrain.bench.report.lead_by_depth import leads_at_14b
 from megatrain.bench.report.learning import should_learn
-from megatrain.bench.report.paper import OTHER_WORKLOADS, PARAMETERS, SPEED_UP, paper_values
-from megatrain.bench.report.pooling import current, pooled
+from megatrain.bench.report.paper import SPEED_UP, of_model, paper_values
+from megatrain.bench.report.pooling import pooled
 from megatrain.bench.report.verdicts import Finding, Scope, nearest_first, scope_of, verdict
 
 NAME = "claims"
@@ -58,21 +59,9 @@ def claims_table(runs: pd.DataFrame) -> Table:
     return Table(NAME, "The paper's claims", _NOTE, pd.DataFrame(rows), label_columns=5)
 
 
-def _of_model(runs: pd.DataFrame, model: str, allowed: frozenset[str] = frozenset()) -> pd.DataFrame:
-    """The runs of one of the paper's shapes. Those with all its layers and parameters are marked `whole`."""
-    is_plain = runs["settings"].map(lambda keys: not keys.keys() & (OTHER_WORKLOADS - allowed)).astype(bool)
-    runs = runs[is_plain & (runs["model"] == model)]
-    depths = runs["settings"].map(lambda keys: keys.get("model.shape.num_hidden_layers"))
-    return runs.assign(whole=(runs["layers"] == depths) & ~(runs["parameters"] < PARAMETERS[model]))
-
-
 def _speed_up(all_runs: pd.DataFrame) -> Iterator[Finding]:
     """The median lead over stock ZeRO-3 at the greatest depth, to the two decimals that the paper gives."""
-    runs = current(_of_model(all_runs, "14b"))
-    is_free = runs["settings"].map(lambda keys: not any(key.startswith(("memory.", "optim.clip")) for key in keys))
-    runs = runs[is_free.astype(bool) & (runs["batch"] == 96) & (runs["seq_len"] == 1024) & (runs["layers"] <= 48)]
-    runs = runs.assign(lead=speed_ups(runs, "host"))
-    peers = runs[runs["lead"].notna() & ~runs["system"].str.startswith("megatrain") & offloads_everything(runs)]
+    peers = leads_at_14b(all_runs)
     stock = peers[peers["system"] == "zero3"]
     for index, ((whole, layers), own) in enumerate(reversed(list(stock.groupby(["whole", "layers"])))):
         holds = round(own["lead"].median(), 2) >= SPEED_UP
@@ -99,7 +88,7 @@ def _longest(runs: pd.DataFrame) -> Iterator[Finding]:
 
 def _trains(all_runs: pd.DataFrame, paper: _Setting) -> Iterator[Finding]:
     """In each scope, one sound run shows that it can be done. Without one, a run that had its chance speaks against."""
-    runs = pooled(_of_model(all_runs, paper.model, allowed=frozenset({"data.path"})))
+    runs = pooled(of_model(all_runs, paper.model, allowed=frozenset({"data.path"})))
     runs = runs[runs["whole"] & runs["system"].str.startswith("megatrain")].sort_values("tokens_per_second")
     runs = runs.assign(should_learn=should_learn(runs))
     for scope in Scope:
@@ -135,10 +124,13 @@ def _described(run: Any) -> str:
 
 
 def _depth(all_runs: pd.DataFrame) -> Iterator[Finding]:
-    """From the shallowest run of a sweep to the deepest, the engine keeps as much of its TFLOPS as the paper does."""
+    """From the shallowest run of a sweep to the deepest, the engine keeps as much of its TFLOPS as the paper does.
+
+    The paper keeps all state on the host, so a sweep with part of it on the GPU decides nothing.
+    """
     paper = paper_values("depth").query("system == 'megatrain host'").astype({"case": int})
-    runs = pooled(_of_model(all_runs[all_runs["experiment"] == "depth"], "7b"))
-    runs = runs[runs["system"].str.startswith("megatrain host") & (runs["tflops_paper"] > 0) & ~runs["lacked_cores"]]
+    runs = pooled(of_model(all_runs[all_runs["experiment"] == "depth"], "7b"))
+    runs = runs[runs["system"].str.startswith("megatrain") & (runs["tflops_paper"] > 0) & ~runs["lacked_cores"]]
     in_range = runs["layers"].between(paper["case"].min(), paper["case"].max())
     runs = runs[in_range & (runs["status"] == "ok")].sort_values("layers")
     but_for_depth = runs["settings"].map(lambda keys: repr(sorted(i for i in keys.items() if i[0] != "model.layers")))
@@ -153,6 +145,8 @@ def _depth(all_runs: pd.DataFrame) -> Iterator[Finding]:
             f"of their TFLOPS on one {last['hardware']} ({last['system']}). The paper keeps {deep / shallow:.0%}."
         )
         scope = scope_of(last, is_full_size=first["whole"] and last["layers"] == paper["case"].max())
+        if not last["system"].startswith("megatrain host"):
+            scope = None
         yield Finding(scope, kept >= deep / shallow, evidence, frozenset([last["commit"]]))
 
 

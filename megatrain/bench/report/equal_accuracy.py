@@ -1,12 +1,11 @@
 """The rule for the paper's claim that the engine and the baselines train to the same exact match."""
 
-import json
 import math
 from collections.abc import Iterator
 
 import pandas as pd
 
-from megatrain.bench.report.accuracy import is_accuracy, is_stand_in, scored_on
+from megatrain.bench.report.accuracy import but_for_the_seed, exact_match_points, is_accuracy, is_stand_in, scored_on
 from megatrain.bench.report.convergence import has_final_loss
 from megatrain.bench.report.pooling import pooled
 from megatrain.bench.report.runs import UNTUNED
@@ -19,9 +18,9 @@ _LEAST_GAIN_POINTS = 10  # over the untuned model. Systems that learn nothing ag
 def accuracy_findings(all_runs: pd.DataFrame) -> Iterator[Finding]:
     runs = pooled(all_runs[(is_accuracy(all_runs) | has_final_loss(all_runs)) & all_runs["exact"]])
     runs = runs[(runs["status"] == "ok") & (runs["kind"] != "folded")]
-    runs = runs.assign(points=100 * runs["correct"] / runs["scored_rows"], test=runs["settings"].map(scored_on))
+    runs = runs.assign(points=exact_match_points(runs), test=runs["settings"].map(scored_on))
     untuned, tuned = runs[runs["system"] == UNTUNED], runs[runs["system"] != UNTUNED]
-    for _, group in tuned.groupby(tuned["settings"].map(_but_for_the_seed)):
+    for _, group in tuned.groupby(tuned["settings"].map(but_for_the_seed)):
         first = group.iloc[0]
         if not _beside_a_peer(scored := group[group["points"].notna()]).empty:
             before = untuned[(untuned["model"] == first["model"]) & (untuned["test"] == first["test"])]
@@ -35,14 +34,16 @@ def _from_exact_match(runs: pd.DataFrame, untuned_points: float) -> Finding:
     compared, first = _beside_a_peer(runs), runs.iloc[0]
     gap, between_seeds = _mean_gap(compared), _between_seeds(runs, "points")
     evidence = (
-        f"On {first['model']}, {_systems(compared)} reach an exact match of up to {compared['points'].max():.1f}% "
-        f"and differ by {gap:.2f} points."
+        f"With the model {first['model']} on {first['data']}, {_systems(compared)} reach an exact match of up to "
+        f"{compared['points'].max():.1f}% and differ by {gap:.2f} points."
     )
     if (seeds := compared["workload"].nunique()) > 1:
         widest = _widest_range(compared, "workload", "points")
         evidence += f" That is the mean of {seeds} seeds, and with one seed they differ by up to {widest:.2f}."
     if not math.isnan(between_seeds):
         evidence += f" A baseline's own seeds differ by {between_seeds:.2f}."
+    if ours := _widest_range(runs[runs["system"].str.startswith("megatrain")], "system", "points"):
+        evidence += f" The engine's own runs differ by {ours:.2f}."
     is_smaller = is_stand_in(first["model"], first["settings"])
     obstacle = None
     if math.isnan(untuned_points):
@@ -55,6 +56,7 @@ def _from_exact_match(runs: pd.DataFrame, untuned_points: float) -> Finding:
         obstacle = "Without a second seed, nothing tells a gap from noise."
     if obstacle:
         return Finding(None, False, f"{evidence} {obstacle}", frozenset(runs["commit"]))
+    evidence += f" The untuned model has {untuned_points:.1f}%."
     allowed = max(_PAPERS_GAP_POINTS, between_seeds) if is_smaller else _PAPERS_GAP_POINTS
     holds = round(gap, 6) <= round(allowed, 6)
     return Finding(Scope.SMALLER if is_smaller else Scope.PAPER, holds, evidence, frozenset(runs["commit"]))
@@ -99,7 +101,3 @@ def _widest_range(runs: pd.DataFrame, key: str, figure: str) -> float:
 def _systems(runs: pd.DataFrame) -> str:
     *others, last = runs["system"].unique()
     return f"{', '.join(others)} and {last}"
-
-
-def _but_for_the_seed(settings: dict[str, object]) -> str:
-    return json.dumps({key: value for key, value in settings.items() if key != "train.seed"}, sort_keys=True)

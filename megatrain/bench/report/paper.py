@@ -17,7 +17,7 @@ CITATION = (
 )
 SPEED_UP = 1.84  # over ZeRO-3 at 14B
 # With any of these keys, a run is not one of the paper's shapes on full rows and one GPU.
-OTHER_WORKLOADS = {
+_OTHER_WORKLOADS = {
     "model.path",
     "model.width",
     "model.freeze",
@@ -72,6 +72,14 @@ def paper_values(experiment: str) -> pd.DataFrame:
     return values[values["experiment"] == experiment]
 
 
+def of_model(runs: pd.DataFrame, model: str, allowed: frozenset[str] = frozenset()) -> pd.DataFrame:
+    """The runs of one of the paper's shapes. Those with all its layers and parameters are marked `whole`."""
+    is_plain = runs["settings"].map(lambda keys: not keys.keys() & (_OTHER_WORKLOADS - allowed)).astype(bool)
+    runs = runs[is_plain & (runs["model"] == model)]
+    depths = runs["settings"].map(lambda keys: keys.get("model.shape.num_hidden_layers"))
+    return runs.assign(whole=(runs["layers"] == depths) & ~(runs["parameters"] < PARAMETERS[model]))
+
+
 def projected_host_gb() -> dict[tuple[str, str], float]:
     """For each model and system."""
     return {(case, system): gb for case, count in PARAMETERS.items() for system, gb in host_gb(count).items()}
@@ -79,7 +87,7 @@ def projected_host_gb() -> dict[tuple[str, str], float]:
 
 def _is_plain_shape(run: Any, capped: bool) -> bool:
     settings = run.settings
-    changed = settings.keys() & {*OTHER_WORKLOADS, "memory.host_gb"}
+    changed = settings.keys() & {*_OTHER_WORKLOADS, "memory.host_gb"}
     if changed or ("memory.gpu_gb" in settings) != capped:
         return False
     full_depth = run.layers == settings.get("model.shape.num_hidden_layers")

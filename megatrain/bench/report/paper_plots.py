@@ -81,6 +81,62 @@ def lead_plot(rows: Sequence[tuple[pd.DataFrame, pd.DataFrame]]) -> Plot | None:
     return plots.drawn(figure)
 
 
+@matplotlib.rc_context(plots.STYLE)
+def lead_by_depth_plot(runs: pd.DataFrame) -> Plot | None:
+    """Of the runs of stock ZeRO-3, each with the engine's `lead` over it."""
+    if runs.empty:
+        return None
+    figure = Figure(figsize=(9, 4.2), layout="constrained")
+    axes, colour = figure.add_subplot(), plots.colour("megatrain host")
+    for marker, ((hardware, host), own) in zip(_MARKERS, runs.groupby(["hardware", "host"]), strict=False):
+        leads = own.groupby("layers")["lead"].median()
+        axes.plot(leads, color=colour, marker=marker, label=f"{short_gpu(str(hardware))}, {host}".rstrip(", "))
+        for layers, lead in zip(leads.index, leads, strict=True):
+            _write(axes, ratio(lead), (layers, lead), (0, 7), ha="center", color=colour)
+    axes.plot(48, SPEED_UP, color=_GREY, marker="o", markerfacecolor="white", linestyle="", label=PAPER)
+    _write(axes, ratio(SPEED_UP), (48, SPEED_UP), (0, -15), ha="center", color=_GREY)
+    axes.axhline(1, color="#222222", linewidth=1, zorder=0, label="equal speed")
+    axes.set_xticks(sorted({*runs["layers"], 48}))
+    axes.set(xlabel="Layers", ylabel="The engine's speed over zero3's", xlim=(0, 50))
+    axes.set_ylim(0, 1.15 * max(SPEED_UP, runs["lead"].max()))
+    leads = runs.groupby("layers")["lead"].median()
+    ends = (f"{ratio(leads[layers])} at {number(layers)}" for layers in leads.index[[0, -1]])
+    _title(figure, f"The lead over ZeRO-3 goes from {' layers to '.join(ends)}. The paper has {SPEED_UP}x at all 48")
+    figure.legend(loc="outside lower center", ncols=3, frameon=False)
+    return plots.drawn(figure)
+
+
+@matplotlib.rc_context(plots.STYLE)
+def score_plot(ours: pd.DataFrame, theirs: pd.DataFrame) -> Plot:
+    """Each row of both has a `task`, a `system` and its exact match in `points`. A task's first system is its zero."""
+    scores = pd.concat([ours.sort_values("task", kind="stable").assign(kind="measured"), theirs.assign(kind=PAPER)])
+    rows = list(scores.groupby(["kind", "task", "system"], sort=False)["points"])[: plots.MOST_BARS]
+    figure = Figure(figsize=(9, 0.32 * len(rows) + 1.5), layout="constrained")
+    axes, labels = figure.add_subplot(), []
+    zeros: dict[tuple[object, object], float] = {}
+    for place, ((kind, task, system), points) in enumerate(rows):
+        gaps = points - zeros.setdefault((kind, task), points.mean())
+        colour = _GREY if kind == PAPER else plots.colour(str(system))
+        style: dict[str, Any] = {"color": colour, "markerfacecolor": "white" if kind == PAPER else colour}
+        axes.plot(gaps, [place] * len(gaps), marker="o", linewidth=1, **style)
+        seeds = f", the mean of {len(points)}" if len(points) > 1 else ""
+        _write(axes, f"{points.mean():.2f}%{seeds}", (gaps.max(), place), (8, 0), va="center")
+        whose = "The paper, " if kind == PAPER else ""
+        labels.append(f"{whose}{plots.fitted(str(task), 50)}: {plots.fitted(str(system), 40)}")
+    axes.set_yticks(range(len(rows)), labels)
+    axes.axvline(0, color="#222222", linewidth=1, zorder=0)
+    axes.set(
+        xlabel="Points of exact match from the engine's mean. A dot is the run of one seed",
+        ylim=(len(rows) - 0.5, -0.5),
+    )
+    axes.margins(x=0.4)
+    axes.tick_params(axis="y", length=0)
+    means = (side.groupby(["task", "system"])["points"].mean().groupby("task") for side in (ours, theirs))
+    gap, papers_gap = ((side.max() - side.min()).max() for side in means)
+    _title(figure, f"The systems' mean scores lie within {gap:.2f} points, and the paper's within {papers_gap:.2f}")
+    return plots.drawn(figure)
+
+
 def _grouped_bars(
     groups: list[tuple[str, list[_Bar]]], message: str, axis: str, has_legend: bool = True, room: float = 1.25
 ) -> Figure:

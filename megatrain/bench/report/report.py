@@ -6,7 +6,18 @@ from pathlib import Path
 
 import pandas as pd
 
-from megatrain.bench.report import accuracy, capacity, claims, convergence, headline, learning, profiles, reach, writers
+from megatrain.bench.report import (
+    accuracy,
+    capacity,
+    claims,
+    convergence,
+    headline,
+    lead_by_depth,
+    learning,
+    profiles,
+    reach,
+    writers,
+)
 from megatrain.bench.report.cells import Table, with_its_commit
 from megatrain.bench.report.comparison import comparison_table, groups, problems_table
 from megatrain.bench.report.paper import CITATION, SHAPES
@@ -88,7 +99,9 @@ def print_comparison(paths: list[Path]) -> None:
 def _tables(runs: pd.DataFrame) -> tuple[list[Table], list[Table]]:
     """The claims and the paper's tables, and then all others. A short comparison counts among the first."""
     timed = _timed(runs)
-    leads = _unless_empty(headline.headline_table(runs), headline.auto_table(runs))
+    leads = _unless_empty(
+        headline.headline_table(runs), lead_by_depth.lead_by_depth_table(runs), headline.auto_table(runs)
+    )
     papers = [*(paper_table(shape, runs) for shape in SHAPES), accuracy.accuracy_table(runs)]
     main = [claims.claims_table(runs), *leads, *_unless_empty(learning.learning_table(runs)), *papers]
     further = [capacity.capacity_table(runs), convergence.convergence_table(runs), reach.reach_table(runs)]
@@ -116,7 +129,7 @@ def _unless_empty(*tables: Table) -> list[Table]:
 def _replace_files(folder: Path, contents: dict[str, bytes]) -> None:
     """Also removes an earlier report's tables that this one lacks, and leaves any other file alone."""
     names = ["comparison", "unfinished", accuracy.NAME, headline.NAME, headline.AUTO_NAME, profiles.NAME, reach.NAME]
-    names += [capacity.NAME, convergence.NAME, learning.NAME]
+    names += [capacity.NAME, convergence.NAME, learning.NAME, lead_by_depth.NAME]
     names += [shape.experiment + end for shape in SHAPES for end in ("", "_speed_up")]
     try:
         folder.mkdir(exist_ok=True)

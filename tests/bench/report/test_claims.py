@@ -4,7 +4,9 @@ import re
 
 import pytest
 
+from megatrain.bench.report.accuracy import accuracy_table
 from megatrain.bench.report.claims import claims_table
+from megatrain.bench.report.lead_by_depth import lead_by_depth_table
 from megatrain.bench.report.learning import learning_table
 from megatrain.bench.report.report import write_report
 from megatrain.bench.report.runs import find_files, read_runs
@@ -15,6 +17,13 @@ HOST = "system.placement=host"
 SPEED, LARGEST, LONGEST, DEPTH, ACCURACY = range(5)
 NO_EVIDENCE, FAILS = "no evidence", "does not hold at the paper's size"
 LARGE_MACHINE = {"gpu": "NVIDIA H200", "gpu_memory_gb": 150, "host_memory_gb": 2000}
+
+
+@pytest.fixture
+def figures(monkeypatch):
+    drawn = []
+    monkeypatch.setattr("megatrain.bench.report.plots.drawn", drawn.append)
+    return drawn
 
 
 def claim(folder, index):
@@ -35,8 +44,8 @@ def store_depths(folder, layers, kept, *overrides, **fields):
     store(folder, "experiment=depth", "model=7b", f"model.layers={layers}", *overrides, seconds=(2 / kept,), **fields)
 
 
-def store_score(folder, system, correct, model="Qwen/Qwen2.5-7B", seed=0, **fields):
-    overrides = ("experiment=accuracy", f"model.path={model}", f"system={system}", f"train.seed={seed}")
+def store_score(folder, system, correct, model="Qwen/Qwen2.5-7B", seed=0, overrides=(), **fields):
+    overrides = ("experiment=accuracy", f"model.path={model}", f"system={system}", f"train.seed={seed}", *overrides)
     store(folder, *overrides, exact_match={"correct": correct, "rows": 1000}, eval_losses=[0.1], **fields)
 
 
@@ -52,7 +61,7 @@ def test_contrary_records_overturn_each_published_verdict(tmp_path):
         "holds with leaner state",
         "reproduced",
         "holds as a folded timing",
-        NO_EVIDENCE,
+        "holds at a smaller size",
     ]
     # A run that finished at 512K has shown that it can be done, so the contrary one must take its place.
     others = (folder for folder in PUBLISHED.iterdir() if folder.name not in ("long-context", "report"))
@@ -145,6 +154,12 @@ def test_depth_is_judged_against_the_paper_over_the_same_layers(tmp_path, layers
     assert verdict(tmp_path, DEPTH) == expected
 
 
+def test_a_sweep_of_depths_with_state_on_the_gpu_is_shown_and_decides_nothing(tmp_path):
+    store_depths(tmp_path, 180, 0.9, "system=megatrain_auto")
+    assert verdict(tmp_path, DEPTH) == NO_EVIDENCE
+    assert "measured runs keep 90% of their TFLOPS on one H100 (megatrain auto)" in claim(tmp_path, DEPTH)["Evidence"]
+
+
 @pytest.mark.parametrize(
     ("untuned", "ours", "theirs", "expected"),
     [(330, 888, 890, "reproduced"), (330, 887, 890, FAILS), (330, 330, 890, FAILS), (20, 10, 10, NO_EVIDENCE)],
@@ -178,6 +193,33 @@ def test_gaps_that_change_sign_between_seeds_are_noise_and_a_steady_one_is_not(t
         store_score(tmp_path, "megatrain", ours[seed], "a/b", seed)
         store_score(tmp_path, "zero3", theirs, "a/b", seed)
     assert verdict(tmp_path, ACCURACY) == expected
+
+
+def test_the_plot_of_scores_pools_seeds_and_keeps_other_settings_apart(tmp_path, figures):
+    for system, correct, seed in (("megatrain", 600, 0), ("megatrain", 620, 1), ("zero3", 640, 0), ("untuned", 1, 0)):
+        store_score(tmp_path, system, correct, "a/b", seed)
+    store_score(tmp_path, "zero3", 100, "a/c")
+    store_score(tmp_path, "zero3", 300, "a/c", overrides=["optim.lr=0.1"])
+    accuracy_table(runs_under(tmp_path))
+    [figure] = figures
+    dots = [list(line.get_xdata()) for line in figure.axes[0].lines]
+    assert dots[:4] == [[-1, 1], [3], [0], [0]]
+    assert figure.get_suptitle() == "The systems' mean scores lie within 3.00 points, and the paper's within 0.16"
+
+
+def test_the_lead_by_depth_has_a_row_for_each_depth_at_which_stock_zero3_ran(tmp_path, figures):
+    store_lead(tmp_path, 1.9, "model.layers=12")
+    store_lead(tmp_path, 3, "model.layers=4", "train.batch_size=16")
+    store(tmp_path, "system=reflow", "model.layers=12")
+    assert lead_by_depth_table(runs_under(tmp_path)).cells.empty
+    store_lead(tmp_path, 2.5, "model.layers=2")
+    cells = lead_by_depth_table(runs_under(tmp_path)).cells
+    assert cells[["Layers", "Lead over zero3"]].to_numpy().tolist() == [
+        ["2 of 48", "2.50x (1 run)"],
+        ["12 of 48", "1.90x (1 run)"],
+    ]
+    [figure] = figures
+    assert figure.get_suptitle().startswith("The lead over ZeRO-3 goes from 2.50x at 2 layers to 1.90x at 12.")
 
 
 def test_the_report_shows_the_longest_run_of_the_largest_model_that_read_real_text(tmp_path):
