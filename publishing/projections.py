@@ -24,7 +24,7 @@ from megatrain.planning.workload import Workload
 from megatrain.training.opening import open_model
 from publishing.records import ROOT, Record, gpu_of, host_of, records_in, steady_seconds, timed_mean
 
-HOST_RATES = {"faster": Rates(), "slower": Rates(link_bytes=28e9, updates=3.3e9)}  # as in docs/memory.md
+HOST_RATES = {"faster": Rates(), "slower": Rates(link_bytes=28e9, updates=3.6e9)}  # as in docs/memory.md
 _HOST_GB = 125  # that were free on either
 
 

@@ -20,6 +20,7 @@ from megatrain.state.buffers import (
 
 WORKSPACE_BYTES = 0.3e9  # of a GPU's libraries
 _EXPERTS_BYTES = 0.2e9  # that the allocator reserves beside a layer of experts, whose tensors come in many sizes
+_FINAL_NORM_BYTES = 28  # for each value of a loss slice's input. The norm is not compiled, and works in fp32
 _TIED_HEAD_BYTES = 400_000_000  # that the allocator reserves beside a tied head, beyond its tensors
 
 
@@ -225,7 +226,10 @@ def device_bytes(work: Workload, policy: Policy) -> int:
     if work.layout.whole_tensors:  # about five fp32 temporaries
         working = max(working, 20 * min(WHOLE_TENSOR_BLOCK, trained.streamed(0)[1]))
     # The allocator's rounding spares the resident state, which lies in a few large blocks.
-    tensors = 1.04 * (_buffer_bytes(work, policy) + carried + held + working)
+    standing = _buffer_bytes(work, policy) + carried + held
+    tensors = 1.04 * (standing + working)
+    # Half of that allowance is for temporaries. Where little else is held, those of the final norm outgrow it.
+    tensors = max(tensors, 1.02 * (standing + in_head) + policy.loss_slice * size.hidden * _FINAL_NORM_BYTES)
     loading = 4 * _as_streamed(work, policy).streamed(0)[1]  # it takes a unit in fp32, even a frozen one
     tensors = max(tensors, loading)
     workspaces = WORKSPACE_BYTES if work.has_gpu else 0
