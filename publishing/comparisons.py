@@ -5,7 +5,7 @@ from pathlib import Path
 import pandas as pd
 
 from megatrain.bench.report.cells import COMMIT, commit_cell, ratio, short_gpu, speed_ups, system_order
-from megatrain.bench.report.headline import ROW, lead_cell, leads
+from megatrain.bench.report.headline import ROW, lead_cell
 from megatrain.bench.report.pooling import pooled
 from publishing.records import (
     HOSTS,
@@ -16,6 +16,7 @@ from publishing.records import (
     records_in,
     reference_runs,
     runs_under,
+    whole_7b_leads,
 )
 from publishing.tables import Rows, commit_of
 
@@ -28,12 +29,16 @@ def against_the_baselines(folder: Path = PUBLISHED) -> Rows:
             "Machine": _machine(group),
             "Over `reflow`": lead_cell(group[group["system"] == "reflow"]),
             "Over `zero3`": lead_cell(group[group["system"] == "zero3"]),
-            COMMIT: commit_cell([*group["commit"], *group["engine_commit"]]),
+            COMMIT: _commits(group),
         }
 
 
+def on_the_faster_host() -> Rows:
+    return against_the_baselines(SUPPORTING)
+
+
 def without_clipping() -> Rows:
-    return _beside_the_engine(pooled(reference_runs().query("unclipped")))
+    return _beside_the_engine(pooled(reference_runs(SUPPORTING).query("unclipped")))
 
 
 def beside_fsdp() -> Rows:
@@ -79,7 +84,15 @@ def _against(engine: Record, record: Record) -> dict[str, str]:
 
 
 def whole_7b() -> Rows:
-    for _, group in leads(runs_under(PUBLISHED), "auto").groupby([*ROW, "system"], sort=False):
+    return _whole_7b(PUBLISHED)
+
+
+def whole_7b_on_the_faster_host() -> Rows:
+    return _whole_7b(SUPPORTING)
+
+
+def _whole_7b(folder: Path) -> Rows:
+    for _, group in whole_7b_leads(folder).groupby([*ROW, "system"], sort=False):
         run = group.iloc[0]
         yield {
             "Rows": f"{run['batch']:.0f} {'chat' if run['experiment'] == 'chat' else 'full'}",
@@ -87,8 +100,12 @@ def whole_7b() -> Rows:
             "The engine's state": run["engine_state"],
             "Peer, and its state": f"`{run['system'].partition(',')[0]}`: {run['state']}",
             "Lead": lead_cell(group),
-            COMMIT: commit_cell([*group["commit"], *group["engine_commit"]]),
+            COMMIT: _commits(group),
         }
+
+
+def _commits(leads: pd.DataFrame) -> str:
+    return commit_cell([*leads["commit"], *leads["engine_commit"]])
 
 
 def _beside_the_engine(found: pd.DataFrame) -> Rows:
@@ -104,4 +121,4 @@ def _beside_the_engine(found: pd.DataFrame) -> Rows:
 
 
 def _machine(group: pd.DataFrame) -> str:
-    return f"{short_gpu(group['hardware'].iloc[0])}, {HOSTS[group['host'].iloc[0]]}"
+    return f"{short_gpu(group['hardware'].iloc[0])}, {HOSTS[group['host'].iloc[0]]} host"

@@ -2,23 +2,37 @@
 
 import pandas as pd
 
+from megatrain.bench.report.cells import ratio_with_range
 from megatrain.bench.report.claims import claims_table
-from megatrain.bench.report.headline import ROW, fastest_peer, leads
-from publishing.records import PUBLISHED, clipped_leads, gpu_of, precision_of, reference_runs, runs, runs_under
+from megatrain.bench.report.headline import ROW, fastest_peer
+from publishing.records import (
+    PUBLISHED,
+    SUPPORTING,
+    clipped_leads,
+    gpu_of,
+    precision_of,
+    reference_runs,
+    runs,
+    runs_under,
+    whole_7b_leads,
+)
 from publishing.tables import Rows
 
-# These runs have no record, so no rule can find them. Without them the range would overstate the lead.
-_UNRECORDED = "[Unrecorded reruns](docs/results.md#against-the-baselines) at batch 16 went as low as 1.29x"
 
-
-def three_results() -> Rows:
-    reference, whole = clipped_leads(reference_runs()), leads(runs_under(PUBLISHED), "auto").query("model == '7b'")
+def headline_results() -> Rows:
+    reference, whole = clipped_leads(reference_runs(PUBLISHED, SUPPORTING)), whole_7b_leads(PUBLISHED, SUPPORTING)
     on_reference = (f"{_range(own)} at batch {batch:.0f}" for batch, own in reference.groupby("batch"))
     yield {
         "Result": "Lead over DeepSpeed's Reflow, which keeps its weights on the GPU",
-        "Measured": f"14B cut to 12 layers, our state all on the host: {', '.join(on_reference)}. {_UNRECORDED}. "
+        "Measured": f"14B cut to 12 layers, our state all on the host: {', '.join(on_reference)}. "
         f"Whole 7B, part of our state on the GPU: {_range(whole)}. Both sides are exact and clip; "
         "[without clipping](docs/results.md#without-clipping) our default has no lead at batch 96",
+    }
+
+    stock = reference.query("system == 'zero3' and batch == 96")["lead"]
+    yield {
+        "Result": "Lead over stock ZeRO-3, with all state of both on the host",
+        "Measured": f"14B cut to 12 layers: {ratio_with_range(stock)} at batch 96",
     }
 
     real = runs().query("status == 'ok' and kind != 'folded' and system.str.startswith('megatrain')")
@@ -41,8 +55,9 @@ def three_results() -> Rows:
 def _range(peers: pd.DataFrame) -> str:
     """Of every run of Reflow, over all kinds of host."""
     assert all(fastest_peer(group)["system"].iloc[0] == "reflow" for _, group in peers.groupby(ROW))
-    ratios = peers.query("system == 'reflow'")["lead"]
-    return f"{ratios.min():.2f}x to {ratios.max():.2f}x ({len(ratios)} runs)"
+    own = peers.query("system == 'reflow'")
+    ratios = own["lead"]
+    return f"{ratios.min():.2f}x to {ratios.max():.2f}x ({len(ratios)} runs on {own['machine'].nunique()} machines)"
 
 
 def _greatest(found: pd.DataFrame, order: list[str]) -> str:

@@ -12,7 +12,6 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 _MAKERS = (tables, comparisons, capabilities, front_page, scaling, models)
 _TABLE = re.compile(r"(<!-- table: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
-_BY_MACHINE = ("against_the_baselines", "whole_7b")  # each of their machines ran at a commit of its own
 
 
 def with_current_tables(page: Path) -> str:
@@ -27,10 +26,10 @@ def markdown(name: str, cells: Iterable[dict[str, str]]) -> str:
     """A table of measurements is one snapshot, and its commit stands below it."""
     rows = list(cells)
     commits = {row[COMMIT] for row in rows if COMMIT in row}
-    if len(commits) > 1 and name not in _BY_MACHINE:
+    if len(commits) > 1:
         raise ValueError(f"The table {name} mixes the commits {', '.join(sorted(commits))}. Replace it whole.")
-    headings = [heading for heading in rows[0] if heading != COMMIT or len(commits) > 1]
+    headings = [heading for heading in rows[0] if heading != COMMIT]
     lines = [headings, *([row.get(heading, "") for heading in headings] for row in rows)]
     header, *body = ("|" + "".join(f" {cell} |" if cell else " |" for cell in line) for line in lines)
-    caption = ["", f"Measured at {commits.pop()}."] if len(commits) == 1 else []
+    caption = ["", f"Measured at {commits.pop()}."] if commits else []
     return "\n".join([header, "|---" * len(headings) + "|", *body, *caption, ""])

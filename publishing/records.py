@@ -8,7 +8,7 @@ from typing import Any
 
 import pandas as pd
 
-from megatrain.bench.report.headline import leads_over_offloading
+from megatrain.bench.report.headline import leads, leads_over_offloading
 from megatrain.bench.report.pooling import pooled
 from megatrain.bench.report.runs import find_files, host_label, read_runs
 from megatrain.config.migration import migrated
@@ -62,15 +62,20 @@ def runs() -> pd.DataFrame:
     return found.assign(record=[records[name[-11:-5]] for name in found["file"]])
 
 
-def reference_runs(folder: Path = PUBLISHED) -> pd.DataFrame:
+def reference_runs(*folders: Path) -> pd.DataFrame:
     """The headline runs of `model=reference`, each marked if it is `unclipped`."""
-    found = runs_under(folder).query("experiment == 'headline' and layers == 12")
+    found = runs_under(*folders).query("experiment == 'headline' and layers == 12")
     return found.assign(unclipped=["optim.clip" in settings for settings in found["settings"]])
 
 
 def clipped_leads(found: pd.DataFrame) -> pd.DataFrame:
     """Among `reference_runs`, each of a fully offloaded peer with clipping, with the engine's `lead` over it."""
     return leads_over_offloading(found).query("not unclipped")
+
+
+def whole_7b_leads(*folders: Path) -> pd.DataFrame:
+    """Each run of a peer on full or chat rows, with the `lead` that the engine's defaults have over it."""
+    return leads(runs_under(*folders), "auto").query("model == '7b' and experiment in ('headline', 'chat')")
 
 
 def timed_mean(record: Record, field: str) -> float:

@@ -20,16 +20,9 @@ def verdicts() -> Rows:
         yield {"Claim": claim, "Verdict": verdict}
 
 
-def convergence() -> Rows:
-    return _final_losses("convergence", "`native`")
-
-
 def convergence_of_a_mixture() -> Rows:
-    return _final_losses("convergence-mixture", "exact")
-
-
-def _final_losses(folder: str, reference: str) -> Rows:
-    records = {_setting(record): record for record in records_in(folder).values()}
+    reference = "exact"
+    records = {_setting(record): record for record in records_in("convergence-mixture").values()}
     for setting in sorted(records, key=lambda name: (name != reference, bool(precision_of(records[name])), name)):
         record = records[setting]
         loss = record["eval_losses"][-1]
@@ -39,7 +32,7 @@ def _final_losses(folder: str, reference: str) -> Rows:
 
 def _setting(record: Record) -> str:
     config = record["config"]
-    words = ["`native`" if config["system"]["name"] == "native" else precision_of(record) or "exact"]
+    words = [precision_of(record) or "exact"]
     words += [f"seed {seed}"] if (seed := config["train"]["seed"]) else []
     words += [f"`optim.lr={config['optim']['lr']:.1g}`"] if config["optim"]["name"] == "adafactor" else []
     return ", ".join(words)
@@ -65,7 +58,7 @@ def plan_against_the_runs() -> Rows:
     }
     for name, values in ratios.items():
         spread = {"Lowest": min(values), "Median": median(values), "Highest": max(values)}
-        errors = {heading: f"{value - 1:+.0%}" for heading, value in spread.items()}
+        errors = {heading: f"{value - 1:+z.0%}" for heading, value in spread.items()}
         yield {"Projection": name, "Runs": str(len(values)), **errors}
 
 

@@ -29,7 +29,12 @@ def sized(config, gpu_bytes=H100_BYTES, size=size_zero, **settings):
 
 @pytest.mark.parametrize(
     "file",
-    [file for name in TUNED_BASELINES for file in sorted(ROOT.glob(f"results/published/*/*-{name}-*.json"))],
+    [
+        file
+        for folder in ("published/*", "supporting/headline", "supporting/chat")
+        for name in TUNED_BASELINES
+        for file in sorted(ROOT.glob(f"results/{folder}/*-{name}-*.json"))
+    ],
     ids=lambda file: file.stem[-6:],
 )
 def test_with_liger_what_ran_is_estimated_to_fit_and_only_what_needed_remedies_gets_them(file):

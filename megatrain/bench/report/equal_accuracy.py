@@ -42,7 +42,7 @@ def _from_exact_match(runs: pd.DataFrame, untuned_points: float) -> Finding:
         evidence += f" That is the mean of {seeds} seeds, and with one seed they differ by up to {widest:.2f}."
     if not math.isnan(between_seeds):
         evidence += f" A baseline's own seeds differ by {between_seeds:.2f}."
-    if ours := _widest_range(runs[runs["system"].str.startswith("megatrain")], "system", "points"):
+    if (ours := _widest_range(runs[runs["system"].str.startswith("megatrain")], "system", "points")) > 0:
         evidence += f" The engine's own runs differ by {ours:.2f}."
     is_smaller = is_stand_in(first["model"], first["settings"])
     obstacle = None

@@ -24,7 +24,8 @@ ROW = ["hardware", "host", "workload"]  # a lead depends on the host, so kinds o
 _EXPERIMENTS = (NAME, "chat", "agent", "moe")
 _NOTE = (
     "How many times as fast the exact engine is, with all state on the host, as the fastest peer that also offloads "
-    "all its optimizer state, and as stock zero3, which keeps all state on the host."
+    "all its optimizer state, and as stock zero3, which keeps all state on the host. A lead depends on the host, and "
+    "Reflow gains more than the engine from optim.clip=0."
 )
 _RECOMPUTED = " A smaller train.micro_batch_size would let a peer recompute fewer layers, which may narrow the lead."
 _OLDER = " Some peers' records are from a release in which they always recomputed every layer."

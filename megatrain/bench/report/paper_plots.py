@@ -97,11 +97,11 @@ def lead_by_depth_plot(runs: pd.DataFrame) -> Plot | None:
     _write(axes, ratio(SPEED_UP), (48, SPEED_UP), (0, -15), ha="center", color=_GREY)
     axes.axhline(1, color="#222222", linewidth=1, zorder=0, label="equal speed")
     axes.set_xticks(sorted({*runs["layers"], 48}))
-    axes.set(xlabel="Layers", ylabel="The engine's speed over zero3's", xlim=(0, 50))
+    axes.set(xlabel="Layers", ylabel="The engine's speed over zero3's", xlim=(-1, 50))
     axes.set_ylim(0, 1.15 * max(SPEED_UP, runs["lead"].max()))
-    leads = runs.groupby("layers")["lead"].median()
-    ends = (f"{ratio(leads[layers])} at {number(layers)}" for layers in leads.index[[0, -1]])
-    _title(figure, f"The lead over ZeRO-3 goes from {' layers to '.join(ends)}. The paper has {SPEED_UP}x at all 48")
+    ends = runs.groupby("layers")["lead"].median().iloc[[0, -1]]
+    depths, change = " to ".join(map(number, ends.index)), " to ".join(map(ratio, ends))
+    _title(figure, f"From {depths} layers the lead over ZeRO-3 goes from {change}. The paper's is {SPEED_UP}x")
     figure.legend(loc="outside lower center", ncols=3, frameon=False)
     return plots.drawn(figure)
 
@@ -118,7 +118,7 @@ def score_plot(ours: pd.DataFrame, theirs: pd.DataFrame) -> Plot:
         gaps = points - zeros.setdefault((kind, task), points.mean())
         colour = _GREY if kind == PAPER else plots.colour(str(system))
         style: dict[str, Any] = {"color": colour, "markerfacecolor": "white" if kind == PAPER else colour}
-        axes.plot(gaps, [place] * len(gaps), marker="o", linewidth=1, **style)
+        axes.plot(gaps.sort_values(), [place] * len(gaps), marker="o", linewidth=1, **style)
         seeds = f", the mean of {len(points)}" if len(points) > 1 else ""
         _write(axes, f"{points.mean():.2f}%{seeds}", (gaps.max(), place), (8, 0), va="center")
         whose = "The paper, " if kind == PAPER else ""

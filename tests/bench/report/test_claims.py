@@ -219,7 +219,7 @@ def test_the_lead_by_depth_has_a_row_for_each_depth_at_which_stock_zero3_ran(tmp
         ["12 of 48", "1.90x (1 run)"],
     ]
     [figure] = figures
-    assert figure.get_suptitle().startswith("The lead over ZeRO-3 goes from 2.50x at 2 layers to 1.90x at 12.")
+    assert figure.get_suptitle().startswith("From 2 to 12 layers the lead over ZeRO-3 goes from 2.50x to 1.90x.")
 
 
 def test_the_report_shows_the_longest_run_of_the_largest_model_that_read_real_text(tmp_path):

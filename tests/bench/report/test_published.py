@@ -39,8 +39,7 @@ def test_every_published_record_opens_and_they_name_few_clean_commits():
     runs, skipped = read_runs([*find_files(PUBLISHED), *find_files(SUPPORTING)])
     assert not skipped
     assert runs["commit"].str.fullmatch("[0-9a-f]{40}").all()
-    # docs/results.md says that d855025 is not in the history. Its leads have no other record.
-    assert len(set(runs.query("hardware != 'CPU'")["commit"].str[:7]) - {"d855025"}) <= 12
+    assert runs.query("hardware != 'CPU'")["commit"].nunique() <= 12
 
 
 def test_a_table_of_the_docs_is_one_snapshot():
@@ -60,6 +59,6 @@ def test_the_table_of_baselines_has_the_clipped_leads_of_each_kind_of_host(tmp_p
     store_runs(300, ("megatrain", 2), ("reflow", 3))
     store_runs(300, ("megatrain", 1), ("zero3", 9), clip=0)
     assert [list(row.values())[:4] for row in against_the_baselines(tmp_path)] == [
-        ["96", "H100, slower", "-", "2.05x (2.00 to 2.10; 2 runs)"],
-        ["96", "H100, faster", "1.50x (1 run)", "-"],
+        ["96", "H100, slower host", "-", "2.05x (2.00 to 2.10; 2 runs)"],
+        ["96", "H100, faster host", "1.50x (1 run)", "-"],
     ]
