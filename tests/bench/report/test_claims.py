@@ -50,14 +50,14 @@ def store_score(folder, system, correct, model="Qwen/Qwen2.5-7B", seed=0, overri
 
 
 def test_contrary_records_overturn_each_published_verdict(tmp_path):
-    store_lead(tmp_path, 1.5)
+    store_lead(tmp_path, 1.9)
     for overrides in (["model=120b"], ["model=7b", "train.seq_len=524288"]):
         store(tmp_path, HOST, *overrides, status="out_of_memory", error="No room.", environment=LARGE_MACHINE)
     store_depths(tmp_path, 180, 0.7)
     for system, correct in (("untuned", 330), ("megatrain", 850), ("zero3", 890)):
         store_score(tmp_path, system, correct)
     assert list(claims_table(runs_under(PUBLISHED)).cells["Verdict"]) == [
-        "holds at a smaller size",
+        "does not hold at a smaller size",
         "holds with leaner state",
         "reproduced",
         "holds as a folded timing",
@@ -65,7 +65,7 @@ def test_contrary_records_overturn_each_published_verdict(tmp_path):
     ]
     # A run that finished at 512K has shown that it can be done, so the contrary one must take its place.
     others = (folder for folder in PUBLISHED.iterdir() if folder.name not in ("long-context", "report"))
-    assert list(claims_table(runs_under(*others, tmp_path)).cells["Verdict"]) == [FAILS] * 5
+    assert list(claims_table(runs_under(*others, tmp_path)).cells["Verdict"]) == ["reproduced", *[FAILS] * 4]
 
 
 def test_without_runs_on_a_gpu_each_claim_has_no_evidence_and_the_command_that_settles_it(tmp_path):
@@ -91,6 +91,8 @@ def test_the_lead_at_the_greatest_depth_decides_and_the_others_are_shown(tmp_pat
     ]
     store_lead(tmp_path, 1.85)
     assert list(claim(tmp_path, SPEED)[["Verdict", "To settle it"]]) == ["reproduced", "-"]
+    store_lead(tmp_path, 1.5, machine="bbbbbbbb")
+    assert verdict(tmp_path, SPEED) == FAILS
 
 
 @pytest.mark.slow
