@@ -17,7 +17,7 @@ DISK_BYTES = 60 * 10**9
 @pytest.mark.parametrize(
     ("name", "machine"),
     [
-        ("14b", H100),
+        pytest.param("14b", H100, marks=pytest.mark.exhaustive),
         pytest.param("32b", H200, marks=pytest.mark.exhaustive),
         pytest.param("72b", H200, marks=pytest.mark.exhaustive),
         ("120b", H200),

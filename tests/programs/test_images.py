@@ -167,7 +167,10 @@ def test_frozen_blocks_of_a_tower_that_trains_get_no_backward_pass(saved):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("family", [pytest.param("qwen3_vl", marks=pytest.mark.exhaustive), "gemma3"])
-def test_compiled_layers_in_bf16_stay_close(saved, family):
+@pytest.mark.parametrize("generates_code", [False, pytest.param(True, marks=pytest.mark.exhaustive)])
+def test_compiled_layers_in_bf16_stay_close(saved, request, family, generates_code):
+    if not generates_code:
+        request.getfixturevalue("without_code_generation")
     folder, model = saved(family)
     plain_seeing_loss(model, batch := mixed_batch(family)).backward()
     with seeing_engine(folder, vision="all", dtype="bf16", compile=True, pack=True, uncheckpointed_layers=0) as engine:
