@@ -17,7 +17,6 @@ from tests.reference import (
     uneven_batch,
     whole_state,
 )
-from tests.runtime.test_compiled import without_code_generation  # noqa: F401
 
 BATCH = Batch(torch.arange(6 * 14).view(6, 14))
 
@@ -31,7 +30,6 @@ BATCH = Batch(torch.arange(6 * 14).view(6, 14))
         pytest.param("gpt_oss", {"compile": True, "pack": True}, marks=pytest.mark.slow),
     ],
 )
-@pytest.mark.usefixtures("without_code_generation")
 def test_it_trains_like_plain_transformers(tmp_path, family, settings):
     model = saved_model(tmp_path, family)
     with cpu_engine(tmp_path, expert_groups=3, **settings) as engine:
