@@ -8,7 +8,7 @@ import pandas as pd
 
 from megatrain.bench.report.cells import COMMIT, EMPTY, Table, commit_cell, number, system_order
 from megatrain.bench.report.paper_plots import score_plot
-from megatrain.bench.report.pooling import pooled
+from megatrain.bench.report.pooling import pooled, workloads_but_for
 from megatrain.bench.report.runs import UNTUNED
 
 NAME = "accuracy"
@@ -73,7 +73,7 @@ def accuracy_table(all_runs: pd.DataFrame) -> Table:
 
 def _tasks(runs: pd.DataFrame) -> pd.Series:
     """A label that runs share only if they differ in nothing but their system and seed."""
-    settings = runs["settings"].map(but_for_the_seed)
+    settings = workloads_but_for(runs, "train.seed")
     labels = runs["model"] + ", " + runs["data"]
     numbers = settings.groupby(labels).transform(lambda own: own.factorize()[0] + 1)
     return labels.where(numbers == 1, labels + " (" + numbers.astype(str) + ")")
@@ -86,10 +86,6 @@ def exact_match_points(runs: pd.DataFrame) -> pd.Series:
 def scored_on(settings: dict[str, object]) -> str:
     """A key that is equal for runs that are scored on the same rows."""
     return json.dumps({key: value for key, value in settings.items() if key.startswith("data.")}, sort_keys=True)
-
-
-def but_for_the_seed(settings: dict[str, object]) -> str:
-    return json.dumps({key: value for key, value in settings.items() if key != "train.seed"}, sort_keys=True)
 
 
 def is_stand_in(model: str, settings: dict[str, object]) -> bool:

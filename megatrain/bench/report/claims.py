@@ -13,7 +13,7 @@ from megatrain.bench.report.headline import fastest_peer
 from megatrain.bench.report.lead_by_depth import leads_at_14b
 from megatrain.bench.report.learning import should_learn
 from megatrain.bench.report.paper import SPEED_UP, of_model, paper_values
-from megatrain.bench.report.pooling import pooled
+from megatrain.bench.report.pooling import pooled, workloads_but_for
 from megatrain.bench.report.verdicts import Finding, Scope, nearest_first, scope_of, verdict
 
 NAME = "claims"
@@ -133,7 +133,7 @@ def _depth(all_runs: pd.DataFrame) -> Iterator[Finding]:
     runs = runs[runs["system"].str.startswith("megatrain") & (runs["tflops_paper"] > 0) & ~runs["lacked_cores"]]
     in_range = runs["layers"].between(paper["case"].min(), paper["case"].max())
     runs = runs[in_range & (runs["status"] == "ok")].sort_values("layers")
-    but_for_depth = runs["settings"].map(lambda keys: repr(sorted(i for i in keys.items() if i[0] != "model.layers")))
+    but_for_depth = workloads_but_for(runs, "model.layers")
     for _, sweep in runs.groupby([runs["machine"], runs["commit"], runs["system"], but_for_depth]):
         first, last = sweep.iloc[0], sweep.iloc[-1]
         if first["layers"] == last["layers"]:

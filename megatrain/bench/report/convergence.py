@@ -1,6 +1,5 @@
 """How far the loss falls under each setting, beside native PyTorch and beside the effect of another seed."""
 
-import json
 import math
 from collections.abc import Iterator
 
@@ -8,7 +7,7 @@ import pandas as pd
 
 from megatrain.bench.report.cells import COMMIT, EMPTY, Table, commit_cell, number, system_order
 from megatrain.bench.report.plots import loss_plot
-from megatrain.bench.report.pooling import pooled
+from megatrain.bench.report.pooling import pooled, workloads_but_for
 
 NAME = "convergence"
 
@@ -17,7 +16,7 @@ _NOTE = (
     "were tried with that seed. The gap is to native PyTorch with the same seed. A gap means little unless it exceeds "
     "the spread, which is the range of the final loss over the seeds."
 )
-_VARIED = ("train.seed", "optim.name", "optim.lr", "optim.clip")
+_VARIED = ("train.seed", "optim.name", "optim.lr", "optim.clip")  # among runs that learn the same rows
 
 
 def has_final_loss(runs: pd.DataFrame) -> pd.Series:
@@ -32,7 +31,7 @@ def convergence_table(all_runs: pd.DataFrame) -> Table:
             seed=lambda runs: [values.get("train.seed", 0) for values in runs["settings"]],
             lr=lambda runs: [values.get("optim.lr", math.nan) for values in runs["settings"]],
         )
-        for _, group in runs.groupby(runs["settings"].map(_subject)):
+        for _, group in runs.groupby(workloads_but_for(runs, *_VARIED)):
             best = group.sort_values(["seed", "eval_loss"]).drop_duplicates("system")
             best = best.sort_values("system", key=lambda systems: systems.map(system_order))
             first = best.iloc[0]
@@ -58,8 +57,3 @@ def _rows(best: pd.DataFrame, group: pd.DataFrame) -> Iterator[dict[str, str]]:
             "Spread between seeds": f"{seeds.max() / seeds.min() - 1:.2%}" if len(seeds) > 1 else EMPTY,
             COMMIT: commit_cell(own["commit"]),
         }
-
-
-def _subject(settings: dict[str, object]) -> str:
-    """A key that is equal for runs that learn the same rows for the same number of steps."""
-    return json.dumps({key: value for key, value in settings.items() if key not in _VARIED}, sort_keys=True)

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 
 import pandas as pd
 
-from megatrain.bench.report.accuracy import but_for_the_seed, exact_match_points, is_accuracy, is_stand_in, scored_on
+from megatrain.bench.report.accuracy import exact_match_points, is_accuracy, is_stand_in, scored_on
 from megatrain.bench.report.convergence import has_final_loss
-from megatrain.bench.report.pooling import pooled
+from megatrain.bench.report.pooling import pooled, workloads_but_for
 from megatrain.bench.report.runs import UNTUNED
 from megatrain.bench.report.verdicts import Finding, Scope
 
@@ -20,7 +20,7 @@ def accuracy_findings(all_runs: pd.DataFrame) -> Iterator[Finding]:
     runs = runs[(runs["status"] == "ok") & (runs["kind"] != "folded")]
     runs = runs.assign(points=exact_match_points(runs), test=runs["settings"].map(scored_on))
     untuned, tuned = runs[runs["system"] == UNTUNED], runs[runs["system"] != UNTUNED]
-    for _, group in tuned.groupby(tuned["settings"].map(but_for_the_seed)):
+    for _, group in tuned.groupby(workloads_but_for(tuned, "train.seed")):
         first = group.iloc[0]
         if not _beside_a_peer(scored := group[group["points"].notna()]).empty:
             before = untuned[(untuned["model"] == first["model"]) & (untuned["test"] == first["test"])]

@@ -1,5 +1,7 @@
 """The one rule that turns repeated runs into a figure: the median of the equal runs, with their range and count."""
 
+import json
+
 import pandas as pd
 
 from megatrain.launch.record import RESULTS
@@ -35,6 +37,12 @@ def current(runs: pd.DataFrame) -> pd.DataFrame:
     ranked = runs.sort_values("status", key=lambda statuses: statuses.isin(RESULTS), kind="stable")
     last = ranked.groupby(keys)[["commit", "status"]].transform("last")
     return _undisturbed(ranked[(ranked[["commit", "status"]] == last).all(axis=1)].sort_index(), keys)
+
+
+def workloads_but_for(runs: pd.DataFrame, *keys: str) -> pd.Series:
+    """Equal for runs whose settings differ only in those keys."""
+    others = ({key: value for key, value in settings.items() if key not in keys} for settings in runs["settings"])
+    return pd.Series([json.dumps(each, sort_keys=True) for each in others], index=runs.index, dtype=object)
 
 
 def _undisturbed(runs: pd.DataFrame, keys: list[str]) -> pd.DataFrame:

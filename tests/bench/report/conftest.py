@@ -12,3 +12,11 @@ def drawing():
 def _skip_drawing(request, monkeypatch):
     if "drawing" not in request.fixturenames:
         monkeypatch.setattr(plots, "drawn", lambda figure: None)
+
+
+@pytest.fixture
+def figures(monkeypatch):
+    """Those that would have been drawn."""
+    found = []
+    monkeypatch.setattr(plots, "drawn", found.append)
+    return found

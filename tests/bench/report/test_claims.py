@@ -19,13 +19,6 @@ NO_EVIDENCE, FAILS = "no evidence", "does not hold at the paper's size"
 LARGE_MACHINE = {"gpu": "NVIDIA H200", "gpu_memory_gb": 150, "host_memory_gb": 2000}
 
 
-@pytest.fixture
-def figures(monkeypatch):
-    drawn = []
-    monkeypatch.setattr("megatrain.bench.report.plots.drawn", drawn.append)
-    return drawn
-
-
 def claim(folder, index):
     return claims_table(read_runs(find_files(folder))[0]).cells.iloc[index]
 

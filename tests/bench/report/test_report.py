@@ -66,35 +66,22 @@ def test_systems_on_one_machine_are_compared_with_their_spread(tmp_path):
     assert [row["Cause"] for row in table(tmp_path, "unfinished")] == ["No room."]
 
 
-def test_bars_name_their_batch_where_batches_differ(tmp_path, monkeypatch):
-    labels = []
-
-    def read_labels(figure):
-        labels.extend(label.get_text() for axes in figure.axes for label in axes.get_yticklabels())
-        return
-
-    monkeypatch.setattr("megatrain.bench.report.plots.drawn", read_labels)
+def test_bars_name_their_batch_where_batches_differ(tmp_path, figures):
     store(tmp_path, "memory.gpu_gb=24")
     store(tmp_path, "memory.gpu_gb=24", "train.batch_size=3", machine="bbbbbbbb")
     write_report(tmp_path)
+    labels = [label.get_text() for figure in figures for axes in figure.axes for label in axes.get_yticklabels()]
     assert {f"14b  megatrain auto H100, batch {rows}, 24 GB" for rows in (3, 96)} <= {
         label.replace("\n", " ") for label in labels
     }
 
 
-def test_no_two_lines_of_a_plot_look_alike(tmp_path, monkeypatch):
-    looks = {}
-
-    def read_lines(figure):
-        if figure.axes[0].get_xlabel() == "Width":
-            for line in figure.axes[0].lines:
-                looks[line.get_label()] = (line.get_color(), line.get_marker(), line.get_linestyle())
-        return
-
-    monkeypatch.setattr("megatrain.bench.report.plots.drawn", read_lines)
+def test_no_two_lines_of_a_plot_look_alike(tmp_path, figures):
     for difference in ({}, {"kind": "folded"}, {"environment": {"gpu": "NVIDIA H200"}, "machine": "bbbbbbbb"}):
         store(tmp_path, "experiment=width", **difference)
     write_report(tmp_path)
+    [axes] = (figure.axes[0] for figure in figures if figure.axes[0].get_xlabel() == "Width")
+    looks = {line.get_label(): (line.get_color(), line.get_marker(), line.get_linestyle()) for line in axes.lines}
     assert len(looks) == len(set(looks.values())) == 4  # with the paper's engine
 
 
