@@ -140,13 +140,15 @@ def _depth(all_runs: pd.DataFrame) -> Iterator[Finding]:
             continue
         kept = last["tflops_paper"] / first["tflops_paper"]
         shallow, deep = np.interp([first["layers"], last["layers"]], paper["case"], paper["tflops_paper"])
+        kind = "folded" if last["kind"] == "folded" else "unfolded"
         evidence = (
-            f"From {number(first['layers'])} layers to {number(last['layers'])}, {last['kind']} runs keep {kept:.0%} "
+            f"From {number(first['layers'])} layers to {number(last['layers'])}, {kind} runs keep {kept:.0%} "
             f"of their TFLOPS on one {last['hardware']} ({last['system']}). The paper keeps {deep / shallow:.0%}."
         )
         scope = scope_of(last, is_full_size=first["whole"] and last["layers"] == paper["case"].max())
         if not last["system"].startswith("megatrain host"):
             scope = None
+            evidence += " Here state on the GPU takes room from activations, so these runs do not decide."
         yield Finding(scope, kept >= deep / shallow, evidence, frozenset([last["commit"]]))
 
 

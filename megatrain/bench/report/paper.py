@@ -91,7 +91,7 @@ def _is_plain_shape(run: Any, capped: bool) -> bool:
     if changed or ("memory.gpu_gb" in settings) != capped:
         return False
     full_depth = run.layers == settings.get("model.shape.num_hidden_layers")
-    return not run.experiment and run.model in PARAMETERS and full_depth and run.seq_len == 1024
+    return run.experiment in ("", "throughput") and run.model in PARAMETERS and full_depth and run.seq_len == 1024
 
 
 def _switched(run: Any) -> str:

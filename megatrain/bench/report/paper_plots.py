@@ -183,6 +183,7 @@ def _lines(ours: pd.DataFrame, theirs: pd.DataFrame, shape: Shape) -> Plot:
     axes = figure.add_subplot()
     every_series = list(runs.groupby(["kind", "hardware", "system"]))[: plots.MOST_PANELS]
     looks: Counter[tuple[str, str]] = Counter()
+    highest = runs.groupby("place")["figure"].max()
     for (kind, hardware, system), series in every_series:
         colour = _GREY if kind == PAPER else plots.colour(system)
         style: dict[str, Any] = {"color": colour, "marker": _MARKERS[looks[colour, kind]]}
@@ -193,7 +194,7 @@ def _lines(ours: pd.DataFrame, theirs: pd.DataFrame, shape: Shape) -> Plot:
         axes.plot(series["place"], series["figure"], label=label, **style)
         for run in series.itertuples() if len(every_series) <= 3 else ():  # more lines leave no room for figures
             text = number(run.figure) + (" (doubtful)" if run.caveat == "doubtful" else "")
-            is_above = (kind == PAPER) == (metric == "step_seconds")
+            is_above = run.figure == highest[run.place]
             _write(axes, text, (run.place, run.figure), (0, 7 if is_above else -15), ha="center", color=colour)
     if shape.experiment == "long_context":
         axes.set_xscale("log", base=2)
@@ -223,7 +224,8 @@ def _message(ours: pd.DataFrame, shape: Shape) -> str:
         first, last = sweep.iloc[0], sweep.iloc[-1]
         kept, papers = (last[column] / first[column] for column in ("figure", "paper_figure"))
         change = f"{shape.axis} {first['case']} to {last['case']}" if shape.numeric else "Without double buffering"
-        return f"{change}: the engine keeps {kept:.0%} of its rate, and the paper {papers:.0%}"
+        engine = "the folded engine" if last["kind"] == "folded" else "the engine"
+        return f"{change}: {engine} keeps {kept:.0%} of its rate, and the paper {papers:.0%}"
     ours_tflops, papers_tflops = (_span(list(paired[column]), ",.0f") for column in ("figure", "paper_figure"))
     return f"The engine reaches {ours_tflops} TFLOPS, and the paper {papers_tflops} on other hardware"
 

@@ -65,7 +65,7 @@ def write_report(results_dir: Path) -> Path:
         ),
         *([_FOLDED] if (runs["kind"] == "folded").any() else []),
         *([] if runs["exact"].all() else [_NOT_EXACT]),
-        *([_BUSY] if current(runs)["lacked_cores"].any() else []),
+        *([_BUSY] if current(_timed(runs))["lacked_cores"].any() else []),
         CITATION,
         *notes,
     ]

@@ -152,7 +152,9 @@ def test_depth_is_judged_against_the_paper_over_the_same_layers(tmp_path, layers
 def test_a_sweep_of_depths_with_state_on_the_gpu_is_shown_and_decides_nothing(tmp_path):
     store_depths(tmp_path, 180, 0.9, "system=megatrain_auto")
     assert verdict(tmp_path, DEPTH) == NO_EVIDENCE
-    assert "measured runs keep 90% of their TFLOPS on one H100 (megatrain auto)" in claim(tmp_path, DEPTH)["Evidence"]
+    evidence = claim(tmp_path, DEPTH)["Evidence"]
+    assert "unfolded runs keep 90% of their TFLOPS on one H100 (megatrain auto)" in evidence
+    assert evidence.endswith("so these runs do not decide.")
 
 
 @pytest.mark.parametrize(

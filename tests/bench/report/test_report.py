@@ -175,6 +175,22 @@ def test_folded_and_inexact_runs_are_labelled_and_projections_fill_host_memory(t
     assert (memory["120b"], memory["14b"]) == ("1,405 (projected)", "70")
 
 
+def test_a_run_of_the_throughput_experiment_also_measures_host_memory(tmp_path):
+    store(tmp_path, "experiment=throughput", "system.placement=host")
+    store(tmp_path, "experiment=ablation", "system=zero3")
+    write_report(tmp_path)
+    (row,) = (row for row in table(tmp_path, "host_memory") if row["Model"] == "14b")
+    assert (row["megatrain host"], row["zero3"]) == ("70", "324 (projected)")
+
+
+@pytest.mark.parametrize("is_timed", [True, False])
+def test_a_lack_of_cores_is_noted_only_for_runs_that_are_compared_by_speed(tmp_path, is_timed):
+    scored = {} if is_timed else {"exact_match": {"correct": 9, "rows": 10}}
+    store(tmp_path, *([] if is_timed else ["experiment=accuracy"]), cores_lacked=8.0, **scored)
+    page = write_report(tmp_path).with_name("report.md").read_text()
+    assert ("lacked their cores" in page) == is_timed
+
+
 class Page(HTMLParser):
     def __init__(self, text):
         super().__init__()
