@@ -15,7 +15,6 @@ from publishing.records import (
     clipped_leads,
     records_in,
     reference_runs,
-    runs_under,
     whole_7b_leads,
 )
 from publishing.tables import Rows, commit_of
@@ -38,11 +37,15 @@ def on_the_faster_host() -> Rows:
 
 
 def without_clipping() -> Rows:
-    return _beside_the_engine(pooled(reference_runs(SUPPORTING).query("unclipped")))
-
-
-def beside_fsdp() -> Rows:
-    return _beside_the_engine(runs_under(SUPPORTING / "width-unfolded"))
+    found = pooled(reference_runs(SUPPORTING).query("unclipped"))
+    found = found.assign(lead=speed_ups(found, "host"))
+    for run in sorted(found.itertuples(), key=lambda run: system_order(run.system)):
+        yield {
+            "System": f"`{run.system}`",
+            "Seconds a step": f"{run.step_seconds:.2f}",
+            "Lead of `megatrain host`": ratio(run.lead).strip("-"),
+            COMMIT: commit_cell([run.commit]),
+        }
 
 
 def beside_plain_pytorch() -> Rows:
@@ -106,18 +109,6 @@ def _whole_7b(folder: Path) -> Rows:
 
 def _commits(leads: pd.DataFrame) -> str:
     return commit_cell([*leads["commit"], *leads["engine_commit"]])
-
-
-def _beside_the_engine(found: pd.DataFrame) -> Rows:
-    """Single runs of one workload on one machine."""
-    found = found.assign(lead=speed_ups(found, "host"))
-    for run in sorted(found.itertuples(), key=lambda run: system_order(run.system)):
-        yield {
-            "System": f"`{run.system}`",
-            "Seconds a step": f"{run.step_seconds:.2f}",
-            "Lead of `megatrain host`": ratio(run.lead).strip("-"),
-            COMMIT: commit_cell([run.commit]),
-        }
 
 
 def _machine(group: pd.DataFrame) -> str:

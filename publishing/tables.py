@@ -20,9 +20,16 @@ def verdicts() -> Rows:
         yield {"Claim": claim, "Verdict": verdict}
 
 
+def convergence() -> Rows:
+    return _final_losses("convergence", "`native`")
+
+
 def convergence_of_a_mixture() -> Rows:
-    reference = "exact"
-    records = {_setting(record): record for record in records_in("convergence-mixture").values()}
+    return _final_losses("convergence-mixture", "exact")
+
+
+def _final_losses(folder: str, reference: str) -> Rows:
+    records = {_setting(record): record for record in records_in(folder).values()}
     for setting in sorted(records, key=lambda name: (name != reference, bool(precision_of(records[name])), name)):
         record = records[setting]
         loss = record["eval_losses"][-1]
@@ -32,7 +39,7 @@ def convergence_of_a_mixture() -> Rows:
 
 def _setting(record: Record) -> str:
     config = record["config"]
-    words = [precision_of(record) or "exact"]
+    words = ["`native`" if config["system"]["name"] == "native" else precision_of(record) or "exact"]
     words += [f"seed {seed}"] if (seed := config["train"]["seed"]) else []
     words += [f"`optim.lr={config['optim']['lr']:.1g}`"] if config["optim"]["name"] == "adafactor" else []
     return ", ".join(words)

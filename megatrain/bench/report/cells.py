@@ -187,7 +187,7 @@ def _setting(run: Any) -> str:
     settings = run.settings
     parts = [run.model]
     if settings.get("model.layers") not in (None, settings.get("model.shape.num_hidden_layers")):
-        parts.append(f"{number(run.layers)} layers")
+        parts.append(f"{number(run.layers)} layer{'' if run.layers == 1 else 's'}")
     parts.append(f"{number(run.batch)} x {number(run.seq_len)} tokens")
     parts += [f"{key}={settings[key]}" for key in _ALWAYS_SHOWN if key in settings]
     return ", ".join(parts if settings["kind"] == "measured" else [*parts, settings["kind"]])

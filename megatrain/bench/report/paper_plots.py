@@ -88,20 +88,22 @@ def lead_by_depth_plot(runs: pd.DataFrame) -> Plot | None:
         return None
     figure = Figure(figsize=(9, 4.2), layout="constrained")
     axes, colour = figure.add_subplot(), plots.colour("megatrain host")
-    for marker, ((hardware, host), own) in zip(_MARKERS, runs.groupby(["hardware", "host"]), strict=False):
-        leads = own.groupby("layers")["lead"].median()
-        axes.plot(leads, color=colour, marker=marker, label=f"{short_gpu(str(hardware))}, {host}".rstrip(", "))
-        for layers, lead in zip(leads.index, leads, strict=True):
-            _write(axes, ratio(lead), (layers, lead), (0, 7), ha="center", color=colour)
+    leads = runs.groupby(["hardware", "host", "layers"], as_index=False).agg(lead=("lead", "median"))
+    highest = leads.groupby("layers")["lead"].max()
+    for marker, ((hardware, host), own) in zip(_MARKERS, leads.groupby(["hardware", "host"]), strict=False):
+        label = f"{short_gpu(str(hardware))}, {host}".rstrip(", ")
+        axes.plot(own["layers"], own["lead"], color=colour, marker=marker, label=label)
+        for layers, lead in zip(own["layers"], own["lead"], strict=True):
+            _label_point(axes, ratio(lead), (layers, lead), colour, is_above=lead == highest[layers])
     axes.plot(48, SPEED_UP, color=_GREY, marker="o", markerfacecolor="white", linestyle="", label=PAPER)
-    _write(axes, ratio(SPEED_UP), (48, SPEED_UP), (0, -15), ha="center", color=_GREY)
+    _label_point(axes, ratio(SPEED_UP), (48, SPEED_UP), _GREY, is_above=False)
     axes.axhline(1, color="#222222", linewidth=1, zorder=0, label="equal speed")
-    axes.set_xticks(sorted({*runs["layers"], 48}))
-    axes.set(xlabel="Layers", ylabel="The engine's speed over zero3's", xlim=(-1, 50))
-    axes.set_ylim(0, 1.15 * max(SPEED_UP, runs["lead"].max()))
-    ends = runs.groupby("layers")["lead"].median().iloc[[0, -1]]
-    depths, change = " to ".join(map(number, ends.index)), " to ".join(map(ratio, ends))
-    _title(figure, f"From {depths} layers the lead over ZeRO-3 goes from {change}. The paper's is {SPEED_UP}x")
+    axes.set_xscale("log", base=2)
+    ticks = sorted({*leads["layers"], 48})
+    axes.set_xticks(ticks, [number(tick) for tick in ticks])
+    axes.set(xlabel="Layers", ylabel="The engine's speed over zero3's", ylim=(0, 1.15 * max(SPEED_UP, *highest)))
+    depths, span = _span(list(leads["layers"]), ".0f"), _span(list(leads["lead"]), ".2f")
+    _title(figure, f"At {depths} layers the engine is {span} times as fast as ZeRO-3. The paper has {SPEED_UP}")
     figure.legend(loc="outside lower center", ncols=3, frameon=False)
     return plots.drawn(figure)
 
@@ -194,8 +196,7 @@ def _lines(ours: pd.DataFrame, theirs: pd.DataFrame, shape: Shape) -> Plot:
         axes.plot(series["place"], series["figure"], label=label, **style)
         for run in series.itertuples() if len(every_series) <= 3 else ():  # more lines leave no room for figures
             text = number(run.figure) + (" (doubtful)" if run.caveat == "doubtful" else "")
-            is_above = run.figure == highest[run.place]
-            _write(axes, text, (run.place, run.figure), (0, 7 if is_above else -15), ha="center", color=colour)
+            _label_point(axes, text, (run.place, run.figure), colour, is_above=run.figure == highest[run.place])
     if shape.experiment == "long_context":
         axes.set_xscale("log", base=2)
     ticks = sorted(set(runs["place"]))
@@ -211,7 +212,8 @@ def _message(ours: pd.DataFrame, shape: Shape) -> str:
     paired = ours[ours["system"].str.startswith("megatrain") & (ours["paper_figure"] > 0) & (ours["figure"] > 0)]
     paired = paired[~paired["paper_is_doubtful"]]
     if paired.empty:
-        return shape.title
+        leads = list(ours.loc[~ours["system"].str.startswith("megatrain"), "lead"].dropna())
+        return f"The engine is {_span(leads, '.2f')} times as fast as its peers" if leads else shape.title
     if shape.experiment == "long_context":
         run = paired.iloc[-1]
         seconds = f"{number(run['figure'])} seconds, and in the paper {number(run['paper_figure'])}"
@@ -236,6 +238,10 @@ def _span(values: list[float], style: str) -> str:
 
 def _title(figure: Figure, message: str) -> None:
     figure.suptitle(textwrap.fill(message, 90), x=0.01, ha="left", fontsize=11, weight="bold")
+
+
+def _label_point(axes: Axes, text: str, point: tuple[float, float], colour: str, is_above: bool) -> None:
+    _write(axes, text, point, (0, 7 if is_above else -15), ha="center", color=colour)
 
 
 def _write(axes: Axes, text: str, point: tuple[float, float], offset: tuple[int, int], **style: Any) -> None:

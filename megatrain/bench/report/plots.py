@@ -101,13 +101,15 @@ def timeline_plot(timelines: Sequence[tuple[str, list[tuple[str, float, float]]]
 
 
 def _bars(panels: list[Panel], metric: str) -> Plot | None:
-    panels = [panel for panel in panels if (panel[2]["status"] == "ok").any()][:MOST_PANELS]
-    if not panels:
+    finished = [panel for panel in panels if (panel[2]["status"] == "ok").any()]
+    if not (panels := finished[:MOST_PANELS]):
         return None
     rows = [panels[first : first + 2] for first in range(0, len(panels), 2)]
     slots = [min(MOST_BARS, max(len(labels) for _, labels, _ in row)) for row in rows]
     figure = Figure(figsize=(6 * len(rows[0]), sum(0.3 * count + 1 for count in slots)), layout="constrained")
     grid = figure.add_gridspec(len(rows), len(rows[0]), height_ratios=slots)
+    if len(finished) > len(panels):
+        figure.supxlabel(f"These are the first {len(panels)} of {len(finished)} comparisons. The table has them all.")
     for index, (title, labels, runs) in enumerate(panels):
         axes = figure.add_subplot(grid[divmod(index, 2)])
         ends = [_bar(axes, place, run, metric) for place, run in enumerate(runs.head(MOST_BARS).itertuples())]

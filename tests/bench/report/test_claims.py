@@ -43,14 +43,14 @@ def store_score(folder, system, correct, model="Qwen/Qwen2.5-7B", seed=0, overri
 
 
 def test_contrary_records_overturn_each_published_verdict(tmp_path):
-    store_lead(tmp_path, 1.9)
+    store_lead(tmp_path, 1.8)
     for overrides in (["model=120b"], ["model=7b", "train.seq_len=524288"]):
         store(tmp_path, HOST, *overrides, status="out_of_memory", error="No room.", environment=LARGE_MACHINE)
     store_depths(tmp_path, 180, 0.7)
     for system, correct in (("untuned", 330), ("megatrain", 850), ("zero3", 890)):
         store_score(tmp_path, system, correct)
     assert list(claims_table(runs_under(PUBLISHED)).cells["Verdict"]) == [
-        "does not hold at a smaller size",
+        "holds at a smaller size",
         "holds with leaner state",
         "reproduced",
         "holds as a folded timing",
@@ -58,7 +58,7 @@ def test_contrary_records_overturn_each_published_verdict(tmp_path):
     ]
     # A run that finished at 512K has shown that it can be done, so the contrary one must take its place.
     others = (folder for folder in PUBLISHED.iterdir() if folder.name not in ("long-context", "report"))
-    assert list(claims_table(runs_under(*others, tmp_path)).cells["Verdict"]) == ["reproduced", *[FAILS] * 4]
+    assert list(claims_table(runs_under(*others, tmp_path)).cells["Verdict"]) == [FAILS] * 5
 
 
 def test_without_runs_on_a_gpu_each_claim_has_no_evidence_and_the_command_that_settles_it(tmp_path):
@@ -216,7 +216,7 @@ def test_the_lead_by_depth_has_a_row_for_each_depth_at_which_stock_zero3_ran(tmp
         ["12 of 48", "1.90x (1 run)"],
     ]
     [figure] = figures
-    assert figure.get_suptitle().startswith("From 2 to 12 layers the lead over ZeRO-3 goes from 2.50x to 1.90x.")
+    assert figure.get_suptitle().startswith("At 2 to 12 layers the engine is 1.90 to 2.50 times as fast as ZeRO-3.")
 
 
 def test_the_report_shows_the_longest_run_of_the_largest_model_that_read_real_text(tmp_path):

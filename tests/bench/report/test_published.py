@@ -42,6 +42,11 @@ def test_every_published_record_opens_and_they_name_few_clean_commits():
     assert runs.query("hardware != 'CPU'")["commit"].nunique() <= 12
 
 
+def test_in_the_report_only_the_claims_have_several_commits():
+    tables = (PUBLISHED / "report").glob("*.csv")
+    assert [file.stem for file in tables if "Commit" in pd.read_csv(file)] == ["claims"]
+
+
 def test_a_table_of_the_docs_is_one_snapshot():
     rows = [{"Rate": "1", "Commit": "aaaaaaa"}, {"Rate": "2", "Commit": "aaaaaaa"}]
     assert markdown("rates", rows) == "| Rate |\n|---|\n| 1 |\n| 2 |\n\nMeasured at aaaaaaa.\n"

@@ -12,7 +12,9 @@ from hypothesis import strategies as st
 
 from megatrain import InputError
 from megatrain.bench.report.cells import with_its_commit
+from megatrain.bench.report.comparison import groups
 from megatrain.bench.report.paper import SHAPES
+from megatrain.bench.report.plots import comparison_plot
 from megatrain.bench.report.report import write_report
 from megatrain.bench.report.reproduction import paper_table
 from megatrain.bench.report.runs import find_files
@@ -189,6 +191,22 @@ def test_a_lack_of_cores_is_noted_only_for_runs_that_are_compared_by_speed(tmp_p
     store(tmp_path, *([] if is_timed else ["experiment=accuracy"]), cores_lacked=8.0, **scored)
     page = write_report(tmp_path).with_name("report.md").read_text()
     assert ("lacked their cores" in page) == is_timed
+
+
+def test_without_a_value_of_the_papers_a_plot_states_the_lead(tmp_path, figures):
+    for system, seconds in (("megatrain", 2), ("zero3", 3), ("fsdp", 4)):
+        store(tmp_path, "experiment=width", "model.width=1.5", f"system={system}", seconds=(seconds,))
+    paper_table(next(shape for shape in SHAPES if shape.experiment == "width"), runs_under(tmp_path))
+    assert figures[0].get_suptitle() == "The engine is 1.50 to 2.00 times as fast as its peers"
+
+
+@pytest.mark.parametrize(("most", "footer"), [(3, ""), (2, "These are the first 2 of 3 comparisons")])
+def test_a_plot_says_how_many_comparisons_it_leaves_out(tmp_path, monkeypatch, figures, most, footer):
+    monkeypatch.setattr("megatrain.bench.report.plots.MOST_PANELS", most)
+    for batch in (1, 2, 3):
+        store(tmp_path, f"train.batch_size={batch}")
+    comparison_plot(list(groups(runs_under(tmp_path))))
+    assert figures[0].get_supxlabel().partition(".")[0] == footer
 
 
 class Page(HTMLParser):
