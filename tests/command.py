@@ -19,6 +19,7 @@ from unittest.mock import patch
 from hydra import compose, initialize_config_module
 from hydra._internal.config_loader_impl import ConfigLoaderImpl
 from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.plugins.sweeper import Sweeper
 
 from megatrain.cli import main as cli
 from megatrain.config.parsing import parse_config
@@ -46,6 +47,7 @@ def command_in_process(folder, *overrides, exit_code=None):
         patch.dict(os.environ),
         patch.object(sys, "argv", ["run.py", *overrides]),
         patch.object(supervisor, "reports", _reports_in_process),
+        patch.object(Sweeper, "validate_batch_is_legal"),  # it composes every job, as our own check has just done
     ):
         on_termination = signal.getsignal(signal.SIGTERM)
         try:

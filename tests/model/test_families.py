@@ -47,7 +47,14 @@ def test_losses_gradients_and_exports_equal_plain_training(saved, model_type):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("model_type", survey.MODEL_TYPES)
+@pytest.mark.parametrize(
+    "model_type",
+    # Neighbours by name are mostly versions of one architecture.
+    [
+        *survey.MODEL_TYPES[::2],
+        *(pytest.param(name, marks=pytest.mark.exhaustive) for name in survey.MODEL_TYPES[1::2]),
+    ],
+)
 def test_every_model_agrees_or_is_refused_as_the_docs_say(tmp_path, model_type):
     found = survey.examine(model_type, tmp_path)
     if transformers.__version__ == FOUND["transformers"]:
