@@ -212,8 +212,11 @@ def _message(ours: pd.DataFrame, shape: Shape) -> str:
     paired = ours[ours["system"].str.startswith("megatrain") & (ours["paper_figure"] > 0) & (ours["figure"] > 0)]
     paired = paired[~paired["paper_is_doubtful"]]
     if paired.empty:
-        leads = list(ours.loc[~ours["system"].str.startswith("megatrain"), "lead"].dropna())
-        return f"The engine is {_span(leads, '.2f')} times as fast as its peers" if leads else shape.title
+        peers = ours[~ours["system"].str.startswith("megatrain") & ours["lead"].notna()]
+        if peers.empty:
+            return shape.title
+        names = plots.fitted(" and ".join(peers["system"].unique()), 100)
+        return f"The engine is {_span(list(peers['lead']), '.2f')} times as fast as {names}"
     if shape.experiment == "long_context":
         run = paired.iloc[-1]
         seconds = f"{number(run['figure'])} seconds, and in the paper {number(run['paper_figure'])}"

@@ -197,7 +197,7 @@ def test_without_a_value_of_the_papers_a_plot_states_the_lead(tmp_path, figures)
     for system, seconds in (("megatrain", 2), ("zero3", 3), ("fsdp", 4)):
         store(tmp_path, "experiment=width", "model.width=1.5", f"system={system}", seconds=(seconds,))
     paper_table(next(shape for shape in SHAPES if shape.experiment == "width"), runs_under(tmp_path))
-    assert figures[0].get_suptitle() == "The engine is 1.50 to 2.00 times as fast as its peers"
+    assert figures[0].get_suptitle() == "The engine is 1.50 to 2.00 times as fast as zero3 and fsdp"
 
 
 @pytest.mark.parametrize(("most", "footer"), [(3, ""), (2, "These are the first 2 of 3 comparisons")])
