@@ -85,6 +85,7 @@ def test_training_leaves_the_callers_random_state_alone():
     assert torch.equal(torch.get_rng_state(), before)
 
 
+@pytest.mark.slow
 def test_a_model_that_does_not_fit_allocates_nothing(monkeypatch):
     monkeypatch.setattr("megatrain.programs.fitting.free_resources", lambda *_: Resources(8 * 2**30, None))
     monkeypatch.setattr(state.UnitState, "__init__", lambda *_: pytest.fail("state was allocated"))

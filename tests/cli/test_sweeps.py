@@ -254,6 +254,7 @@ def test_experiments_in_one_command_share_no_folder(tmp_path):
     ]
 
 
+@pytest.mark.slow
 def test_a_run_is_done_only_while_its_data_is_the_same(tmp_path):
     for text, done in (("a", False), ("a", True), ("b", False)):
         write_rows(tmp_path / "rows.jsonl", [{"text": text}])

@@ -192,6 +192,7 @@ def test_the_template_is_told_the_runs_date():
     assert row.startswith("03 Feb 2020 00:00 user")
 
 
+@pytest.mark.slow
 def test_a_long_conversation_is_rendered_only_as_far_as_it_is_trained():
     encoder = encoder_for(PLAIN)
     (row,) = encoder.encode({"messages": list(TWO_ROUNDS) * 5000}, 100, Findings())

@@ -67,6 +67,7 @@ def test_by_default_only_the_models_own_limit_cuts_a_conversation(tmp_path, mode
     assert (record.step_tokens, record.rows["lost_tokens"]) == ([sum(map(len, written))], 518)
 
 
+@pytest.mark.slow
 def test_a_plan_reads_the_rows(tmp_path, model):
     path = write_rows(tmp_path / "rows.jsonl", [{"text": "b" * 99}] * 20)
     printed = command_in_process(tmp_path, "task=plan", f"model.path={model}", f"data.path={path}", "train.epochs=2")
@@ -74,6 +75,7 @@ def test_a_plan_reads_the_rows(tmp_path, model):
     assert "Hours" in printed
 
 
+@pytest.mark.slow
 def test_an_engine_takes_all_the_rows_that_its_batch_of_texts_became():
     batch = RowEncoder(tokenizer_for("", eos="<|endoftext|>"), seq_len=14)([{"text": "c" * 60}])
     assert targets(zip(batch.input_ids, batch.labels, strict=True)) == [*b"c" * 59, END]

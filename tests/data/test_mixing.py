@@ -91,6 +91,7 @@ def test_a_few_documents_with_the_names_of_splits_make_no_splits(tmp_path):
     assert len(load(tmp_path)) == 5
 
 
+@pytest.mark.slow
 def test_a_folder_of_documents_mixes_with_a_file_and_resumes_in_the_same_order(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "papers").mkdir()

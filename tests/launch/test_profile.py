@@ -95,6 +95,7 @@ def test_a_baselines_delay_is_booked_where_it_happens(monkeypatch, owner, method
     assert min(getattr(record, f"{part}_seconds")) > 0.29
 
 
+@pytest.mark.slow
 def test_the_report_does_not_show_a_baselines_unseen_transfers_as_zero(tmp_path):
     command_in_process(tmp_path, *QUICK, "system=native", "measure.timeline=true")
     (record,) = read_records(tmp_path)
@@ -105,6 +106,7 @@ def test_the_report_does_not_show_a_baselines_unseen_transfers_as_zero(tmp_path)
     assert row["Waiting for transfers"] == "not separated"
 
 
+@pytest.mark.slow
 def test_a_timeline_reaches_perfetto_and_the_report(tmp_path, capsys):
     printed = command_in_process(tmp_path, *QUICK, "system.placement=host", "measure.timeline=true")
     (record,), (trace,) = read_records(tmp_path), tmp_path.glob("results/timelines/*.json")

@@ -52,6 +52,7 @@ def test_a_disk_that_would_more_than_halve_the_rate_is_refused_with_remedies():
     assert {"disk_dir": "offload"} in refusal.value.remedies
 
 
+@pytest.mark.slow
 def test_one_memory_is_counted_once():
     apart = Resources(120 * 10**9, 120 * 10**9)
     assert planner(resources=apart, free_bytes=0).best(SETTINGS)

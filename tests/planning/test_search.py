@@ -48,6 +48,7 @@ def test_shapes_have_the_published_parameter_counts(name, parameters):
     assert decoder(name).parameters == parameters
 
 
+@pytest.mark.slow
 def test_a_plan_leaves_room_for_the_weights_and_the_cache_of_generating():
     settings = Settings(batch_size=256, seq_len=537, weights="bf16", moments="int8")
     found = planner(decoder("32b").size(), H200)
@@ -118,6 +119,7 @@ def test_spare_memory_is_spent_on_recomputing_less():
     assert make_plan(decoder("7b").size(), settings, H200).policy.uncheckpointed_layers == 28
 
 
+@pytest.mark.slow
 def test_depth_first_groups_keep_more_layers_but_only_with_weights_on_the_gpu():
     size = decoder("3b").size()
     planned, whole, on_host, by_hand = (
@@ -136,6 +138,7 @@ def test_depth_first_groups_keep_more_layers_but_only_with_weights_on_the_gpu():
     assert by_hand.depth_first_size == 48
 
 
+@pytest.mark.slow
 def test_checkpoints_are_offloaded_to_make_room_for_cached_layers_unless_that_is_turned_off():
     planned, without = (
         make_plan(decoder("7b").size(), replace(REFERENCE, offloaded_layers=layers), H100).policy

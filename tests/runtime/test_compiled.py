@@ -131,6 +131,7 @@ def test_a_full_host_gets_no_compile_workers(monkeypatch, free_gb, threads):
     assert set(given) == {threads}
 
 
+@pytest.mark.slow
 def test_evaluating_shares_the_graph_of_the_loss_with_training(without_code_generation):
     with cpu_engine(small_config(), compile=True, micro_batch_size=ROWS) as engine:
         engine.step(full_batch(0))

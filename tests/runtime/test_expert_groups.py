@@ -55,6 +55,7 @@ def test_one_micro_batch_gives_the_bits_of_whole_layers(tmp_path, monkeypatch, s
     torch.testing.assert_close(*found, rtol=0, atol=0)
 
 
+@pytest.mark.slow
 def test_the_update_in_backward_gives_the_same_weights(tmp_path):
     saved_model(tmp_path, "gpt_oss")
     found = []
@@ -73,6 +74,7 @@ def test_no_slot_has_room_for_a_stack(tmp_path, monkeypatch):
         assert max(sizes) < stack / 2 and len(engine._model.gradients._memory) < 4 * stack / 2
 
 
+@pytest.mark.slow
 def test_the_plan_takes_groups_only_where_whole_layers_do_not_fit():
     size, machine = decoder("120b").size(), replace(H200, host_bytes=2 * 10**12)
     plans = {gb: make_plan(size, Settings(batch_size=16, seq_len=1024, gpu_gb=gb), machine) for gb in (16, 80)}

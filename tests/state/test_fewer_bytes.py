@@ -168,6 +168,7 @@ def test_choices_that_cannot_go_together_are_refused(choices, message):
         cpu_engine(small_config(), **choices)
 
 
+@pytest.mark.slow
 def test_a_plan_takes_the_disk_only_when_it_must_and_knows_how_much(tmp_path):
     config = small_config(hidden_size=512, intermediate_size=2048, num_hidden_layers=12)  # outweighs the disk buffers
     roomy = Settings(

@@ -29,6 +29,7 @@ def test_lengths_are_log_normal_and_the_last_three_fifths_are_targets():
     assert source.most_tokens(3) == max(source.batch(step).tokens for step in range(3))
 
 
+@pytest.mark.slow
 def test_rates_count_real_tokens_and_packing_keeps_the_loss():
     padded, packed = (run_in_process(*CHAT, "train.dtype=fp32", f"data.pack={pack}") for pack in ("false", "true"))
     expected = [RandomTokens(512, 3, 1024, 0, "chat").batch(step).tokens for step in range(2)]
@@ -36,6 +37,7 @@ def test_rates_count_real_tokens_and_packing_keeps_the_loss():
     assert packed.losses == pytest.approx(padded.losses, rel=1e-5)
 
 
+@pytest.mark.slow
 def test_uneven_rows_are_packed_unasked_where_that_is_faster(monkeypatch):
     monkeypatch.setattr("megatrain.training.job.packs_faster", lambda *_: True)
     assert run_in_process(*CHAT).plan["attention"] == "packed"

@@ -84,6 +84,7 @@ def test_losses_and_weights_equal_those_of_trl(dpo):
         assert (tuned[name] - theirs).norm() <= 1e-3 * (theirs - start[name]).norm(), name
 
 
+@pytest.mark.slow
 def test_a_resumed_run_keeps_its_reference_and_is_bit_identical(dpo):
     config = json.loads((path := Path("model/config.json")).read_text())
     path.write_text(json.dumps({**config, "attention_dropout": 0.3}))

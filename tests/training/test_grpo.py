@@ -127,6 +127,7 @@ def test_loss_and_gradients_equal_those_of_trl(monkeypatch):
         assert record.metrics[ours] == pytest.approx(trainer._metrics["train"][theirs], rel=1e-5)
 
 
+@pytest.mark.slow
 def test_a_failed_reward_saves_the_work_and_the_run_resumes_to_the_same_result():
     common = (*GRPO, "train.reward=rewards.py:flaky", "generation.temperature=0.8", "results_dir=results")
     whole = run_in_process(*common, "export_dir=whole")

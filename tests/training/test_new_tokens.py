@@ -109,6 +109,7 @@ def test_other_families_grow_and_load(tmp_path, base, model_type, keys):
     assert loss == pytest.approx(run.losses[0], abs=1e-4 if keys else 0.02)
 
 
+@pytest.mark.slow
 def test_a_base_model_learns_a_token_and_stops_after_a_resume_and_from_a_checkpoint(tmp_path, base):
     tune = base()
     common = (TOKEN, "optim.lr=1e-2", "checkpoint.dir=saves")

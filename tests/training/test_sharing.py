@@ -48,6 +48,7 @@ def test_agent_rows_open_alike_and_go_on_as_chat_rows():
         RandomTokens(99, 4, 1024, 0, "agent")
 
 
+@pytest.mark.slow
 def test_a_run_shares_by_itself_with_the_same_losses_and_says_how_much(tmp_path):
     rows = [{"question": "The same long instructions. " * 4 + str(number), "answer": "Yes."} for number in range(8)]
     keys = (f"data.path={write_rows(tmp_path / 'rows.jsonl', rows)}", "train.steps=2", "save=false")
@@ -60,6 +61,7 @@ def test_a_run_shares_by_itself_with_the_same_losses_and_says_how_much(tmp_path)
     assert printed.count("(18% computed)") == 4  # two steps, the summary and the table
 
 
+@pytest.mark.slow
 def test_a_checkpoint_that_shuffled_rows_apart_goes_on_so(tmp_path, monkeypatch):
     turns = [user("a"), reply("<think>b</think>c"), user("d"), reply("<think>e</think>f")]
     rows = [{"messages": [user(str(number) * number), *turns[1:]]} for number in range(1, 7)]

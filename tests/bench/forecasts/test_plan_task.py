@@ -63,6 +63,7 @@ def test_what_no_longer_overlaps_is_added_to_the_step(capsys, switch, added_seco
 
 
 @pytest.mark.usefixtures("without_ladder")
+@pytest.mark.slow
 def test_int8_moments_shorten_a_step_that_the_update_limits(capsys):
     seconds = []
     for moments in ("fp32", "int8"):

@@ -22,6 +22,7 @@ def seconds(monkeypatch):
     return lambda config: (planned := projection.project(config)).whole.seconds(planned.chosen)
 
 
+@pytest.mark.slow
 def test_the_steps_tokens_share_and_disk_are_those_of_the_run(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     for name, count in (("a", 12), ("b", 3)):

@@ -55,6 +55,7 @@ def test_auto_placement_meets_the_peer_that_comes_closest_on_its_own_machine(tmp
     assert not list(tmp_path.glob("report/headline.*"))
 
 
+@pytest.mark.slow
 def test_a_peer_that_recomputes_is_flagged_and_its_best_micro_batch_sets_the_lead(tmp_path):
     def is_flagged():
         return "A smaller train.micro_batch_size" in (tmp_path / "report/report.md").read_text()
@@ -81,6 +82,7 @@ def test_workloads_on_two_machines_are_told_apart(tmp_path):
 
 
 @pytest.mark.usefixtures("drawing")
+@pytest.mark.slow
 def test_the_table_goes_once_the_engine_has_no_peer(tmp_path):
     run(tmp_path, "megatrain", 2)
     run(tmp_path, "zero3", 4)

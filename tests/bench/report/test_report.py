@@ -116,6 +116,7 @@ def test_no_ratio_is_formed_across_machines_or_unequal_settings(tmp_path, differ
     assert "(engine " not in (tmp_path / "report/report.md").read_text()
 
 
+@pytest.mark.slow
 def test_equal_runs_of_the_latest_code_are_pooled_and_a_drifting_host_is_flagged(tmp_path):
     store(tmp_path, seconds=(9,), environment={"commit": "older"})
     for seconds in (2.05, 2, 1.9):
@@ -177,6 +178,7 @@ def test_folded_and_inexact_runs_are_labelled_and_projections_fill_host_memory(t
     assert (memory["120b"], memory["14b"]) == ("1,405 (projected)", "70")
 
 
+@pytest.mark.slow
 def test_a_run_of_the_throughput_experiment_also_measures_host_memory(tmp_path):
     store(tmp_path, "experiment=throughput", "system.placement=host")
     store(tmp_path, "experiment=ablation", "system=zero3")
@@ -243,6 +245,7 @@ def test_names_and_errors_stay_plain_text(tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_damaged_foreign_and_newer_files_are_named_and_skipped(tmp_path, capsys):
     good = store(tmp_path).read_text()
     files = {

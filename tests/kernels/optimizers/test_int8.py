@@ -43,6 +43,7 @@ def test_int8_moments_take_8_bytes_a_parameter_and_a_little():
 
 
 @given(st.floats(-6, 3), st.floats(0, 2), st.integers(0, 9))
+@pytest.mark.slow
 def test_weights_move_as_with_exact_moments_whatever_the_gradients_size(power, spread, seed):
     exact, narrow = exact_and_int8(noise(40, 10 ** (power + spread * torch.linspace(0, 64, SIZE).frac()), seed))
     assert (narrow.master() - exact.master()).norm() < 0.06 * exact.master().norm()
